@@ -1,0 +1,1 @@
+"""Row kernels: one interface (`interface.Kernels`), written in Triton and in Numba."""

@@ -1,0 +1,159 @@
+"""The interface that the Triton, Numba and reference kernels share.
+
+Rows live in device *buffers*: flat float32 arrays of records (see `layout`). Everything that
+describes work is a contiguous NumPy array on the host, possibly read-only, and one call covers
+many tables: a *segment* is a run of work on rows of one width, type and rule.
+
+Kernels trust their arguments; the server checks requests before it builds them. Arithmetic is
+FP32, sums run in the order given, and the same call always gives the same bits.
+"""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Buffer = Any  # A NumPy array on the CPU kernels; a torch tensor on the others.
+
+SEGMENT = np.dtype(
+    [
+        ("dim", np.int64),
+        ("row_type", np.int64),  # A layout.RowType.
+        ("rule", np.int64),  # A layout.Rule; only `update` reads it.
+        ("first", np.int64),  # The segment's first row, or first bag in `pool`.
+        ("count", np.int64),  # How many rows or bags; may be zero.
+        ("out", np.int64),  # Where its [count, dim] results start in `out`; any alignment.
+    ]
+)
+
+# One record for each segment of an update. A rule reads only the fields that it needs.
+HYPER = np.dtype(
+    [
+        (name, np.float32)
+        for name in (
+            "lr",
+            "eps",
+            "beta1",  # Also the momentum of LARS, and the beta of FTRL.
+            "beta2",
+            "rest1",  # 1 - beta1, rounded once: in FP32 the subtraction would lose four digits.
+            "rest2",  # 1 - beta2.
+            "unbias1",  # 1 / (1 - beta1 ** step).
+            "unbias2",  # 1 / (1 - beta2 ** step).
+            "l2",  # Decay that is added to the gradient: row-wise Adagrad, LARS, FTRL.
+            "decay",  # Decoupled decay: row-wise Adagrad, the Adams, the LAMBs.
+            "l1",  # FTRL.
+            "eta",  # LARS.
+            "max_norm",  # Row-wise Adagrad; zero is off.
+        )
+    ]
+)
+
+
+class Store(NamedTuple):
+    """The rows that one call can address.
+
+    An address `a >= 0` is the record at word `a` of `arena`; `a < 0` is the record at word `~a`
+    of `scratch`, which holds rows that are not in the hot tier. Either word is a multiple of
+    four, and neither buffer is empty.
+    """
+
+    arena: Buffer
+    scratch: Buffer
+
+
+class Bags(NamedTuple):
+    """Bag `b` is `addresses[starts[b] : starts[b] + lengths[b]]`, and may be empty."""
+
+    starts: NDArray[np.int64]
+    lengths: NDArray[np.int32]
+    weights: NDArray[np.float32]  # Parallel to the addresses; empty if all are 1.
+
+
+class Gradients(NamedTuple):
+    """Each row's gradient, still to be summed.
+
+    Row `r` gets `scale * sum(weights[e] * values[sources[e] : sources[e] + dim])` over
+    `e in range(starts[r], starts[r + 1])`. `starts[0]` need not be zero.
+    """
+
+    starts: NDArray[np.int64]
+    sources: NDArray[np.int64]  # Any alignment.
+    weights: NDArray[np.float32]  # Parallel to the sources; empty if all are 1.
+    values: NDArray[np.float32]
+    scale: float
+
+
+class Kernels(Protocol):
+    """Not thread-safe. Calls take effect in order, but only results on the host are awaited."""
+
+    device: str
+
+    def empty(self, words: int) -> Buffer:
+        """Allocate on the device. Raises MemoryError if there is no room."""
+
+    def host_empty(self, words: int) -> NDArray[np.float32]:
+        """Allocate host memory that the device copies quickly (pinned, on a GPU)."""
+
+    def upload(self, array: NDArray[np.float32]) -> Buffer:
+        """Put an array on the device. It may be shared, so the caller must not use it again."""
+
+    def download(self, buffer: Buffer) -> NDArray[np.float32]:
+        """A buffer's contents on the host, possibly shared with it."""
+
+    def prepare(self, dim: int, row_type: int, rule: int) -> None:
+        """Compile what rows of this kind need, so that their first step does not wait."""
+
+    def copy(
+        self,
+        source: Buffer,
+        source_at: NDArray[np.int64],
+        target: Buffer,
+        target_at: NDArray[np.int64],
+        words: NDArray[np.int64],
+    ) -> None:
+        """Copy records bit for bit between two buffers. All numbers are multiples of four."""
+
+    def lookup(
+        self,
+        store: Store,
+        addresses: NDArray[np.int64],
+        gathered: NDArray[np.void],
+        pooled: NDArray[np.void],
+        bags: Bags,
+        out: NDArray[np.float32],
+    ) -> None:
+        """Fill `out`, on the host, with FP32 weights.
+
+        A `gathered` segment gives the rows at `addresses[first : first + count]`. A `pooled`
+        segment gives the weighted sums of bags `first` to `first + count`. Together the segments
+        cover `out`.
+        """
+
+    def update(
+        self,
+        store: Store,
+        addresses: NDArray[np.int64],
+        segments: NDArray[np.void],
+        hyper: NDArray[np.void],
+        gradients: Gradients,
+        noise: NDArray[np.uint32],
+    ) -> None:
+        """Sum each row's gradient and apply its segment's rule, to weights and state in place.
+
+        The addresses are distinct. A row whose address is `SKIP` is left out. FP16 and BF16
+        weights are rounded stochastically from `noise[row]`, which is empty if all rows are FP32:
+
+            bits = mix32(noise[row] + column * 0x9E3779B9)    in uint32
+            mix32(x): x ^= x >> 16; x *= 0x7FEB352D; x ^= x >> 15; x *= 0x846CA68B; x ^= x >> 16
+
+        With `m` the FP32 bit pattern of the weight's magnitude, the stored magnitude is
+
+            BF16: min(m + (bits >> 16), 0x7F7F0000) & 0xFFFF0000
+            FP16, 2**-14 and above: min(m + (bits >> 19), 0x477FE000) & 0xFFFFE000
+            FP16, below: ((trunc(magnitude * 2**37) + (bits >> 19)) >> 13) * 2**-24
+
+        so a weight saturates rather than becoming infinite. The sign bit is kept.
+        """
+
+
+SKIP = np.iinfo(np.int64).min

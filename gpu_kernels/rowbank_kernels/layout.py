@@ -1,0 +1,81 @@
+"""How a row is laid out in memory. The layout is also a stored format (docs/formats.md).
+
+A *record* is a row's weights followed by its optimizer state. It is measured in 4-byte *words*
+and held in float32 buffers whatever the row's type. Each block starts on a multiple of four
+words, so that GPUs can use 16-byte loads, and the padding is zero:
+
+    weights (FP32, or two FP16 or BF16 values a word) | FP32 vectors, `dim` each | FP32 scalars
+"""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+MAX_DIM = 4096
+
+
+class RowType(IntEnum):
+    FP32 = 0
+    FP16 = 1
+    BF16 = 2
+
+
+class Rule(IntEnum):
+    """An optimizer's update rule. The formulas are in docs/optimizers.md."""
+
+    SGD = 0
+    ADAGRAD = 1
+    ROWWISE_ADAGRAD = 2
+    ADAM = 3
+    PARTIAL_ROWWISE_ADAM = 4
+    LAMB = 5
+    PARTIAL_ROWWISE_LAMB = 6
+    LARS = 7
+    FTRL = 8
+
+
+class State(NamedTuple):
+    """The names of a rule's state, in record order. All state starts at zero."""
+
+    vectors: tuple[str, ...] = ()
+    scalars: tuple[str, ...] = ()
+
+
+STATE = {
+    Rule.SGD: State(),
+    Rule.ADAGRAD: State(vectors=("sum",)),
+    Rule.ROWWISE_ADAGRAD: State(scalars=("sum",)),
+    Rule.ADAM: State(vectors=("exp_avg", "exp_avg_sq")),
+    Rule.PARTIAL_ROWWISE_ADAM: State(vectors=("exp_avg",), scalars=("exp_avg_sq",)),
+    Rule.LAMB: State(vectors=("exp_avg", "exp_avg_sq")),
+    Rule.PARTIAL_ROWWISE_LAMB: State(vectors=("exp_avg",), scalars=("exp_avg_sq",)),
+    Rule.LARS: State(vectors=("momentum",)),
+    Rule.FTRL: State(vectors=("linear", "sum")),
+}
+
+
+def padded(words: int) -> int:
+    return (words + 3) // 4 * 4
+
+
+def weight_words(dim: int, row_type: int) -> int:
+    """The size of a record's weights, which is where its state begins."""
+    return padded(dim if row_type == RowType.FP32 else (dim + 1) // 2)
+
+
+def state_columns(dim: int, row_type: int, rule: int) -> dict[str, slice]:
+    """The words of a record that each piece of optimizer state occupies."""
+    state = STATE[Rule(rule)]
+    at = weight_words(dim, row_type)
+    columns = {}
+    for name in state.vectors:
+        columns[name] = slice(at, at + dim)
+        at += padded(dim)
+    for index, name in enumerate(state.scalars):
+        columns[name] = slice(at + index, at + index + 1)
+    return columns
+
+
+def record_words(dim: int, row_type: int, rule: int) -> int:
+    state = STATE[Rule(rule)]
+    vectors = len(state.vectors) * padded(dim)
+    return weight_words(dim, row_type) + vectors + padded(len(state.scalars))
