@@ -1,0 +1,142 @@
+"""The optimizers' formulas (docs/optimizers.md), each for one row.
+
+A formula updates FP32 weights at `w[at:]` and state at `s[state:]` from the summed gradient `g`,
+which it may overwrite. `h` is the segment's HYPER record.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from ..layout import Rule
+from .jit import inline
+from .simd import LANES, copysign, load, magnitude, splat, sqrt, store, total, where_above
+
+_ONE = np.float32(1)
+
+
+@inline
+def _padded(words: int) -> int:
+    return (words + 3) & ~3
+
+
+@inline
+def _squares(buffer: Any, at: int, dim: int) -> Any:
+    sums = splat(0.0)
+    for c in range(0, dim, LANES):
+        x = load(buffer, at + c, dim - c)
+        sums = sums + x * x
+    return total(sums)
+
+
+@inline
+def _blend(w: Any, at: int, keep: Any, g: Any, rate: Any, dim: int) -> None:
+    """w = keep * w - rate * g"""
+    for c in range(0, dim, LANES):
+        n = dim - c
+        store(w, at + c, n, keep * load(w, at + c, n) - rate * load(g, c, n))
+
+
+@inline
+def _adagrad(w: Any, at: int, s: Any, state: int, g: Any, dim: int, h: Any) -> None:
+    for c in range(0, dim, LANES):
+        n = dim - c
+        grad = load(g, c, n)
+        sums = load(s, state + c, n) + grad * grad
+        store(s, state + c, n, sums)
+        store(w, at + c, n, load(w, at + c, n) - h["lr"] * grad / (sqrt(sums) + h["eps"]))
+
+
+@inline
+def _rowwise_adagrad(w: Any, at: int, s: Any, state: int, g: Any, dim: int, h: Any) -> None:
+    sums = splat(0.0)
+    for c in range(0, dim, LANES):
+        grad = load(g, c, dim - c) + h["l2"] * load(w, at + c, dim - c)
+        sums = sums + grad * grad
+    s[state] += total(sums) / np.float32(dim)
+    rate = h["lr"] / (np.sqrt(s[state]) + h["eps"])
+    _blend(w, at, _ONE - rate * h["l2"] - h["lr"] * h["decay"], g, rate, dim)
+    if h["max_norm"] > 0:
+        norm = np.sqrt(_squares(w, at, dim))
+        if norm > h["max_norm"]:
+            _blend(w, at, h["max_norm"] / norm, g, np.float32(0), dim)
+
+
+@inline
+def _adam(
+    w: Any, at: int, s: Any, state: int, g: Any, dim: int, h: Any, rowwise: bool, trust: bool
+) -> None:
+    second = state + _padded(dim)
+    v = splat(0.0)
+    if rowwise:
+        s[second] = h["beta2"] * s[second] + h["rest2"] * (_squares(g, 0, dim) / np.float32(dim))
+        v = splat(s[second])
+    for c in range(0, dim, LANES):
+        n = dim - c
+        grad = load(g, c, n)
+        m = h["beta1"] * load(s, state + c, n) + h["rest1"] * grad
+        store(s, state + c, n, m)
+        if not rowwise:
+            v = h["beta2"] * load(s, second + c, n) + h["rest2"] * grad * grad
+            store(s, second + c, n, v)
+        direction = m * h["unbias1"] / (sqrt(v * h["unbias2"]) + h["eps"])
+        store(g, c, n, direction + h["decay"] * load(w, at + c, n))
+    rate = h["lr"]
+    if trust:
+        w_norm, u_norm = np.sqrt(_squares(w, at, dim)), np.sqrt(_squares(g, 0, dim))
+        if w_norm > 0 and u_norm > 0:
+            rate *= w_norm / u_norm
+    _blend(w, at, _ONE, g, rate, dim)
+
+
+@inline
+def _lars(w: Any, at: int, s: Any, state: int, g: Any, dim: int, h: Any) -> None:
+    w_norm = np.sqrt(_squares(w, at, dim))
+    divisor = np.sqrt(_squares(g, 0, dim)) + h["l2"] * w_norm
+    rate = h["lr"]
+    if w_norm > 0 and divisor > 0:
+        rate *= h["eta"] * w_norm / divisor
+    for c in range(0, dim, LANES):
+        n = dim - c
+        row = load(w, at + c, n)
+        m = h["beta1"] * load(s, state + c, n) + rate * (load(g, c, n) + h["l2"] * row)
+        store(s, state + c, n, m)
+        store(w, at + c, n, row - m)
+
+
+@inline
+def _ftrl(w: Any, at: int, s: Any, state: int, g: Any, dim: int, h: Any) -> None:
+    if h["lr"] == 0:
+        return
+    second = state + _padded(dim)
+    for c in range(0, dim, LANES):
+        n = dim - c
+        grad, before = load(g, c, n), load(s, second + c, n)
+        after = before + grad * grad
+        root = sqrt(after)
+        # sqrt(after) - sqrt(before), without the cancellation.
+        growth = where_above(root, 0.0, grad * grad / (root + sqrt(before)), 0.0)
+        z = load(s, state + c, n) + grad - load(w, at + c, n) * growth / h["lr"]
+        q = (h["beta1"] + root) / h["lr"] + h["l2"]
+        row = where_above(magnitude(z), h["l1"], (copysign(h["l1"], z) - z) / q, 0.0)
+        store(s, state + c, n, z)
+        store(s, second + c, n, after)
+        store(w, at + c, n, where_above(q, 0.0, row, 0.0))
+
+
+@inline
+def apply_rule(rule: int, w: Any, at: int, s: Any, state: int, g: Any, dim: int, h: Any) -> None:
+    if rule == Rule.ROWWISE_ADAGRAD.value:
+        _rowwise_adagrad(w, at, s, state, g, dim, h)
+    elif rule == Rule.SGD.value:
+        _blend(w, at, _ONE, g, h["lr"], dim)
+    elif rule == Rule.ADAGRAD.value:
+        _adagrad(w, at, s, state, g, dim, h)
+    elif rule == Rule.LARS.value:
+        _lars(w, at, s, state, g, dim, h)
+    elif rule == Rule.FTRL.value:
+        _ftrl(w, at, s, state, g, dim, h)
+    else:
+        both = rule == Rule.PARTIAL_ROWWISE_LAMB.value
+        rowwise = both or rule == Rule.PARTIAL_ROWWISE_ADAM.value
+        _adam(w, at, s, state, g, dim, h, rowwise, both or rule == Rule.LAMB.value)

@@ -1,0 +1,98 @@
+"""The fused backward: sum each row's gradient, apply its rule, round, and store."""
+
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..interface import HYPER, SKIP
+from .hashes import column_bits
+from .jit import F32, I64, U32, OutF32, inline, kernel, reads
+from .rows import AHEAD, BF16, FP32, Segments, fetch_address, locate, read_row, sum_rows
+from .rules import apply_rule
+from .simd import LANES, load, store_bf16, store_fp16
+
+Hypers = Annotated[NDArray[np.void], reads(HYPER)]
+
+
+@inline
+def _round(row: Any, dim: int, row_type: int, noise: Any, buffer: Any, at: int) -> None:
+    """Store `row` as 16-bit weights, rounded as `Kernels.update` specifies."""
+    for column in range(dim):
+        bits = column_bits(noise, column)
+        value = np.float32(row[column])
+        size = np.float32(abs(value))
+        pattern = np.int64(size.view(np.uint32))
+        if row_type == BF16:
+            pattern = min(pattern + np.int64(bits >> 16), 0x7F7F0000) & 0xFFFF0000
+            size = np.uint32(pattern).view(np.float32)
+        elif size < np.float32(2.0**-14):
+            units = (np.int32(size * np.float32(2.0**37)) + np.int32(bits >> 19)) >> 13
+            size = np.float32(np.int32(units)) * np.float32(2.0**-24)
+        else:
+            pattern = min(pattern + np.int64(bits >> 19), 0x477FE000) & 0xFFFFE000
+            size = np.uint32(pattern).view(np.float32)
+        row[column] = np.copysign(size, value)
+    for column in range(0, dim, LANES):
+        exact = load(row, column, dim - column)
+        if row_type == BF16:
+            store_bf16(buffer, 2 * at + column, dim - column, exact)
+        else:
+            store_fp16(buffer, 2 * at + column, dim - column, exact)
+
+
+@kernel
+def update(
+    arena: OutF32,
+    scratch: OutF32,
+    addresses: I64,
+    segments: Segments,
+    record_words: I64,
+    hyper: Hypers,
+    starts: I64,
+    sources: I64,
+    weights: F32,
+    values: F32,
+    scale: float,
+    noise: U32,
+    gradient: OutF32,
+    wide: OutF32,
+) -> None:
+    """`gradient` and `wide` are work space for one row each."""
+    factor = np.float32(scale)
+    for index in range(len(segments)):
+        segment, h, words = segments[index], hyper[index], record_words[index]
+        dim, row_type, rule = segment["dim"], segment["row_type"], segment["rule"]
+        state = ((dim if row_type == FP32 else (dim + 1) // 2) + 3) & ~3
+        for row in range(segment["first"], segment["first"] + segment["count"]):
+            fetch_address(arena, scratch, addresses, row + AHEAD, words)
+            if addresses[row] == SKIP:
+                continue
+            begin, end = starts[row], starts[row + 1]
+            sum_rows(
+                values, values, sources, weights, begin, end, dim, FP32, factor, gradient, 0, 0
+            )
+            buffer, at = locate(arena, scratch, addresses[row])
+            w, w_at = buffer, at
+            if row_type != FP32:
+                read_row(buffer, at, dim, row_type, wide, 0)
+                w, w_at = wide, 0
+            apply_rule(rule, w, w_at, buffer, at + state, gradient, dim, h)
+            if row_type != FP32:
+                _round(wide, dim, row_type, noise[row], buffer, at)
+
+
+@kernel
+def squared_norm(
+    segments: Segments, starts: I64, sources: I64, weights: F32, values: F32, gradient: OutF32
+) -> float:
+    """Of the gradients summed as `update` sums them; not finite if any of them is not."""
+    result = 0.0
+    for segment in segments:
+        dim = segment["dim"]
+        for row in range(segment["first"], segment["first"] + segment["count"]):
+            begin, end, one = starts[row], starts[row + 1], np.float32(1)
+            sum_rows(values, values, sources, weights, begin, end, dim, FP32, one, gradient, 0, 0)
+            for column in range(dim):
+                result += np.float64(gradient[column]) ** 2
+    return result

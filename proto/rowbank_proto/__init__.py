@@ -1,0 +1,1 @@
+"""What clients and shards share: messages, framing, table specs, id routing and errors."""

@@ -1,0 +1,35 @@
+"""The layouts of the arrays in bulk messages."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import InvalidInput
+
+SEGMENT = np.dtype([("cell", "<i8"), ("ids", "<i8"), ("bags", "<i8")])
+ROWS_FORM = -1  # As a segment's `bags`.
+
+# `beta1` is also the momentum of LARS and the beta of FTRL. `l2` is decay that is added to the
+# gradient, and `decay` is decoupled.
+HYPER_NAMES = ("lr", "eps", "beta1", "beta2", "l2", "decay", "l1", "eta", "max_norm")
+HYPER = np.dtype([(name, "<f8") for name in HYPER_NAMES])
+
+# What a row carries besides its record, in scans and loads.
+HISTORY = np.dtype([("step", "<u8"), ("count", "<u4"), ("flags", "<u4")])
+STORED = 1  # The id has a row. Otherwise it has only an admission count, or is deleted.
+DELETED = 2
+
+
+def value_type(wire_type: int) -> type[np.generic]:
+    """The NumPy type that carries vectors; FP16 and BF16 travel as their bits."""
+    if wire_type not in (0, 1, 2):
+        raise InvalidInput(f"wire type {wire_type} is unknown")
+    return np.uint16 if wire_type else np.float32
+
+
+def vector_counts(segments: NDArray[np.void]) -> NDArray[np.int64]:
+    return np.where(segments["bags"] == ROWS_FORM, segments["ids"], segments["bags"])
+
+
+def starts_of(counts: NDArray[np.integer]) -> NDArray[np.int64]:
+    """Where each of consecutive runs starts."""
+    return np.cumsum(counts, dtype=np.int64) - counts

@@ -1,0 +1,82 @@
+"""The library's errors, and how they cross the wire."""
+
+import grpc
+
+METADATA_KEY = "rowbank-error"
+
+
+class Error(Exception):
+    """The base of every error that rowbank raises on its own account."""
+
+    code = grpc.StatusCode.FAILED_PRECONDITION
+
+
+class InvalidInput(Error, ValueError):
+    """An argument, batch or request cannot be used. Nothing changed."""
+
+    code = grpc.StatusCode.INVALID_ARGUMENT
+
+
+class LimitExceeded(InvalidInput):
+    """A request is beyond one of the stated limits."""
+
+    code = grpc.StatusCode.OUT_OF_RANGE
+
+
+class TableNotFound(Error):
+    """The table does not exist, or was dropped or reset since it was opened."""
+
+    code = grpc.StatusCode.NOT_FOUND
+
+
+class ShardUnavailable(Error):
+    """A shard did not answer within the connection's timeout."""
+
+    code = grpc.StatusCode.UNAVAILABLE
+
+
+class Busy(ShardUnavailable):
+    """The shard cannot take the call just now; clients retry."""
+
+
+class DataLost(Error):
+    """A shard no longer has what it acknowledged: it rolled back, or has another directory."""
+
+    code = grpc.StatusCode.DATA_LOSS
+
+
+class StorageError(Error):
+    """A shard's disk is full, or a file on it is damaged or of a newer format."""
+
+
+class SnapshotLost(Error):
+    """A shard restarted, or gave up waiting, while its rows were being read."""
+
+
+class Fenced(Error):
+    """A newer job has taken over the namespace."""
+
+
+class RankLost(Error):
+    """Another rank of the job died or left in the middle of training."""
+
+    code = grpc.StatusCode.ABORTED
+
+
+class NonFiniteGradient(Error, FloatingPointError):
+    """A gradient had a NaN or an infinity. No row changed."""
+
+
+class AccessDenied(Error):
+    """A token or certificate was refused."""
+
+    code = grpc.StatusCode.PERMISSION_DENIED
+
+
+class CheckpointError(Error):
+    """A checkpoint cannot be written, or is missing, damaged or of a newer format."""
+
+
+def by_name(name: str) -> type[Error]:
+    kind = globals().get(name)
+    return kind if isinstance(kind, type) and issubclass(kind, Error) else Error

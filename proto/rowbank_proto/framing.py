@@ -1,0 +1,107 @@
+"""Bulk messages: valid protobuf, whose arrays are written and read in place.
+
+Protobuf allows fields in any order, so a frame puts `payload` first, at a fixed offset, and the
+small fields after it. Neither end then passes the arrays through the protobuf library, which
+would copy them twice.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from google.protobuf.message import DecodeError, Message
+from numpy.typing import DTypeLike, NDArray
+
+from .errors import InvalidInput
+
+M = TypeVar("M", bound=Message)
+
+# Eight bytes of padding in field 13, then the tag of field 15, whose length takes five bytes.
+_PREFIX = b"\x6a\x08" + bytes(8) + b"\x7a"
+_START = 16
+
+_new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
+
+
+class Blank(NamedTuple):
+    """An array that the caller of `frame` fills in afterwards."""
+
+    dtype: DTypeLike
+    size: int
+
+
+class _Memory:
+    """Lets NumPy write into a new `bytes`, the only type that gRPC sends, and keeps it alive."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        address = np.frombuffer(data, np.uint8).__array_interface__["data"][0]
+        self.__array_interface__ = {
+            "data": (address, False),
+            "shape": (len(data),),
+            "typestr": "|u1",
+            "version": 3,
+        }
+
+
+def _aligned(size: int) -> int:
+    return (size + 15) & ~15
+
+
+def frame(message: Any, arrays: Sequence[NDArray[Any] | Blank]) -> tuple[bytes, list[NDArray[Any]]]:
+    """Encode a message with its arrays. Also returns them as flat, writable views of the result."""
+    sizes = [int(array.size) * np.dtype(array.dtype).itemsize for array in arrays]
+    message.sizes[:] = sizes
+    tail = message.SerializeToString()
+    length = sum(map(_aligned, sizes))
+    data = _new_bytes(None, _START + length + len(tail))
+    memory = np.asarray(_Memory(data))
+    raw = memory.data
+    varint = bytes((length >> shift) & 0x7F | 0x80 for shift in (0, 7, 14, 21))
+    raw[:_START] = _PREFIX + varint + bytes([length >> 28])
+    raw[_START + length :] = tail
+    views, at = [], _START
+    for array, size in zip(arrays, sizes):
+        view = memory[at : at + size].view(array.dtype)
+        if not isinstance(array, Blank):
+            view[:] = array.reshape(-1)
+        raw[at + size : at + _aligned(size)] = bytes(-size % 16)
+        views.append(view)
+        at += _aligned(size)
+    return data, views
+
+
+def unframe(kind: type[M], data: bytes) -> tuple[M, memoryview]:
+    """Decode any message. The payload is a view of `data` where it can be."""
+    message: Any = kind()
+    bulk = "payload" in kind.DESCRIPTOR.fields_by_name
+    try:
+        if bulk and len(data) >= _START and data.startswith(_PREFIX) and min(data[11:15]) >= 0x80:
+            end = _START + sum((byte & 0x7F) << 7 * i for i, byte in enumerate(data[11:_START]))
+            if end <= len(data):
+                message.ParseFromString(data[end:])
+                return message, memoryview(data)[_START:end]
+        message.ParseFromString(data)
+    except (DecodeError, UnicodeDecodeError):
+        raise InvalidInput(f"the message is not a valid {kind.__name__}") from None
+    return message, memoryview(message.payload if bulk else b"")
+
+
+def unpack(message: Any, payload: memoryview, *dtypes: DTypeLike) -> list[NDArray[Any]]:
+    """A message's arrays, read-only. Arrays missing from its end are empty."""
+    name = type(message).__name__
+    if len(message.sizes) > len(dtypes):
+        raise InvalidInput(f"a {name} has at most {len(dtypes)} arrays, not {len(message.sizes)}")
+    sizes = [*message.sizes, *[0] * (len(dtypes) - len(message.sizes))]
+    if sum(map(_aligned, sizes)) != len(payload):
+        raise InvalidInput(f"a {name} with arrays of {sizes} bytes has {len(payload)} in all")
+    arrays, at = [], 0
+    for size, dtype in zip(sizes, dtypes):
+        if size % np.dtype(dtype).itemsize:
+            raise InvalidInput(f"{size} bytes in a {name} are not an array of {np.dtype(dtype)}")
+        arrays.append(np.frombuffer(payload[at : at + size], dtype))
+        at += _aligned(size)
+    return arrays

@@ -1,0 +1,22 @@
+"""The protocol's version and limits (docs/operations.md). Clients split calls to fit."""
+
+PROTOCOL_VERSION = 1
+HASH_VERSION = 1
+
+MAX_MESSAGE_BYTES = 128 << 20
+MAX_IDS = 1 << 23  # In one message.
+MAX_SEGMENTS = 1 << 17  # In one message.
+MAX_LOOKUP_BYTES = 1 << 30  # Of the records that one lookup's ids name, repeats included.
+MAX_STAGED_BYTES = 4 << 30  # Of all steps that await their commit on one shard.
+MAX_DIM = 4096
+MAX_TABLES = 16_384  # On one shard, in all namespaces.
+MAX_CELLS = 65_535  # On one shard, and in one table.
+MAX_NAMESPACES = 4096
+MAX_NAME_BYTES = 255
+MAX_SPEC_BYTES = 1 << 16
+MAX_RANKS = 65_536
+MAX_ADMIT_AFTER = 65_535
+MAX_STEP = 2**32 - 1
+MAX_SNAPSHOTS = 16  # Open at once on one shard.
+MAX_CALLS = 256  # Queued for table work on one shard; more are told to retry.
+MAX_CALL_BYTES = 512 << 20  # Likewise, of their messages.

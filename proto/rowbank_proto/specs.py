@@ -1,0 +1,82 @@
+"""The checks on names, specs and placements that clients and shards both make."""
+
+import itertools
+import math
+
+from . import limits
+from .errors import InvalidInput, LimitExceeded
+from .routing import BUCKETS
+from .v1.table_pb2 import Initialiser, Optimizer, RowType, Table, TableSpec
+
+_LARGEST = {RowType.FP32: 3.4e38, RowType.FP16: 65504.0, RowType.BF16: 3.38e38}
+_NORMAL_REACH = 6.8  # No normal draw is more standard deviations than this from the mean.
+
+
+def check_name(name: str, what: str) -> None:
+    """Any text is a name: none ever becomes part of a path."""
+    if not isinstance(name, str) or not name:
+        raise InvalidInput(f"a {what} must be a non-empty string, not {name!r}")
+    try:
+        size = len(name.encode())
+    except UnicodeEncodeError:
+        raise InvalidInput(f"{what} {name!r} is not valid Unicode") from None
+    if size > limits.MAX_NAME_BYTES:
+        raise LimitExceeded(
+            f"{what} {name[:40]!r}... has {size} bytes; the limit is {limits.MAX_NAME_BYTES}"
+        )
+
+
+def check_spec(spec: TableSpec) -> None:
+    check_name(spec.name, "table name")
+    table, init = f"table {spec.name!r}", spec.init
+    if spec.ByteSize() > limits.MAX_SPEC_BYTES:
+        raise LimitExceeded(f"the spec of {table} is over {limits.MAX_SPEC_BYTES} bytes")
+    for name, value, low, high in (
+        ("embedding_dim", spec.dim, 1, limits.MAX_DIM),
+        ("num_embeddings", spec.num_embeddings, 0, 2**63 - 1),
+        ("admit_after", spec.admit_after, 1, limits.MAX_ADMIT_AFTER),
+        ("expire_after_steps", spec.expire_after_steps, 0, limits.MAX_STEP),
+    ):
+        if not low <= value <= high:
+            raise LimitExceeded(f"{table} has {name} {value}; it must be from {low} to {high}")
+    for name, value, known in (
+        ("row type", spec.row_type, RowType.values()),
+        ("optimizer", spec.optimizer.rule, Optimizer.Rule.values()),
+        ("initialiser", init.kind, Initialiser.Kind.values()),
+    ):
+        if value not in known:
+            raise InvalidInput(f"{table} has the unknown {name} {value}")
+    reach = max(abs(init.a), abs(init.b))
+    if init.kind == Initialiser.NORMAL:
+        reach = abs(init.a) + _NORMAL_REACH * abs(init.b)
+    if not math.isfinite(init.a + init.b) or reach > _LARGEST[spec.row_type]:
+        raise InvalidInput(
+            f"the initialiser of {table} ({init.a}, {init.b}) gives values that"
+            f" {RowType.Name(spec.row_type)} cannot hold"
+        )
+
+
+def check_table(table: Table) -> None:
+    """Check a spec, and that its cells cover every column and bucket exactly once."""
+    check_spec(table.spec)
+    name = table.spec.name
+    if table.hash_version != limits.HASH_VERSION:
+        raise InvalidInput(f"table {name!r} uses the unknown hash version {table.hash_version}")
+    if not 0 < table.generation < 2**63 or table.generation & 0xFFFF:
+        raise InvalidInput(f"table {name!r} has the malformed generation {table.generation}")
+    if max(len(table.cells), len(table.shards)) > limits.MAX_CELLS or table.ByteSize() > 4 << 20:
+        raise LimitExceeded(f"table {name!r} has too many cells; the limit is {limits.MAX_CELLS}")
+    column, whole = 0, True
+    for (start, end), cells in itertools.groupby(
+        table.cells, lambda cell: (cell.column_start, cell.column_end)
+    ):
+        bucket = 0
+        for cell in cells:
+            whole &= bucket == cell.bucket_start < cell.bucket_end
+            bucket = cell.bucket_end
+        whole &= bucket == BUCKETS and column == start < end
+        column = end
+    if not whole or column != table.spec.dim:
+        raise InvalidInput(f"the cells of table {name!r} do not cover it exactly once")
+    if not {cell.shard for cell in table.cells} <= set(table.shards):
+        raise InvalidInput(f"table {name!r} has a cell outside its own list of shards")

@@ -1,0 +1,42 @@
+"""The gRPC and allocator settings that make bulk calls fast at both ends."""
+
+import ctypes
+
+from .limits import MAX_MESSAGE_BYTES
+
+SERVICE = "rowbank.v1.Shard"
+
+GRPC_OPTIONS: list[tuple[str, int]] = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES + (1 << 20)),
+    ("grpc.max_send_message_length", -1),
+    ("grpc.http2.max_frame_size", (16 << 20) - 1),
+    ("grpc.http2.lookahead_bytes", 16 << 20),
+    ("grpc.experimental.tcp_read_chunk_size", 1 << 20),
+    ("grpc.experimental.tcp_min_read_chunk_size", 64 << 10),
+    ("grpc.experimental.tcp_max_read_chunk_size", 4 << 20),
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -2, -3, -8
+
+
+def tune_allocator() -> bool:
+    """Make glibc keep freed message buffers, instead of faulting them in again on every call.
+
+    Affects the whole process. Returns False where the C library has no such settings.
+    """
+    try:
+        mallopt = ctypes.CDLL(None).mallopt
+    except (OSError, AttributeError):
+        return False
+    # Threads' own arenas give memory back whatever the thresholds say, hence the single one.
+    settings = {
+        _ARENA_MAX: 1,
+        _MMAP_THRESHOLD: 32 << 20,
+        _TRIM_THRESHOLD: 256 << 20,
+        _TOP_PAD: 16 << 20,
+    }
+    return all([mallopt(option, value) for option, value in settings.items()])  # noqa: C419

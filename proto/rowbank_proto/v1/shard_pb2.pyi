@@ -1,0 +1,419 @@
+from rowbank_proto.v1 import table_pb2 as _table_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Position(_message.Message):
+    __slots__ = ("boot", "sequence")
+    BOOT_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    boot: int
+    sequence: int
+    def __init__(self, boot: _Optional[int] = ..., sequence: _Optional[int] = ...) -> None: ...
+
+class Header(_message.Message):
+    __slots__ = ("namespace", "shard", "seen", "epoch")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    SEEN_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    shard: str
+    seen: Position
+    epoch: int
+    def __init__(self, namespace: _Optional[str] = ..., shard: _Optional[str] = ..., seen: _Optional[_Union[Position, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class Done(_message.Message):
+    __slots__ = ("position",)
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    position: Position
+    def __init__(self, position: _Optional[_Union[Position, _Mapping]] = ...) -> None: ...
+
+class HelloRequest(_message.Message):
+    __slots__ = ("protocol",)
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    def __init__(self, protocol: _Optional[int] = ...) -> None: ...
+
+class ShardInfo(_message.Message):
+    __slots__ = ("protocol", "version", "identity", "host", "device", "hot_bytes", "warm_bytes", "durability", "read_only")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    HOT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    WARM_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DURABILITY_FIELD_NUMBER: _ClassVar[int]
+    READ_ONLY_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    version: str
+    identity: str
+    host: str
+    device: str
+    hot_bytes: int
+    warm_bytes: int
+    durability: str
+    read_only: bool
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., identity: _Optional[str] = ..., host: _Optional[str] = ..., device: _Optional[str] = ..., hot_bytes: _Optional[int] = ..., warm_bytes: _Optional[int] = ..., durability: _Optional[str] = ..., read_only: bool = ...) -> None: ...
+
+class ListRequest(_message.Message):
+    __slots__ = ("header",)
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ...) -> None: ...
+
+class TableState(_message.Message):
+    __slots__ = ("table", "hidden", "step", "horizon", "rows", "rolled_back")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    HORIZON_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    ROLLED_BACK_FIELD_NUMBER: _ClassVar[int]
+    table: _table_pb2.Table
+    hidden: bool
+    step: int
+    horizon: int
+    rows: int
+    rolled_back: bool
+    def __init__(self, table: _Optional[_Union[_table_pb2.Table, _Mapping]] = ..., hidden: bool = ..., step: _Optional[int] = ..., horizon: _Optional[int] = ..., rows: _Optional[int] = ..., rolled_back: bool = ...) -> None: ...
+
+class Listing(_message.Message):
+    __slots__ = ("position", "tables", "namespaces", "epoch", "job", "planned_bytes", "resident_bytes")
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACES_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    PLANNED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESIDENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    position: Position
+    tables: _containers.RepeatedCompositeFieldContainer[TableState]
+    namespaces: _containers.RepeatedScalarFieldContainer[str]
+    epoch: int
+    job: str
+    planned_bytes: int
+    resident_bytes: int
+    def __init__(self, position: _Optional[_Union[Position, _Mapping]] = ..., tables: _Optional[_Iterable[_Union[TableState, _Mapping]]] = ..., namespaces: _Optional[_Iterable[str]] = ..., epoch: _Optional[int] = ..., job: _Optional[str] = ..., planned_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ...) -> None: ...
+
+class StatsRequest(_message.Message):
+    __slots__ = ("header", "sweep")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    SWEEP_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    sweep: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., sweep: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class TableStats(_message.Message):
+    __slots__ = ("namespace", "name", "step", "hot_rows", "warm_rows", "cold_rows", "generation")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    HOT_ROWS_FIELD_NUMBER: _ClassVar[int]
+    WARM_ROWS_FIELD_NUMBER: _ClassVar[int]
+    COLD_ROWS_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    name: str
+    step: int
+    hot_rows: int
+    warm_rows: int
+    cold_rows: int
+    generation: int
+    def __init__(self, namespace: _Optional[str] = ..., name: _Optional[str] = ..., step: _Optional[int] = ..., hot_rows: _Optional[int] = ..., warm_rows: _Optional[int] = ..., cold_rows: _Optional[int] = ..., generation: _Optional[int] = ...) -> None: ...
+
+class ShardStats(_message.Message):
+    __slots__ = ("tables", "values")
+    class ValuesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    tables: _containers.RepeatedCompositeFieldContainer[TableStats]
+    values: _containers.ScalarMap[str, float]
+    def __init__(self, tables: _Optional[_Iterable[_Union[TableStats, _Mapping]]] = ..., values: _Optional[_Mapping[str, float]] = ...) -> None: ...
+
+class LookupRequest(_message.Message):
+    __slots__ = ("header", "wire_type", "training", "since", "presence", "sizes", "payload")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    WIRE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    TRAINING_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    PRESENCE_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    wire_type: _table_pb2.RowType
+    training: bool
+    since: int
+    presence: bool
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    payload: bytes
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., wire_type: _Optional[_Union[_table_pb2.RowType, str]] = ..., training: bool = ..., since: _Optional[int] = ..., presence: bool = ..., sizes: _Optional[_Iterable[int]] = ..., payload: _Optional[bytes] = ...) -> None: ...
+
+class LookupReply(_message.Message):
+    __slots__ = ("position", "sizes", "payload")
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    position: Position
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    payload: bytes
+    def __init__(self, position: _Optional[_Union[Position, _Mapping]] = ..., sizes: _Optional[_Iterable[int]] = ..., payload: _Optional[bytes] = ...) -> None: ...
+
+class ClaimRequest(_message.Message):
+    __slots__ = ("header", "job")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    job: str
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., job: _Optional[str] = ...) -> None: ...
+
+class SessionState(_message.Message):
+    __slots__ = ("name", "step", "ready", "last")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    step: int
+    ready: bool
+    last: FinishRequest
+    def __init__(self, name: _Optional[str] = ..., step: _Optional[int] = ..., ready: bool = ..., last: _Optional[_Union[FinishRequest, _Mapping]] = ...) -> None: ...
+
+class Sessions(_message.Message):
+    __slots__ = ("position", "sessions", "epoch", "job")
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    SESSIONS_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    position: Position
+    sessions: _containers.RepeatedCompositeFieldContainer[SessionState]
+    epoch: int
+    job: str
+    def __init__(self, position: _Optional[_Union[Position, _Mapping]] = ..., sessions: _Optional[_Iterable[_Union[SessionState, _Mapping]]] = ..., epoch: _Optional[int] = ..., job: _Optional[str] = ...) -> None: ...
+
+class HeartbeatRequest(_message.Message):
+    __slots__ = ("header", "job", "rank", "goodbye")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    GOODBYE_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    job: str
+    rank: int
+    goodbye: bool
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., goodbye: bool = ...) -> None: ...
+
+class Creation(_message.Message):
+    __slots__ = ("table", "step", "horizon")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    HORIZON_FIELD_NUMBER: _ClassVar[int]
+    table: _table_pb2.Table
+    step: int
+    horizon: int
+    def __init__(self, table: _Optional[_Union[_table_pb2.Table, _Mapping]] = ..., step: _Optional[int] = ..., horizon: _Optional[int] = ...) -> None: ...
+
+class Publication(_message.Message):
+    __slots__ = ("generation", "replace")
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    REPLACE_FIELD_NUMBER: _ClassVar[int]
+    generation: int
+    replace: bool
+    def __init__(self, generation: _Optional[int] = ..., replace: bool = ...) -> None: ...
+
+class AlterRequest(_message.Message):
+    __slots__ = ("header", "create", "publish", "configure", "drop")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    CREATE_FIELD_NUMBER: _ClassVar[int]
+    PUBLISH_FIELD_NUMBER: _ClassVar[int]
+    CONFIGURE_FIELD_NUMBER: _ClassVar[int]
+    DROP_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    create: _containers.RepeatedCompositeFieldContainer[Creation]
+    publish: _containers.RepeatedCompositeFieldContainer[Publication]
+    configure: _containers.RepeatedCompositeFieldContainer[_table_pb2.Table]
+    drop: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., create: _Optional[_Iterable[_Union[Creation, _Mapping]]] = ..., publish: _Optional[_Iterable[_Union[Publication, _Mapping]]] = ..., configure: _Optional[_Iterable[_Union[_table_pb2.Table, _Mapping]]] = ..., drop: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class WriteRequest(_message.Message):
+    __slots__ = ("header", "client", "number", "cell", "delete", "sizes", "payload")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    CELL_FIELD_NUMBER: _ClassVar[int]
+    DELETE_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    client: str
+    number: int
+    cell: int
+    delete: bool
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    payload: bytes
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., client: _Optional[str] = ..., number: _Optional[int] = ..., cell: _Optional[int] = ..., delete: bool = ..., sizes: _Optional[_Iterable[int]] = ..., payload: _Optional[bytes] = ...) -> None: ...
+
+class Turn(_message.Message):
+    __slots__ = ("job", "session", "step", "rank", "world", "rank_timeout")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_FIELD_NUMBER: _ClassVar[int]
+    RANK_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    session: str
+    step: int
+    rank: int
+    world: int
+    rank_timeout: float
+    def __init__(self, job: _Optional[str] = ..., session: _Optional[str] = ..., step: _Optional[int] = ..., rank: _Optional[int] = ..., world: _Optional[int] = ..., rank_timeout: _Optional[float] = ...) -> None: ...
+
+class StageRequest(_message.Message):
+    __slots__ = ("header", "turn", "kind", "piece", "more", "wire_type", "want_norm", "note", "sizes", "payload")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        FUSED: _ClassVar[StageRequest.Kind]
+        STEPPED: _ClassVar[StageRequest.Kind]
+        SKIP: _ClassVar[StageRequest.Kind]
+        LEAVE: _ClassVar[StageRequest.Kind]
+        BARRIER: _ClassVar[StageRequest.Kind]
+    FUSED: StageRequest.Kind
+    STEPPED: StageRequest.Kind
+    SKIP: StageRequest.Kind
+    LEAVE: StageRequest.Kind
+    BARRIER: StageRequest.Kind
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    TURN_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    MORE_FIELD_NUMBER: _ClassVar[int]
+    WIRE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    WANT_NORM_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    turn: Turn
+    kind: StageRequest.Kind
+    piece: int
+    more: bool
+    wire_type: _table_pb2.RowType
+    want_norm: bool
+    note: str
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    payload: bytes
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., turn: _Optional[_Union[Turn, _Mapping]] = ..., kind: _Optional[_Union[StageRequest.Kind, str]] = ..., piece: _Optional[int] = ..., more: bool = ..., wire_type: _Optional[_Union[_table_pb2.RowType, str]] = ..., want_norm: bool = ..., note: _Optional[str] = ..., sizes: _Optional[_Iterable[int]] = ..., payload: _Optional[bytes] = ...) -> None: ...
+
+class AwaitRequest(_message.Message):
+    __slots__ = ("header", "turn", "finished")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    TURN_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    turn: Turn
+    finished: bool
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., turn: _Optional[_Union[Turn, _Mapping]] = ..., finished: bool = ...) -> None: ...
+
+class FinishRequest(_message.Message):
+    __slots__ = ("header", "session", "step", "commit", "scale", "reason", "sizes", "payload")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    session: str
+    step: int
+    commit: bool
+    scale: float
+    reason: str
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    payload: bytes
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., session: _Optional[str] = ..., step: _Optional[int] = ..., commit: bool = ..., scale: _Optional[float] = ..., reason: _Optional[str] = ..., sizes: _Optional[_Iterable[int]] = ..., payload: _Optional[bytes] = ...) -> None: ...
+
+class Verdict(_message.Message):
+    __slots__ = ("position", "state", "non_finite", "squared_norm", "idle", "note", "reason", "missing")
+    class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        WAITING: _ClassVar[Verdict.State]
+        READY: _ClassVar[Verdict.State]
+        COMMITTED: _ClassVar[Verdict.State]
+        ABORTED: _ClassVar[Verdict.State]
+    WAITING: Verdict.State
+    READY: Verdict.State
+    COMMITTED: Verdict.State
+    ABORTED: Verdict.State
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    NON_FINITE_FIELD_NUMBER: _ClassVar[int]
+    SQUARED_NORM_FIELD_NUMBER: _ClassVar[int]
+    IDLE_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    position: Position
+    state: Verdict.State
+    non_finite: _containers.RepeatedScalarFieldContainer[str]
+    squared_norm: float
+    idle: bool
+    note: str
+    reason: str
+    missing: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, position: _Optional[_Union[Position, _Mapping]] = ..., state: _Optional[_Union[Verdict.State, str]] = ..., non_finite: _Optional[_Iterable[str]] = ..., squared_norm: _Optional[float] = ..., idle: bool = ..., note: _Optional[str] = ..., reason: _Optional[str] = ..., missing: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Selection(_message.Message):
+    __slots__ = ("generation", "since")
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    generation: int
+    since: Position
+    def __init__(self, generation: _Optional[int] = ..., since: _Optional[_Union[Position, _Mapping]] = ...) -> None: ...
+
+class SnapshotRequest(_message.Message):
+    __slots__ = ("header", "name", "tables")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    name: str
+    tables: _containers.RepeatedCompositeFieldContainer[Selection]
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., name: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[Selection, _Mapping]]] = ...) -> None: ...
+
+class ScanRequest(_message.Message):
+    __slots__ = ("header", "name", "cell", "after", "limit")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CELL_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    name: str
+    cell: int
+    after: int
+    limit: int
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., name: _Optional[str] = ..., cell: _Optional[int] = ..., after: _Optional[int] = ..., limit: _Optional[int] = ...) -> None: ...
+
+class ScanReply(_message.Message):
+    __slots__ = ("after", "sizes", "payload")
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    after: int
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    payload: bytes
+    def __init__(self, after: _Optional[int] = ..., sizes: _Optional[_Iterable[int]] = ..., payload: _Optional[bytes] = ...) -> None: ...

@@ -1,0 +1,92 @@
+from rowbank_proto.v1 import shard_pb2 as _shard_pb2
+from rowbank_proto.v1 import table_pb2 as _table_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class StoredCell(_message.Message):
+    __slots__ = ("number", "handle", "step", "horizon", "rows", "spilled")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    HORIZON_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    SPILLED_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    handle: int
+    step: int
+    horizon: int
+    rows: int
+    spilled: bool
+    def __init__(self, number: _Optional[int] = ..., handle: _Optional[int] = ..., step: _Optional[int] = ..., horizon: _Optional[int] = ..., rows: _Optional[int] = ..., spilled: bool = ...) -> None: ...
+
+class StoredTable(_message.Message):
+    __slots__ = ("table", "hidden", "rolled_back", "cells")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_FIELD_NUMBER: _ClassVar[int]
+    ROLLED_BACK_FIELD_NUMBER: _ClassVar[int]
+    CELLS_FIELD_NUMBER: _ClassVar[int]
+    table: _table_pb2.Table
+    hidden: bool
+    rolled_back: bool
+    cells: _containers.RepeatedCompositeFieldContainer[StoredCell]
+    def __init__(self, table: _Optional[_Union[_table_pb2.Table, _Mapping]] = ..., hidden: bool = ..., rolled_back: bool = ..., cells: _Optional[_Iterable[_Union[StoredCell, _Mapping]]] = ...) -> None: ...
+
+class StoredSession(_message.Message):
+    __slots__ = ("name", "epoch", "step", "world", "left", "last", "last_verdict")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    WORLD_FIELD_NUMBER: _ClassVar[int]
+    LEFT_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    LAST_VERDICT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    epoch: int
+    step: int
+    world: int
+    left: _containers.RepeatedScalarFieldContainer[int]
+    last: _shard_pb2.FinishRequest
+    last_verdict: _shard_pb2.Verdict
+    def __init__(self, name: _Optional[str] = ..., epoch: _Optional[int] = ..., step: _Optional[int] = ..., world: _Optional[int] = ..., left: _Optional[_Iterable[int]] = ..., last: _Optional[_Union[_shard_pb2.FinishRequest, _Mapping]] = ..., last_verdict: _Optional[_Union[_shard_pb2.Verdict, _Mapping]] = ...) -> None: ...
+
+class StoredWriter(_message.Message):
+    __slots__ = ("client", "number")
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    client: str
+    number: int
+    def __init__(self, client: _Optional[str] = ..., number: _Optional[int] = ...) -> None: ...
+
+class StoredNamespace(_message.Message):
+    __slots__ = ("name", "epoch", "job", "fenced", "tables", "sessions", "writers")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    FENCED_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    SESSIONS_FIELD_NUMBER: _ClassVar[int]
+    WRITERS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    epoch: int
+    job: str
+    fenced: _containers.RepeatedScalarFieldContainer[str]
+    tables: _containers.RepeatedCompositeFieldContainer[StoredTable]
+    sessions: _containers.RepeatedCompositeFieldContainer[StoredSession]
+    writers: _containers.RepeatedCompositeFieldContainer[StoredWriter]
+    def __init__(self, name: _Optional[str] = ..., epoch: _Optional[int] = ..., job: _Optional[str] = ..., fenced: _Optional[_Iterable[str]] = ..., tables: _Optional[_Iterable[_Union[StoredTable, _Mapping]]] = ..., sessions: _Optional[_Iterable[_Union[StoredSession, _Mapping]]] = ..., writers: _Optional[_Iterable[_Union[StoredWriter, _Mapping]]] = ...) -> None: ...
+
+class StoredShard(_message.Message):
+    __slots__ = ("sequence", "boots", "namespaces", "era")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    BOOTS_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACES_FIELD_NUMBER: _ClassVar[int]
+    ERA_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    boots: _containers.RepeatedScalarFieldContainer[int]
+    namespaces: _containers.RepeatedCompositeFieldContainer[StoredNamespace]
+    era: int
+    def __init__(self, sequence: _Optional[int] = ..., boots: _Optional[_Iterable[int]] = ..., namespaces: _Optional[_Iterable[_Union[StoredNamespace, _Mapping]]] = ..., era: _Optional[int] = ...) -> None: ...
