@@ -1,0 +1,104 @@
+"""The form in which every source of examples reaches the model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+import rowbank as rb
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Feature:
+    """One bag of ids an example: bag i is `ids[starts[i] : starts[i] + lengths[i]]`.
+
+    Bags may overlap, so a sliding window over a user's history costs no copies.
+    """
+
+    ids: Ints
+    starts: Ints
+    lengths: Ints
+
+    @classmethod
+    def one_hot(cls, ids: Ints, present: NDArray[np.bool_] | None = None) -> Feature:
+        """One id an example, or an empty bag where `present` is false."""
+        lengths = np.ones_like(ids) if present is None else present.astype(np.int64)
+        return cls(ids, np.arange(len(ids)), lengths)
+
+    def values(self, examples: Ints) -> Ints:
+        """The bags of `examples`, one after another."""
+        lengths = self.lengths[examples]
+        written_before = np.cumsum(lengths) - lengths
+        shifts = np.repeat(self.starts[examples] - written_before, lengths)
+        return self.ids[shifts + np.arange(len(shifts))]
+
+    def distinct(self) -> Ints:
+        """Every id that some bag holds, sorted."""
+        size = len(self.ids) + 1
+        opened = np.bincount(self.starts, minlength=size)
+        closed = np.bincount(self.starts + self.lengths, minlength=size)
+        return np.unique(self.ids[np.cumsum(opened - closed)[:-1] > 0])
+
+
+@dataclass(frozen=True)
+class TableShape:
+    name: str
+    features: tuple[str, ...]
+    pooling: Literal["sum", "mean"] = "sum"
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`values` and `lengths` hold all bags of the first key, then all of the second, and so on."""
+
+    keys: list[str]
+    values: torch.Tensor
+    lengths: torch.Tensor
+    dense: torch.Tensor
+    labels: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Dataset:
+    description: str
+    tables: tuple[TableShape, ...]
+    features: dict[str, Feature]
+    dense: Floats  # [examples, numeric columns]; there may be none.
+    labels: Floats
+    held_out: NDArray[np.bool_]
+    notes: tuple[str, ...] = ()  # What a reader assumed or left out, to be shown to the user.
+
+    def __post_init__(self) -> None:
+        for name, part in ("training", ~self.held_out), ("held-out", self.held_out):
+            total, positive = int(part.sum()), int(self.labels[part].sum())
+            if positive in (0, total):
+                raise rb.Error(
+                    f"{self.description}: {positive} of the {total} {name} examples are positive; "
+                    "training and AUC need both labels, so give more rows"
+                )
+
+    def batch(self, examples: Ints) -> Batch:
+        features = self.features.values()
+        return Batch(
+            keys=list(self.features),
+            values=torch.from_numpy(np.concatenate([f.values(examples) for f in features])),
+            lengths=torch.from_numpy(np.concatenate([f.lengths[examples] for f in features])),
+            dense=torch.from_numpy(self.dense[examples]),
+            labels=torch.from_numpy(self.labels[examples]),
+        )
+
+    def distinct_ids(self, table: TableShape) -> Ints:
+        """Every id that training or evaluation looks up in `table`, sorted."""
+        return np.unique(np.concatenate([self.features[f].distinct() for f in table.features]))
+
+
+def in_last_fifth(position: Ints, count: Ints | int) -> NDArray[np.bool_]:
+    """Whether each position is held out, among `count` examples in order of time."""
+    return position >= count - count // 5
