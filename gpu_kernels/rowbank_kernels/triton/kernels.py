@@ -1,0 +1,100 @@
+"""The `Kernels` interface on a GPU, or on Triton's interpreter."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+import triton
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rowbank_kernels.interface import Bags, Gradients, Store
+from rowbank_kernels.triton.copy import copy_kernel
+from rowbank_kernels.triton.memory import Memory
+from rowbank_kernels.triton.plan import Launch, Planner
+from rowbank_kernels.triton.tiles import GPU_TILE_SIZE, INTERPRETER_TILE_SIZE
+
+# Triton reads TRITON_INTERPRET when a kernel is defined, so ask a kernel and not the environment.
+INTERPRETED = not isinstance(copy_kernel, triton.JITFunction)
+
+
+class TritonKernels:
+    """See `rowbank_kernels.interface.Kernels`. Buffers are tensors on `device`.
+
+    `device` is a CUDA device, or "cpu" if TRITON_INTERPRET=1 was set before Triton was imported.
+    The interpreter patches Triton while it runs, so a process must use it from one thread at a
+    time. `tile_size`, a power of two, is how many values one program handles.
+
+    To time the kernels without the copies, get launches from `plan` and pass them to `run`.
+    """
+
+    def __init__(self, device: str, tile_size: int | None = None) -> None:
+        if torch.device(device).type != "cuda" and not INTERPRETED:
+            raise ValueError(
+                f"Triton kernels cannot run on {device!r}; choose a CUDA device, "
+                "or set TRITON_INTERPRET=1 before Triton is imported"
+            )
+        self.device = device
+        self._memory = Memory(device)
+        default_size = INTERPRETER_TILE_SIZE if INTERPRETED else GPU_TILE_SIZE
+        self.plan = Planner(self._memory, tile_size or default_size)
+
+    def empty(self, words: int) -> Tensor:
+        return self._memory.empty(words)
+
+    def host_empty(self, words: int) -> NDArray[np.float32]:
+        return self._memory.host_empty(words)
+
+    def upload(self, array: NDArray[np.float32]) -> Tensor:
+        return self._memory.upload(array)
+
+    def download(self, buffer: Tensor) -> NDArray[np.float32]:
+        return self._memory.download(buffer)
+
+    def prepare(self, dim: int, row_type: int, rule: int) -> None:
+        # Real launches, because compiling alone neither loads the code nor builds its launcher.
+        if not INTERPRETED:
+            self.run(self.plan.rehearsal(dim, row_type, rule))
+
+    def copy(
+        self,
+        source: Tensor,
+        source_at: NDArray[np.int64],
+        target: Tensor,
+        target_at: NDArray[np.int64],
+        words: NDArray[np.int64],
+    ) -> None:
+        self.run(self.plan.copy(source, source_at, target, target_at, words))
+
+    def lookup(
+        self,
+        store: Store,
+        addresses: NDArray[np.int64],
+        gathered: NDArray[np.void],
+        pooled: NDArray[np.void],
+        bags: Bags,
+        out: NDArray[np.float32],
+    ) -> None:
+        if len(out) == 0:
+            return
+        results = self.empty(len(out))
+        self.run(self.plan.lookup(store, addresses, gathered, pooled, bags, results))
+        self._memory.fetch(results, out)
+
+    def update(
+        self,
+        store: Store,
+        addresses: NDArray[np.int64],
+        segments: NDArray[np.void],
+        hyper: NDArray[np.void],
+        gradients: Gradients,
+        noise: NDArray[np.uint32],
+    ) -> None:
+        self.run(self.plan.update(store, addresses, segments, hyper, gradients, noise))
+
+    def run(self, launches: Iterable[Launch]) -> None:
+        """Queue launches on the device, without waiting for them."""
+        # The interpreter computes with NumPy, which would warn about lanes that are discarded.
+        with self._memory.current(), np.errstate(all="ignore"):
+            for kernel, programs, arguments, constants in launches:
+                kernel[(programs,)](*arguments, **constants)

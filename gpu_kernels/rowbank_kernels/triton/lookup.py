@@ -1,0 +1,71 @@
+"""The forward kernels. `ALIGNED` promises that widths and places in `out` are multiples of four."""
+
+import triton
+import triton.language as tl
+
+from rowbank_kernels.triton.records import load_weights, locate, sum_rows, weight_columns
+from rowbank_kernels.triton.tiles import find_tile
+
+
+@triton.jit
+def _write(
+    out: tl.tensor,
+    at: tl.tensor,
+    exists: tl.tensor,
+    column: tl.tensor,
+    dim: tl.tensor,
+    values: tl.tensor,
+    ALIGNED: tl.constexpr,
+) -> None:
+    if ALIGNED:
+        at = at // 4 * 4  # Changes nothing, but shows the compiler the alignment.
+        dim = dim // 4 * 4
+    tl.store(out + at + column, values, exists & (column < dim))
+
+
+@triton.jit
+def gather_kernel(
+    owners: tl.tensor,
+    segments: tl.tensor,
+    arena: tl.tensor,
+    scratch: tl.tensor,
+    addresses: tl.tensor,
+    out: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROW_TYPE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    _, dim, row, exists, at = find_tile(owners, segments, ROWS)
+    column = tl.arange(0, BLOCK)[None, :]
+    record = locate(arena, scratch, tl.load(addresses + row, exists, other=0))
+    stored = exists & (column < weight_columns(dim, ROW_TYPE))
+    _write(out, at, exists, column, dim, load_weights(record, column, stored, ROW_TYPE), ALIGNED)
+
+
+@triton.jit(do_not_specialize=["weighted"])
+def pool_kernel(
+    owners: tl.tensor,
+    segments: tl.tensor,
+    arena: tl.tensor,
+    scratch: tl.tensor,
+    addresses: tl.tensor,
+    starts: tl.tensor,
+    lengths: tl.tensor,
+    factors: tl.tensor,
+    weighted: tl.tensor,
+    out: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROW_TYPE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    _, dim, bag, exists, at = find_tile(owners, segments, ROWS)
+    column = tl.arange(0, BLOCK)[None, :]
+    start = tl.load(starts + bag, exists, other=0)
+    length = tl.load(lengths + bag, exists, other=0)
+    inside = column < weight_columns(dim, ROW_TYPE)
+    total = sum_rows(
+        arena, scratch, addresses, factors, weighted, start, length, column, inside, ROW_TYPE, True
+    )
+    _write(out, at, exists, column, dim, total, ALIGNED)
