@@ -87,3 +87,16 @@ def test_rounding_is_unbiased(kernels, row_type, below, gap):
     results = rounded(kernels, values, row_type, range(20)).double().numpy()
     assert set(np.unique(results)) == {below, below + gap}
     assert (results > below).mean() == pytest.approx(1 / 8, abs=0.01)  # Four standard deviations.
+
+
+@pytest.mark.parametrize(
+    ("row_type", "below", "gap", "used_bits"),
+    [(RowType.FP16, 1, 2**-10, 13), (RowType.FP16, 0, 2**-24, 13), (RowType.BF16, 1, 2**-7, 16)],
+)
+def test_the_last_random_bit_decides_at_the_threshold(kernels, row_type, below, gap, used_bits):
+    draws = (random_bits(7, 200) >> (32 - used_bits)).numpy()
+    needed = 2**used_bits - draws
+    values = below + gap * np.stack([needed - 1, needed]) / 2**used_bits
+    down, up = rounded(kernels, values, row_type, [7, 7]).double()
+    assert (down == below).all()
+    assert (up == below + gap).all()
