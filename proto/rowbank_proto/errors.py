@@ -1,38 +1,36 @@
 """The library's errors, and how they cross the wire."""
 
-import grpc
-
 METADATA_KEY = "rowbank-error"
 
 
 class Error(Exception):
     """The base of every error that rowbank raises on its own account."""
 
-    code = grpc.StatusCode.FAILED_PRECONDITION
+    status = "FAILED_PRECONDITION"  # The gRPC status that carries it.
 
 
 class InvalidInput(Error, ValueError):
     """An argument, batch or request cannot be used. Nothing changed."""
 
-    code = grpc.StatusCode.INVALID_ARGUMENT
+    status = "INVALID_ARGUMENT"
 
 
 class LimitExceeded(InvalidInput):
     """A request is beyond one of the stated limits."""
 
-    code = grpc.StatusCode.OUT_OF_RANGE
+    status = "OUT_OF_RANGE"
 
 
 class TableNotFound(Error):
     """The table does not exist, or was dropped or reset since it was opened."""
 
-    code = grpc.StatusCode.NOT_FOUND
+    status = "NOT_FOUND"
 
 
 class ShardUnavailable(Error):
     """A shard did not answer within the connection's timeout."""
 
-    code = grpc.StatusCode.UNAVAILABLE
+    status = "UNAVAILABLE"
 
 
 class Busy(ShardUnavailable):
@@ -42,7 +40,7 @@ class Busy(ShardUnavailable):
 class DataLost(Error):
     """A shard no longer has what it acknowledged: it rolled back, or has another directory."""
 
-    code = grpc.StatusCode.DATA_LOSS
+    status = "DATA_LOSS"
 
 
 class StorageError(Error):
@@ -60,7 +58,7 @@ class Fenced(Error):
 class RankLost(Error):
     """Another rank of the job died or left in the middle of training."""
 
-    code = grpc.StatusCode.ABORTED
+    status = "ABORTED"
 
 
 class NonFiniteGradient(Error, FloatingPointError):
@@ -70,7 +68,7 @@ class NonFiniteGradient(Error, FloatingPointError):
 class AccessDenied(Error):
     """A token or certificate was refused."""
 
-    code = grpc.StatusCode.PERMISSION_DENIED
+    status = "PERMISSION_DENIED"
 
 
 class CheckpointError(Error):

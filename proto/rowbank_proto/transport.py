@@ -1,7 +1,9 @@
-"""The gRPC and allocator settings that make bulk calls fast at both ends."""
+"""Addresses, tokens, and the gRPC and allocator settings that make bulk calls fast."""
 
 import ctypes
+import re
 
+from .errors import InvalidInput
 from .limits import MAX_MESSAGE_BYTES
 
 SERVICE = "rowbank.v1.Shard"
@@ -40,3 +42,19 @@ def tune_allocator() -> bool:
         _TOP_PAD: 16 << 20,
     }
     return all([mallopt(option, value) for option, value in settings.items()])  # noqa: C419
+
+
+def check_token(token: str, what: str) -> str:
+    """The token without the white space that files and shells add. Errors never quote it."""
+    token = token.strip()
+    if not token or not token.isascii() or not token.isprintable() or len(token) > 4096:
+        raise InvalidInput(f"{what} must be 1 to 4096 printable ASCII characters")
+    return token
+
+
+def split_address(address: str, what: str) -> tuple[str, int]:
+    host, _, port = address.strip().rpartition(":")
+    bare = host[1:-1] if host.startswith("[") and host.endswith("]") else host.replace(":", "/")
+    if not re.fullmatch(r"[\w.:%-]+", bare) or not port.isdecimal() or int(port) > 65535:
+        raise InvalidInput(f"{what} {address!r} is not HOST:PORT, such as 127.0.0.1:7400")
+    return host, int(port)

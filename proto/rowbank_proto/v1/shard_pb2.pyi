@@ -347,7 +347,7 @@ class FinishRequest(_message.Message):
     def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., session: _Optional[str] = ..., step: _Optional[int] = ..., commit: bool = ..., scale: _Optional[float] = ..., reason: _Optional[str] = ..., sizes: _Optional[_Iterable[int]] = ..., payload: _Optional[bytes] = ...) -> None: ...
 
 class Verdict(_message.Message):
-    __slots__ = ("position", "state", "non_finite", "squared_norm", "idle", "note", "reason", "missing")
+    __slots__ = ("position", "state", "non_finite", "squared_norm", "deciders", "note", "reason", "missing")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         WAITING: _ClassVar[Verdict.State]
@@ -362,7 +362,7 @@ class Verdict(_message.Message):
     STATE_FIELD_NUMBER: _ClassVar[int]
     NON_FINITE_FIELD_NUMBER: _ClassVar[int]
     SQUARED_NORM_FIELD_NUMBER: _ClassVar[int]
-    IDLE_FIELD_NUMBER: _ClassVar[int]
+    DECIDERS_FIELD_NUMBER: _ClassVar[int]
     NOTE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
@@ -370,11 +370,11 @@ class Verdict(_message.Message):
     state: Verdict.State
     non_finite: _containers.RepeatedScalarFieldContainer[str]
     squared_norm: float
-    idle: bool
+    deciders: _containers.RepeatedScalarFieldContainer[int]
     note: str
     reason: str
     missing: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, position: _Optional[_Union[Position, _Mapping]] = ..., state: _Optional[_Union[Verdict.State, str]] = ..., non_finite: _Optional[_Iterable[str]] = ..., squared_norm: _Optional[float] = ..., idle: bool = ..., note: _Optional[str] = ..., reason: _Optional[str] = ..., missing: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, position: _Optional[_Union[Position, _Mapping]] = ..., state: _Optional[_Union[Verdict.State, str]] = ..., non_finite: _Optional[_Iterable[str]] = ..., squared_norm: _Optional[float] = ..., deciders: _Optional[_Iterable[int]] = ..., note: _Optional[str] = ..., reason: _Optional[str] = ..., missing: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Selection(_message.Message):
     __slots__ = ("generation", "since")

@@ -1,0 +1,55 @@
+# Each target makes the virtual environment that it needs, with the versions in requirements/.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP_INSTALL := -m pip install --quiet --constraint requirements/pins.txt
+PYTEST := $(BIN)/pytest
+
+.PHONY: demo test lint test-gpu test-deploy chaos soak bench bench-gpu proto clean
+
+demo: .venv-demo/installed
+	.venv-demo/bin/rowbank demo $(ARGS)
+
+test: lint
+	$(PYTEST) -n 2 --dist loadfile $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-gpu: .venv/installed
+	ROWBANK_TEST_DEVICE=cuda $(PYTEST) $(ARGS)
+
+test-deploy: .venv/installed
+	deploy/install-tools.sh .tools
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(PYTEST) -m deploy $(ARGS)
+
+chaos: .venv/installed
+	$(PYTEST) -m long -s tests/recovery/test_chaos.py
+
+soak: .venv/installed
+	$(PYTEST) -m long -s tests/security/test_soak.py
+
+bench: .venv/installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu: .venv/installed
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+proto: .venv/installed
+	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=proto --pyi_out=proto proto/rowbank_proto/v1/*.proto
+
+clean:
+	rm -rf .venv .venv-demo .tools
+
+.venv-demo/installed: pyproject.toml requirements/pins.txt
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/python $(PIP_INSTALL) --editable .
+	touch $@
+
+.venv/installed: pyproject.toml $(wildcard requirements/*.txt)
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(PIP_INSTALL) --editable . --requirement requirements/dev.txt
+	$(BIN)/python $(PIP_INSTALL) --no-deps --requirement requirements/no-deps.txt
+	touch $@

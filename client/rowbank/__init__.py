@@ -1,0 +1,61 @@
+"""Embedding tables for PyTorch that live on shard servers. docs/api.md describes every name."""
+
+import os
+
+# gRPC's fork handlers can hang or crash DataLoader workers. Without them a child is safe as long
+# as it leaves gRPC alone, which connections see to.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+from rowbank_proto.errors import (
+    AccessDenied,
+    CheckpointError,
+    DataLost,
+    Error,
+    Fenced,
+    InvalidInput,
+    NonFiniteGradient,
+    RankLost,
+    ShardUnavailable,
+    StorageError,
+    TableNotFound,
+)
+from rowbank_proto.transport import tune_allocator
+
+from . import init, optim, sharding
+from .batch import JaggedBatch
+from .cluster import Cluster, connect
+from .local import local_cluster
+from .modules.collections import EmbeddingBagCollection, EmbeddingCollection
+from .modules.embeddings import Embedding, EmbeddingBag
+from .net.tls import TLS
+from .pipeline import prefetch
+from .tables.config import Table
+
+__all__ = [
+    "TLS",
+    "AccessDenied",
+    "CheckpointError",
+    "Cluster",
+    "DataLost",
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingBagCollection",
+    "EmbeddingCollection",
+    "Error",
+    "Fenced",
+    "InvalidInput",
+    "JaggedBatch",
+    "NonFiniteGradient",
+    "RankLost",
+    "ShardUnavailable",
+    "StorageError",
+    "Table",
+    "TableNotFound",
+    "connect",
+    "init",
+    "local_cluster",
+    "optim",
+    "prefetch",
+    "sharding",
+    "tune_allocator",
+]

@@ -1,0 +1,72 @@
+"""Checks on the values that users pass in."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from rowbank_proto.errors import InvalidInput
+
+ROW_TYPES = (torch.float32, torch.float16, torch.bfloat16)  # In the order of RowType.
+
+
+def integer(value: Any, what: str, low: int, high: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise InvalidInput(f"{what} must be an integer, not {value!r}")
+    if not low <= int(value) <= high:
+        bounds = f"at least {low}" if int(value) < low else f"at most {high}"
+        raise InvalidInput(f"{what} must be {bounds}, not {value}")
+    return int(value)
+
+
+def number(value: Any, what: str, low: float = -math.inf, positive: bool = False) -> float:
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise InvalidInput(f"{what} must be a finite number, not {value!r}")
+    if float(value) < low or (positive and float(value) <= 0):
+        raise InvalidInput(
+            f"{what} must be {'above 0' if positive else f'at least {low}'}, not {value}"
+        )
+    return float(value)
+
+
+def one_of(value: Any, what: str, *choices: Any) -> int:
+    """Its place among the choices."""
+    if value not in choices:
+        raise InvalidInput(f"{what} must be {' or '.join(map(repr, choices))}, not {value!r}")
+    return choices.index(value)
+
+
+def integer_array(values: Any, what: str) -> NDArray[np.int64]:
+    """Contiguous int64 on the host, possibly shared. Unsigned ids keep their bits."""
+    if isinstance(values, torch.Tensor):
+        if not values.numel():
+            return np.empty(values.shape, np.int64)
+        if values.is_floating_point() or values.is_complex() or values.is_meta:
+            raise InvalidInput(f"{what} must be integers, not {values.dtype} on {values.device}")
+        values = values.cpu().numpy()
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind in "fO" and not isinstance(values, np.ndarray):
+            # NumPy turns a list that mixes small ids with ones from 2**63 into floats.
+            exact = np.array(values, object)
+            if all(isinstance(v, int) and -(2**63) <= v < 2**64 for v in exact.flat):
+                array = np.array([v % 2**64 for v in exact.flat], np.uint64).reshape(exact.shape)
+    except ValueError as error:
+        raise InvalidInput(f"{what} must be an array of integers: {error}") from None
+    if array.dtype.kind not in "iu" and array.size:
+        raise InvalidInput(f"{what} must be 64-bit integers, not {array.dtype}")
+    return array.astype(np.int64, order="C", copy=False)
+
+
+def float_array(values: Any, what: str) -> NDArray[np.float32]:
+    """Contiguous float32 on the host, possibly shared."""
+    try:
+        tensor = torch.as_tensor(values).detach()
+        return tensor.to("cpu", torch.float32).contiguous().numpy()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidInput(f"{what} must be numbers: {error}") from None

@@ -1,0 +1,24 @@
+"""The command `rowbank`."""
+
+import sys
+
+import typer
+
+from rowbank_proto.errors import Error
+
+from ..demo.command import demo
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(demo)
+
+
+@app.callback()
+def _rowbank() -> None:
+    """Embedding tables on shard servers. Start a shard with rowbank-server."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="rowbank")
+    except Error as error:
+        sys.exit(f"error: {error}")

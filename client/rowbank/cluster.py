@@ -1,0 +1,193 @@
+"""`rb.connect`, and the cluster that it returns."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from rowbank_proto.errors import Error, InvalidInput
+from rowbank_proto.specs import check_name
+from rowbank_proto.transport import check_token, split_address
+
+from .checks import ROW_TYPES, number, one_of
+from .exchange.trainer import Trainer
+from .net.connection import Connection, Options
+from .net.job import Job
+from .net.tls import TLS, tls_from_environment
+from .stats import collect_stats
+from .tables.catalog import Catalog
+from .tables.handle import TableHandle
+
+
+def parse_addresses(addresses: str | Sequence[str] | None) -> list[str]:
+    if addresses is None:
+        addresses = os.environ.get("ROWBANK_SHARDS", "")
+    if isinstance(addresses, str):
+        addresses = addresses.replace(",", " ").split()
+    if not isinstance(addresses, Sequence) or not all(isinstance(a, str) for a in addresses):
+        raise InvalidInput(f"addresses must be a string or a list of strings, not {addresses!r}")
+    if not addresses:
+        raise InvalidInput("no shard addresses: pass 'host:7400,host:7401' or set ROWBANK_SHARDS")
+    return ["{}:{}".format(*split_address(address, "shard address")) for address in addresses]
+
+
+def make_options(
+    namespace: str = "default",
+    timeout: float = 120,
+    mode: str = "sync",
+    read_only: bool = False,
+    token: str | None = None,
+    tls: TLS | bool | None = None,
+    wire_dtype: torch.dtype | None = None,
+    rank_timeout: float | None = None,
+    reduction: str = "mean",
+) -> Options:
+    check_name(namespace, "namespace")
+    one_of(mode, "mode", "sync", "async")
+    one_of(reduction, "reduction", "mean", "sum")
+    timeout = min(number(timeout, "timeout", positive=True), 1e8)
+    if token is None:
+        token = os.environ.get("ROWBANK_TOKEN") or None
+    if not isinstance(token, str | None) or not isinstance(tls, TLS | bool | None):
+        raise InvalidInput("token must be a string, and tls an rb.TLS, True or False")
+    if not isinstance(tls, TLS):
+        tls = tls_from_environment() if tls is None else TLS() if tls else None
+    return Options(
+        namespace,
+        timeout,
+        mode,
+        bool(read_only),
+        None if token is None else check_token(token, "the token"),
+        tls,
+        one_of(wire_dtype or torch.float32, "wire_dtype", *ROW_TYPES),
+        timeout if rank_timeout is None else number(rank_timeout, "rank_timeout", positive=True),
+        reduction,
+    )
+
+
+def connect(
+    addresses: str | Sequence[str] | None = None,
+    namespace: str = "default",
+    timeout: float = 120,
+    mode: str = "sync",
+    read_only: bool = False,
+    token: str | None = None,
+    tls: TLS | bool | None = None,
+    *,
+    wire_dtype: torch.dtype | None = None,
+    rank_timeout: float | None = None,
+    reduction: str = "mean",
+) -> "Cluster":
+    """Connect to running shards; by default to those in $ROWBANK_SHARDS, with $ROWBANK_TOKEN.
+
+    Every call is retried for `timeout` seconds. Under torch.distributed, connect on every rank:
+    their gradients are combined by `reduction` ("mean" or "sum"), unless `mode` is "async", and a
+    rank that is silent for `rank_timeout` seconds (by default `timeout`) counts as dead.
+    `wire_dtype` may narrow rows and gradients in transit to torch.float16 or torch.bfloat16.
+    """
+    options = make_options(
+        namespace, timeout, mode, read_only, token, tls, wire_dtype, rank_timeout, reduction
+    )
+    return Cluster(parse_addresses(addresses), options)
+
+
+def _close(connection: Connection, stack: contextlib.ExitStack) -> None:
+    if not connection.is_inherited():
+        stack.close()
+
+
+class Cluster:
+    """A connection to a namespace on some shards. A context manager.
+
+    One thread trains; others may read beside it.
+    """
+
+    def __init__(
+        self, addresses: list[str], options: Options, on_close: Callable[[], None] | None = None
+    ) -> None:
+        with contextlib.ExitStack() as stack:
+            if on_close:
+                stack.callback(on_close)
+            connection = Connection(addresses, options)
+            stack.callback(connection.close)
+            connection.greet()
+            job = Job(connection)
+            stack.callback(job.close)
+            self._trainer = Trainer(Catalog(job))
+            self._connection, self._job, self._catalog = connection, job, self._trainer.catalog
+            # Modules and table handles hold the trainer, and keep the connection open through it.
+            self._close = weakref.finalize(self._trainer, _close, connection, stack.pop_all())
+
+    @property
+    def addresses(self) -> list[str]:
+        return [link.address for link in self._connection.links]
+
+    @property
+    def namespace(self) -> str:
+        return self._connection.options.namespace
+
+    def tables(self) -> list[str]:
+        """The names of this namespace's tables, sorted."""
+        self._job.drain()
+        return sorted(self._catalog.survey().published)
+
+    def namespaces(self) -> list[str]:
+        """Those that have a table, sorted."""
+        listings = self._catalog.survey().listings
+        return sorted({name for listing in listings for name in listing.namespaces})
+
+    def table(self, name: str) -> TableHandle:
+        check_name(name, "table name")
+        self._job.drain()
+        return TableHandle(self._trainer, self._catalog.bind(self._catalog.find([name])[0]))
+
+    def stats(self) -> dict[str, Any]:
+        """The figures of `rowbank status --json`. A shard that is down is reported, not awaited."""
+        self._job.drain()
+        return collect_stats(self._connection)
+
+    def drop_table(self, name: str, missing_ok: bool = False) -> None:
+        check_name(name, "table name")
+        self._catalog.drop(name, missing_ok)
+
+    def drop_namespace(self, name: str) -> None:
+        """Drop all of a namespace's tables, and fence any other job that writes to it."""
+        check_name(name, "namespace")
+        self._catalog.drop_namespace(name)
+
+    def skip_step(self) -> None:
+        """Take part in the other ranks' step, having used no rowbank module in it."""
+        self._trainer.skip()
+
+    @contextlib.contextmanager
+    def join(self, model: Any = None, **options: Any) -> Iterator[None]:
+        """Let ranks run out of batches at different times. All of them leave the block together.
+
+        Enters the `join` of a DistributedDataParallel `model`, with `options`.
+        """
+        model = getattr(model, "_orig_mod", model)  # Under torch.compile.
+        is_ddp = isinstance(model, torch.nn.parallel.DistributedDataParallel)
+        with model.join(**options) if is_ddp else contextlib.nullcontext():
+            yield
+            # Before DDP's exit, which waits for ranks that would be waiting for this one's step.
+            self._job.leave()
+        self._job.barrier()
+
+    def close(self) -> None:
+        """Waits for deferred updates. Stops the shards of a local cluster."""
+        self._close()
+
+    def __enter__(self) -> "Cluster":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<rowbank cluster {','.join(self.addresses)}, namespace {self.namespace!r}>"
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise Error("a cluster cannot be copied or pickled; pass cluster.addresses to rb.connect")

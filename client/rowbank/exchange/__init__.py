@@ -1,0 +1,1 @@
+"""One step's traffic: input distribution, lookup, output gathering and gradients."""

@@ -1,0 +1,89 @@
+"""Putting a lookup's output into the autograd graph.
+
+Two nodes do it. The outer one gives the per-sample weights their gradient. The inner one leads
+only to a private leaf, so the engine runs it in a full `backward()` and never for
+`autograd.grad`; it hands the output's gradient on to the tables.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from rowbank_proto.errors import Error
+
+from ..checks import float_array
+
+HostGradient = NDArray[np.float32]
+
+
+def _take(ctx: Any) -> Any:
+    """The node's callback, which is let go as torch lets go of saved tensors."""
+    callback = ctx.callback
+    if callback is None:
+        raise Error("backward ran twice through a rowbank lookup; pass retain_graph=True")
+    if not torch._C._autograd._get_current_graph_task_keep_graph():
+        ctx.callback = None
+    return callback
+
+
+class _ToTables(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor, like: list[torch.Tensor], deliver: Any) -> Any:
+        ctx.callback = deliver
+        return like[0].new_empty(()).expand(like[0].shape)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        _take(ctx)(gradients[0])
+        return None, None, None
+
+
+class _Output(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tables: Any, weights: Any, out: list[torch.Tensor], weigh: Any) -> Any:
+        ctx.callback = weigh
+        ctx.weights = None if weights is None else (weights.device, weights.dtype)
+        return out.pop()  # Passed in a list, or autograd would take it for a view of an input.
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        for_weights = None
+        if ctx.weights:
+            host = float_array(gradients[0], "a gradient").reshape(-1)
+            for_weights = torch.from_numpy(_take(ctx)(host)).to(*ctx.weights)
+        return gradients[0] if ctx.needs_input_grad[0] else None, for_weights, None, None
+
+
+def attach(
+    out: torch.Tensor,
+    deliver: Callable[[torch.Tensor], None] | None,
+    weights: torch.Tensor | None,
+    weigh: Callable[[HostGradient], HostGradient] | None,
+) -> torch.Tensor:
+    """`deliver` takes the output's gradient, and `weigh` turns it into that of `weights`."""
+    tables = None
+    if deliver:
+        leaf = torch.empty(0, device="cpu", requires_grad=True)
+        tables = _ToTables.apply(leaf, [out], deliver)
+    return _Output.apply(tables, weights if weigh else None, [out], weigh)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_reentrant_forward() -> bool:
+    """A custom Function's forward turns both kinds of gradient off; `no_grad` only one."""
+    return not (
+        torch.is_grad_enabled()
+        or torch._C._is_fwd_grad_enabled()
+        or torch.is_inference_mode_enabled()
+    )
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run when the current backward pass ends, and never if it fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -1,0 +1,148 @@
+"""Turning output gradients into each shard's Stage messages."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from rowbank_proto.arrays import ROWS_FORM, value_type, vector_counts
+from rowbank_proto.framing import Blank, frame
+from rowbank_proto.v1 import shard_pb2 as pb
+
+from ..net.link import Link
+from .compiled import kernels
+from .route import Route, Share
+from .splitting import cuts
+
+
+class Contribution(NamedTuple):
+    """The gradient of one module call's output."""
+
+    order: int  # Of the call.
+    route: Route
+    gradient: NDArray[np.float32]
+
+
+class Gradients:
+    """One rank's part of a step. Takes the optimizers' settings as they are on construction."""
+
+    def __init__(self, contributions: Sequence[Contribution], scale: float) -> None:
+        self._contributions = sorted(contributions, key=lambda c: c.order)
+        self._scale = scale
+        self._hypers = [c.route.layout.hyper() for c in self._contributions]
+        self._prepared: list[tuple[NDArray[np.float32], float, NDArray[np.float32]]] = []
+
+    def pack(self, link: Link, request: pb.StageRequest) -> list[bytes]:
+        """All modules' gradients travel together, in as few messages as the limits allow."""
+        own = [at for at, c in enumerate(self._contributions) if link in c.route.shares]
+        if not own:
+            return [request.SerializeToString()]
+        share = _join([self._contributions[at].route.shares[link] for at in own])
+        hyper = np.concatenate([self._segment_hyper(at, link) for at in own])
+        parts, wire = list(cuts(share)), value_type(request.wire_type)
+        if len(parts) == 1 and not request.wire_type:
+            data, views = frame(request, [*share[:4], Blank(wire, share.values), hyper])
+            self._fill(link, own, views[4])
+            return [data]
+        values = np.empty(share.values, np.float32)
+        self._fill(link, own, values)
+        if request.wire_type:
+            values, wide = np.empty(share.values, np.uint16), values  # type: ignore[assignment]
+            kernels().narrow(wide, request.wire_type, values)
+        messages = []
+        for piece, cut in enumerate(parts):
+            request.piece, request.more = piece, piece + 1 < len(parts)
+            arrays = [*cut.share[:4], values[cut.values], hyper[cut.segments]]
+            messages.append(frame(request, arrays)[0])
+        return messages
+
+    def overrides(self) -> list[NDArray[np.generic]]:
+        """The arrays for a commit, if the optimizers' settings have changed since."""
+        before, self._hypers = self._hypers, [c.route.layout.hyper() for c in self._contributions]
+        if all(np.array_equal(old, new) for old, new in zip(before, self._hypers)):
+            return []
+        layouts = [c.route.layout for c in self._contributions]
+        handles = np.concatenate([layout.handles for layout in layouts])
+        rows = np.concatenate([h[x.table_of_piece, :-1] for x, h in zip(layouts, self._hypers)])
+        handles, first = np.unique(handles, return_index=True)
+        return [handles, rows[first]]
+
+    def by_table(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+        """Each table's distinct ids, ascending, and the sum of each one's gradients."""
+        found: dict[str, list[tuple[torch.Tensor, torch.Tensor, int, int]]] = {}
+        for at, (_, route, _) in enumerate(self._contributions):
+            layout = route.layout
+            for link, share in route.shares.items():
+                values = np.empty(share.values, np.float32)
+                self._fill(link, [at], values)
+                lanes = route.pieces["lane"][layout.shards[link]]
+                for lane, (ids, rows) in zip(lanes, _rows_by_segment(share, values)):
+                    spec = layout.features[layout.feature_of_lane[lane]].table.spec
+                    part = (ids, rows, int(layout.lane_columns[lane]), spec.dim)
+                    found.setdefault(spec.name, []).append(part)
+        sums = {}
+        for name, parts in found.items():
+            distinct = torch.cat([part[0] for part in parts]).unique()
+            total = torch.zeros(len(distinct), parts[0][3], dtype=torch.float32)
+            for ids, rows, column, _ in parts:
+                own = total[:, column : column + rows.shape[1]]
+                own.index_add_(0, torch.searchsorted(distinct, ids), rows)
+            sums[name] = (distinct, total)
+        return sums
+
+    def _segment_hyper(self, at: int, link: Link) -> NDArray[np.float64]:
+        layout = self._contributions[at].route.layout
+        return self._hypers[at][layout.table_of_piece[layout.shards[link]], :-1]
+
+    def _fill(self, link: Link, own: list[int], values: NDArray[np.float32]) -> None:
+        for at in range(len(self._prepared), max(own) + 1):
+            self._prepared.append(self._prepare(at))
+        start = 0
+        for at in own:
+            route = self._contributions[at].route
+            size = route.shares[link].values
+            route.split(link, *self._prepared[at], values[start : start + size])
+            start += size
+
+    def _prepare(self, at: int) -> tuple[NDArray[np.float32], float, NDArray[np.float32]]:
+        """The bags' gradient, with the scale and the lanes' bounds that it still needs."""
+        _, route, gradient = self._contributions[at]
+        layout = route.layout
+        bounds = self._hypers[at][layout.table_of_feature, -1].astype(np.float32)
+        if route.shape.expansion is None:
+            return gradient, self._scale, bounds[layout.feature_of_lane]
+        unbounded = np.full(len(layout.lanes), np.inf, np.float32)
+        return route.collapse(gradient, self._scale, bounds), 1.0, unbounded
+
+
+def _join(shares: list[Share]) -> Share:
+    if len(shares) == 1:
+        return shares[0]
+    if any(len(share.weights) for share in shares):
+        shares = [
+            share if len(share.weights) else share._replace(weights=np.ones(len(share.ids), "f4"))
+            for share in shares
+        ]
+    *arrays, values = zip(*shares)
+    return Share(*map(np.concatenate, arrays), sum(values))  # type: ignore[call-arg]
+
+
+def _rows_by_segment(
+    share: Share, values: NDArray[np.float32]
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Each segment's ids, with a gradient for every one of them."""
+    segments, found = share.segments, []
+    id_at = bag_at = value_at = 0
+    for (_, count, bags), vectors, dim in zip(
+        segments.tolist(), vector_counts(segments), share.dims
+    ):
+        ids = slice(id_at, id_at + count)
+        rows = values[value_at : value_at + vectors * dim].reshape(vectors, dim)
+        if bags != ROWS_FORM:
+            rows = np.repeat(rows, share.lengths[bag_at : bag_at + bags], 0)
+            rows = rows * share.weights[ids, None] if len(share.weights) else rows
+        found.append((torch.from_numpy(share.ids[ids]), torch.from_numpy(rows)))
+        id_at, bag_at, value_at = ids.stop, bag_at + max(bags, 0), value_at + vectors * dim
+    return found

@@ -1,0 +1,115 @@
+"""What is the same for every batch: which cell gets which share of which feature."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowbank_kernels.routes import LANE, PIECE
+from rowbank_proto.arrays import starts_of
+
+from ..batch import UnknownKey
+from ..net.link import Link
+from ..tables.bound import BoundTable
+from ..tables.catalog import Catalog
+
+
+class Feature(NamedTuple):
+    key: str  # In the input.
+    name: str  # In the output.
+    table: BoundTable
+    mean: bool = False
+    trainable: bool = True
+
+
+class Layout:
+    """Arrays for the routing kernels, so that no batch loops over tables in Python."""
+
+    def __init__(self, catalog: Catalog, features: Sequence[Feature]) -> None:
+        self.version = catalog.version
+        self.features = features
+        self.names = [feature.name for feature in features]
+        self.tables = list(dict.fromkeys(feature.table for feature in features))
+        for table in self.tables:
+            table.check()
+        self.uneven = [table for table in self.tables if table.uneven]
+        self.widths = [feature.table.spec.dim for feature in features]
+        self.dims = np.array(self.widths, np.int64)
+        self.columns = starts_of(self.dims)
+        numbers = {table: number for number, table in enumerate(self.tables)}
+        self.table_of_feature = np.array([numbers[f.table] for f in features], np.int64)
+        self._places: dict[tuple[tuple[str, ...], str], NDArray[np.int64]] = {}
+        self._rows: list[tuple[float, ...]] = []
+        self._cut(catalog)
+        # Gradients take the same route, unless some features get none.
+        trained = [at for at, feature in enumerate(features) if feature.trainable]
+        self.trained = np.array(trained, np.int64)
+        self.training: Layout | None = None
+        if 0 < len(trained) < len(features):
+            self.training = Layout(catalog, [features[at] for at in trained])
+
+    def _cut(self, catalog: Catalog) -> None:
+        lanes, pieces, lane_places = [], [], []
+        maps: dict[tuple[int, ...], int] = {}
+        # Partial sums add up in the order of the placement, however the addresses were listed.
+        shards = dict.fromkeys(s for table in self.tables for s in table.record.shards)
+        order = {identity: rank for rank, identity in enumerate(shards)}
+        for at, feature in enumerate(self.features):
+            record, slices = feature.table.record, {}  # type: ignore[var-annotated]
+            for index, cell in enumerate(record.cells):
+                slices.setdefault((cell.column_start, cell.column_end), []).append((index, cell))
+            for (start, end), cells in slices.items():
+                sizes = tuple(cell.bucket_end - cell.bucket_start for _, cell in cells)
+                bucket_map = maps.setdefault(sizes, len(maps))
+                limit, first = record.spec.num_embeddings, len(pieces)
+                ranks = [(order[cell.shard], index) for index, cell in cells]
+                pieces += [
+                    (rank[0], len(lanes), rank == min(ranks), rank == max(ranks), handle)
+                    for rank in ranks
+                    for handle in [record.generation + rank[1]]
+                ]
+                lanes.append((end - start, feature.mean, limit, len(cells), first, bucket_map))
+                lane_places.append((at, start))
+        self.lanes = np.array([(*lane, 0, 0, 0, 0) for lane in lanes], LANE)
+        self.feature_of_lane, self.lane_columns = np.array(lane_places, np.int64).T
+        self.bucket_maps = np.concatenate(
+            [np.repeat(np.arange(len(sizes), dtype=np.uint16), sizes) for sizes in maps]
+        )
+        matrix = np.array(pieces, np.int64)
+        by_shard = np.argsort(matrix[:, 0], kind="stable")
+        self.piece_numbers = np.argsort(by_shard)
+        ranks_sorted, *fields, self.handles = matrix[by_shard].T
+        self.pieces = np.zeros(len(pieces), PIECE)
+        self.pieces["lane"], self.pieces["opens"], self.pieces["closes"] = fields
+        self.table_of_piece = self.table_of_feature[self.feature_of_lane[self.pieces["lane"]]]
+        edges = np.searchsorted(ranks_sorted, np.arange(len(shards) + 1)).tolist()
+        self.shards: dict[Link, slice] = {
+            catalog.connection.by_identity[identity]: slice(start, end)
+            for identity, start, end in zip(shards, edges, edges[1:])
+            if start < end
+        }
+
+    def places(self, keys: tuple[str, ...], what: str = "the batch") -> NDArray[np.int64]:
+        """Each feature's place among `keys`."""
+        places = self._places.get((keys, what))
+        if places is None:
+            known = {key: place for place, key in enumerate(keys)}
+            for key, _, table, *_ in self.features:
+                if key not in known:
+                    raise UnknownKey(
+                        f"{what} has no feature {key!r}, which table {table.name!r} needs;"
+                        f" it has {list(keys[:20])}"
+                    )
+            if len(self._places) > 64:
+                self._places.clear()
+            places = np.array([known[feature.key] for feature in self.features], np.int64)
+            self._places[keys, what] = places
+        return places
+
+    def hyper(self) -> NDArray[np.float64]:
+        """A row of `BoundTable.hyper` for each table, as they are now."""
+        rows = [table.hyper() for table in self.tables]
+        if rows != self._rows:
+            self._rows, self._hyper = rows, np.array(rows, np.float64)
+        return self._hyper

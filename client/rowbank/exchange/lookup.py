@@ -1,0 +1,135 @@
+"""One module call's lookup: route the batch, ask the shards, and gather their replies."""
+
+import copy
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.profiler import record_function
+
+from rowbank_proto.arrays import value_type
+from rowbank_proto.errors import Error
+from rowbank_proto.framing import frame, unpack
+from rowbank_proto.v1 import shard_pb2 as pb
+
+from ..net.job import Job
+from ..net.link import Link
+from .compiled import kernels
+from .inputs import Inputs
+from .layout import Layout
+from .route import Route, Share, shape_of
+from .splitting import cuts
+
+Vectors = NDArray[np.float32]
+
+
+class Request(NamedTuple):
+    inputs: Inputs
+    selection: tuple[str, ...] | None = None  # Features; all of the module's by default.
+    blocks: bool = False  # Give each feature a block of a flat output, not columns of a matrix.
+    padding: int | None = None  # An id that gets no gradient.
+
+
+class Lookup:
+    def __init__(self, job: Job, layout: Layout, request: Request, training: bool) -> None:
+        """`training` promises the shards an update. Reads the request's tensors only here."""
+        self._job, self.training = job, training
+        self._wire_type = job.connection.options.wire_type
+        inputs = request.inputs
+        self._pinned = inputs.device.type == "cuda"
+        self.learns_weights = learns_weights(inputs)
+        with record_function("rowbank::input_distribution"):
+            shape = shape_of(layout, inputs, request.blocks)
+            sizes = (np.dtype(value_type(self._wire_type)).itemsize, self.learns_weights)
+            self.route = self.gradient_route = Route(layout, inputs, shape, *sizes)
+            if training and (layout.training or request.padding is not None):
+                inputs = inputs if request.padding is None else inputs.without(request.padding)
+                trained = (layout.training or layout, inputs, shape.only(layout.trained))
+                self.gradient_route = Route(*trained, *sizes)
+        self._replies: dict[Link, Future[Vectors]] = {}
+        self._sequences: dict[Link, int] = {}
+
+    def send(self) -> None:
+        """Ask every shard for its share or, the second time, for what has changed in it."""
+        workers, earlier = self._job.connection.workers, self.replies()
+        self._replies = {
+            link: workers.submit(self._ask, link, share, earlier.get(link))
+            for link, share in self.route.shares.items()
+        }
+
+    def replies(self) -> dict[Link, Vectors]:
+        return {link: reply.result() for link, reply in self._replies.items()}
+
+    def reweighed(self, inputs: Inputs) -> "Lookup":
+        """A copy for the same ids with other learned weights, which no later refresh changes."""
+        lookup = copy.copy(self)
+        lookup.route = self.route.reweighed(inputs)
+        lookup.gradient_route = self.gradient_route.reweighed(inputs)
+        lookup._replies = {link: _done(reply.copy()) for link, reply in self.replies().items()}
+        return lookup
+
+    def make_patchable(self) -> None:
+        """Copy the replies out of their messages now, while nothing waits for it."""
+        for link, reply in self.replies().items():
+            if not reply.flags.writeable:
+                self._replies[link] = _done(reply.copy())
+
+    def gather(self) -> torch.Tensor:
+        """A new output on the host. Merges each reply while the later ones are on their way."""
+        route = self.route
+        out = torch.empty(
+            route.shape.output, dtype=torch.float32, device="cpu", pin_memory=self._pinned
+        )
+        flat = out.numpy().reshape(-1)
+        bags = flat if route.shape.expansion is None else np.empty(route.shape.size, np.float32)
+        for link, future in self._replies.items():
+            with record_function("rowbank::lookup"):
+                reply = future.result()
+            with record_function("rowbank::output_gathering"):
+                route.merge(link, reply, bags)
+        if bags is not flat:
+            with record_function("rowbank::output_gathering"):
+                route.expand(bags, flat)
+        return out
+
+    def _ask(self, link: Link, share: Share, earlier: Vectors | None) -> Vectors:
+        parts, sequences = [], []
+        for cut in cuts(share) if len(share.ids) else ():
+            request = pb.LookupRequest(
+                header=link.header(),
+                wire_type=self._wire_type,  # type: ignore[arg-type]
+                training=self.training,
+                since=self._sequences.get(link),
+            )
+            reply, payload = link.exchange("Lookup", frame(request, cut.share[:4])[0])
+            values, changed, _ = unpack(reply, payload, value_type(self._wire_type), np.int32, "u1")
+            if earlier is None and len(values) != cut.share.values:
+                raise Error(
+                    f"shard {link.address} sent {len(values)} values, not {cut.share.values}"
+                )
+            if self._wire_type:
+                values, narrow = np.empty(len(values), np.float32), values
+                kernels().widen(narrow, self._wire_type, values)
+            if earlier is None:
+                parts.append(values)
+            else:
+                earlier = earlier if earlier.flags.writeable else earlier.copy()
+                self.route.patch(link, changed + np.int32(cut.first_vector), values, earlier)
+            sequences.append(reply.position.sequence)
+        self._sequences[link] = min(sequences, default=0)
+        if earlier is not None:
+            return earlier
+        return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.float32), *parts])
+
+
+def _done(reply: Vectors) -> Future[Vectors]:
+    future: Future[Vectors] = Future()
+    future.set_result(reply)
+    return future
+
+
+def learns_weights(inputs: Inputs) -> bool:
+    """Then every feature travels as rows, from which the weights' gradients are worked out."""
+    return inputs.weights is not None and inputs.weights.requires_grad

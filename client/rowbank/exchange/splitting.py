@@ -1,0 +1,64 @@
+"""Cutting a share that is too large for one message into several that keep its order."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowbank_proto import limits
+from rowbank_proto.arrays import ROWS_FORM, vector_counts
+
+from .inputs import offsets_of
+from .route import Share
+
+_MESSAGE_BYTES = 32 << 20
+
+
+class Cut(NamedTuple):
+    share: Share
+    segments: NDArray[np.intp] | slice  # Which of the whole's it continues.
+    values: slice  # Of the whole's.
+    first_vector: int
+
+
+def _cost(
+    ids: NDArray[np.int64] | int, vectors: NDArray[np.int64] | int, dims: NDArray[np.int64]
+) -> NDArray[np.int64]:
+    """Message bytes, or the records that the shard may have to fetch if they weigh more."""
+    record_bytes = 12 * dims + 64  # At most.
+    share = 2 * _MESSAGE_BYTES / limits.MAX_LOOKUP_BYTES
+    per_id = np.maximum((record_bytes * share).astype(np.int64) + 1, 12)
+    return ids * per_id + vectors * (4 * dims + 4)
+
+
+def cuts(share: Share) -> Iterator[Cut]:
+    """A bag is never split, so that its sum keeps its order."""
+    segments, dims = share.segments, share.dims
+    vectors = vector_counts(segments)
+    if _cost(segments["ids"], vectors, dims).sum() <= _MESSAGE_BYTES:
+        yield Cut(share, slice(None), slice(None), 0)
+        return
+    segment_of = np.repeat(np.arange(len(segments)), vectors)
+    pooled = (segments["bags"] != ROWS_FORM)[segment_of]
+    sizes = np.ones(len(pooled), np.int32)
+    sizes[pooled] = share.lengths
+    id_edges, value_edges = offsets_of(sizes), offsets_of(dims[segment_of])
+    costs = offsets_of(_cost(sizes.astype(np.int64), 1, dims[segment_of]))
+    vector_edges, start, first_segment = offsets_of(vectors), 0, 0
+    while start < len(sizes):
+        end = max(
+            int(np.searchsorted(costs, costs[start] + _MESSAGE_BYTES, "right")) - 1, start + 1
+        )
+        # Empty segments go along too, since they advance their table's step.
+        last_segment = segment_of[end - 1] + 1 if end < len(sizes) else len(segments)
+        which = np.arange(min(first_segment, segment_of[start]), last_segment)
+        low, high = vector_edges[which].clip(start, end), vector_edges[which + 1].clip(start, end)
+        own = segments[which]
+        own["ids"] = id_edges[high] - id_edges[low]
+        own["bags"] = np.where(own["bags"] == ROWS_FORM, ROWS_FORM, high - low)
+        ids, values = (slice(edges[start], edges[end]) for edges in (id_edges, value_edges))
+        lengths, size = sizes[start:end][pooled[start:end]], int(values.stop - values.start)
+        part = Share(own, share.ids[ids], lengths, share.weights[ids], dims[which], size)
+        yield Cut(part, which, values, start)
+        start, first_segment = end, last_segment

@@ -1,0 +1,1 @@
+"""The torch modules whose tables are on shards."""

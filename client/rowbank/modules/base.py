@@ -1,0 +1,227 @@
+"""What all of rowbank's modules share."""
+
+import functools
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import nn
+
+from rowbank_proto.errors import Error, InvalidInput
+
+from ..checks import one_of
+from ..exchange import autograd
+from ..exchange.ahead import Ahead
+from ..exchange.gradients import Gradients
+from ..exchange.layout import Feature, Layout
+from ..exchange.lookup import Lookup, Request
+from ..exchange.trainer import Pending
+from ..optim.rules import Optimizer, check_optimizer
+from ..tables.bound import BoundTable
+from ..tables.config import Table
+from ..tables.opening import Opening, open_tables
+from ..tables.plan import Plan
+
+if TYPE_CHECKING:
+    from ..cluster import Cluster
+
+_ZERO_GRAD = nn.Module.zero_grad.__code__
+
+
+def with_optimizer(tables: Sequence[Table], optimizer: Optimizer | None) -> list[Table]:
+    """The tables, each with its own optimizer or else the module's."""
+    if not isinstance(tables, Sequence) or not all(isinstance(t, Table) for t in tables):
+        raise InvalidInput(f"tables must be a list of rb.Table, not {tables!r}")
+    if not tables:
+        raise InvalidInput("a collection needs at least one table")
+    if optimizer is not None:
+        check_optimizer(optimizer, "optimizer")
+    return [replace(table, optimizer=table.optimizer or optimizer) for table in tables]
+
+
+class RemoteModule(nn.Module):
+    """Has no parameters: its rows are on the shards.
+
+    A subclass turns its arguments into a Request (`_request`), and the result into its output.
+    """
+
+    def __init__(
+        self,
+        cluster: "Cluster",
+        openings: Sequence[Opening],
+        fused: bool,
+        if_exists: str,
+        bound: Sequence[BoundTable] | None = None,
+    ) -> None:
+        """`bound` is for tables that are open already."""
+        super().__init__()
+        if not hasattr(cluster, "_trainer"):
+            raise InvalidInput(
+                f"the first argument must be a cluster, not {type(cluster).__name__}"
+            )
+        one_of(fused, "fused", True, False)
+        self.cluster, self.fused = cluster, fused
+        self.pending = Pending()
+        self._trainer = trainer = cluster._trainer
+        self._configs = [opening.table for opening in openings]
+        self._tables = list(bound or open_tables(trainer.catalog, openings, if_exists))
+        writable = not trainer.job.connection.options.read_only
+        keys = [key for config in self._configs for key in config.feature_names]
+        shared = {key for key in set(keys) if keys.count(key) > 1}
+        self._features = [
+            Feature(
+                key,
+                f"{key}@{config.name}" if key in shared else key,
+                table,
+                config.pooling == "mean",
+                writable and not config.frozen,
+            )
+            for config, table in zip(self._configs, self._tables)
+            for key in config.feature_names
+        ]
+        self._layouts: dict[tuple[str, ...] | None, Layout] = {}
+        self._ahead: list[Ahead] = []  # For the current batch of rb.prefetch.
+        self._selections: dict[tuple[str, ...] | None, None] = {}  # Used since it last asked.
+        if fused and self._trained_tables():
+            trainer.fused_modules.add(self)
+
+    @property
+    def plan(self) -> Plan:
+        """Where the tables are; print it."""
+        return Plan(self._trainer.job.connection, [table.record for table in self._tables])
+
+    def sparse_grads(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+        """This rank's pending gradient: for each table, ascending ids and their summed rows."""
+        if self.fused:
+            raise InvalidInput("a fused module keeps no gradient; build it with fused=False")
+        pending = self.pending
+        found = Gradients(pending.contributions, pending.unscale).by_table()
+        sums = {}
+        for table in self._trained_tables():
+            empty = (torch.empty(0, dtype=torch.int64), torch.empty(0, table.spec.dim))
+            ids, rows = found.get(table.name, empty)
+            sums[table.name] = (ids, rows * pending.clip)
+        return sums
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        # A parent's zero_grad() calls nothing on its children but this, on its way to their
+        # parameters. A parameter to watch would not do: a dense optimizer would take it, and
+        # its own zero_grad() would then drop sparse gradients that are yet to be applied.
+        frame = sys._getframe(1) if self.pending.contributions else None
+        while frame and frame.f_code is not _ZERO_GRAD:
+            frame = frame.f_back
+        if frame:
+            self._drop_gradients()
+        return super().named_modules(*args, **kwargs)
+
+    def extra_repr(self) -> str:
+        return f"tables={[table.name for table in self._tables]}, fused={self.fused}"
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise Error(
+            f"a rowbank {type(self).__name__} cannot be copied or pickled: the copy would share"
+            " its tables. Use cluster.save, or build a second module with other table names"
+        )
+
+    def _trained_tables(self) -> list[BoundTable]:
+        return list(dict.fromkeys(f.table for f in self._features if f.trainable))
+
+    def _drop_gradients(self) -> None:
+        self._trainer.forget(self.pending)
+        self.pending = Pending()
+
+    def _request(self, *args: Any, **kwargs: Any) -> Request:
+        """From the arguments of `forward`."""
+        raise Error(f"{type(self).__name__} cannot be prefetched")
+
+    def _layout(self, selection: tuple[str, ...] | None) -> Layout:
+        catalog = self._trainer.catalog
+        layout = self._layouts.get(selection)
+        if layout is None or layout.version != catalog.version:
+            features = self._features
+            if selection is not None:
+                known = {name for feature in features for name in feature[:2]}
+                if not selection or set(selection) - known:
+                    names = [feature.name for feature in features]
+                    raise InvalidInput(f"features must be among {names}, not {list(selection)}")
+                features = [f for f in features if f.key in selection or f.name in selection]
+            layout = self._layouts[selection] = Layout(catalog, features)
+        return layout
+
+    def _make_lookup(self, request: Request, grad_mode: bool) -> Lookup:
+        layout = self._layout(request.selection)
+        return Lookup(self._trainer.job, layout, request, grad_mode and len(layout.trained) > 0)
+
+    def _prefetch(self, request: Request, exact: bool) -> Ahead:
+        grad_mode = torch.is_grad_enabled()
+        self._before_lookup(request, grad_mode)
+        make = functools.partial(self._make_lookup, grad_mode=grad_mode)
+        return Ahead(self._trainer.job, request, make, exact)
+
+    def _before_lookup(self, request: Request, grad_mode: bool) -> bool:
+        """Returns whether the lookup will train."""
+        job, layout = self._trainer.job, self._layout(request.selection)
+        job.connection.check()
+        if not len(layout.trained):
+            return False
+        if self.fused and autograd.in_reentrant_forward():
+            raise _reentrant()
+        if grad_mode:
+            job.claim("train")
+            for table in layout.uneven:
+                table.check(training=True)
+        return grad_mode
+
+    def _look_up(self, request: Request) -> tuple[Layout, Lookup, torch.Tensor]:
+        trainer, inputs = self._trainer, request.inputs
+        training = self._before_lookup(request, torch.is_grad_enabled())
+        self._selections[request.selection] = None
+        ahead = next((ahead for ahead in self._ahead if ahead.matches(request)), None)
+        result = ahead.take(request) if ahead else None
+        if result is None or result[0].training < training or self._is_outdated(result[0]):
+            trainer.job.drain()
+            result = trainer.catalog.following(functools.partial(self._fetch, request, training))
+        lookup, out = result
+        out = out.to(inputs.device, non_blocking=True)
+        deliver = weigh = None
+        if training:
+            route, order = lookup.gradient_route, next(trainer.calls)
+            deliver = functools.partial(trainer.deliver, self, order, route)
+            if self.fused and autograd.in_backward():
+                deliver = _refuse  # type: ignore[assignment]
+        if lookup.learns_weights and torch.is_grad_enabled():
+            weigh = functools.partial(lookup.route.weight_gradients, lookup.replies())
+        if deliver or weigh:
+            out = autograd.attach(out, deliver, inputs.weights, weigh)
+        return lookup.route.layout, lookup, out
+
+    def _is_outdated(self, lookup: Lookup) -> bool:
+        return lookup.route.layout.version != self._trainer.catalog.version
+
+    def _fetch(self, request: Request, training: bool) -> tuple[Lookup, torch.Tensor]:
+        lookup = self._make_lookup(request, training)
+        lookup.send()
+        return lookup, lookup.gather()
+
+
+def _reentrant() -> Error:
+    return InvalidInput(
+        "a fused rowbank module cannot be inside reentrant activation checkpointing, whose nested"
+        " backward passes would split the step; pass use_reentrant=False, or use fused=False"
+    )
+
+
+def _refuse(gradient: torch.Tensor) -> None:
+    """For a lookup that was recomputed during backward and then differentiated."""
+    raise _reentrant()
+
+
+def remote_modules(model: Any) -> list[RemoteModule]:
+    """Those in a module, or in a list of modules."""
+    roots = [model] if isinstance(model, nn.Module) else model
+    if not isinstance(roots, Sequence) or not all(isinstance(root, nn.Module) for root in roots):
+        raise InvalidInput(f"expected a model, not {type(model).__name__}")
+    found = (module for root in roots for module in root.modules())
+    return list(dict.fromkeys(module for module in found if isinstance(module, RemoteModule)))

@@ -1,0 +1,180 @@
+"""The collections: many tables and features behind one call."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+import torch
+
+from rowbank_proto.errors import InvalidInput
+
+from ..batch import JaggedOutput, PooledOutput
+from ..exchange.inputs import Inputs, check_weights, offsets_of, read_batch
+from ..exchange.lookup import Request
+from ..optim.rules import Optimizer
+from ..tables.bound import BoundTable
+from ..tables.config import Table, from_spec
+from ..tables.opening import Opening
+from .base import RemoteModule, with_optimizer
+
+if TYPE_CHECKING:
+    from ..cluster import Cluster
+
+C = TypeVar("C", bound="_Collection")
+
+
+def _torchrec_types(batch: Any) -> Any:
+    """TorchRec's module of tensor types if the batch is one of them, without importing it."""
+    module = sys.modules.get("torchrec.sparse.jagged_tensor")
+    return module if module and isinstance(batch, module.KeyedJaggedTensor) else None
+
+
+def _selection(features: Sequence[str] | None) -> tuple[str, ...] | None:
+    if isinstance(features, str):
+        raise InvalidInput(f"features must be a list of names, not {features!r}")
+    return None if features is None else tuple(features)
+
+
+class _Collection(RemoteModule):
+    def __init__(
+        self,
+        cluster: "Cluster",
+        tables: Sequence[Table],
+        optimizer: Optimizer | None = None,
+        fused: bool = True,
+        if_exists: str = "attach",
+        *,
+        _bound: Sequence[BoundTable] | None = None,
+    ) -> None:
+        openings = [Opening(table) for table in with_optimizer(tables, optimizer)]
+        super().__init__(cluster, openings, fused, if_exists, _bound)
+
+    @classmethod
+    def open(cls: type[C], cluster: "Cluster", names: Sequence[str], **options: Any) -> C:
+        """A module over existing tables, with the settings stored for them."""
+        if isinstance(names, str):
+            raise InvalidInput(f"names must be a list of table names, not {names!r}")
+        catalog = cluster._trainer.catalog
+        catalog.job.drain()
+        found = catalog.find(names)
+        tables = [from_spec(one.table.spec) for one in found]
+        return cls(cluster, tables, _bound=list(map(catalog.bind, found)), **options)
+
+
+class EmbeddingBagCollection(_Collection):
+    """Pools each feature's bags of rows. Its output is FP32, in table order and then feature order.
+
+    `is_weighted` says whether per-sample weights are required (True), ignored (False), or used
+    when a batch has them.
+    """
+
+    def __init__(
+        self,
+        cluster: "Cluster",
+        tables: Sequence[Table],
+        optimizer: Optimizer | None = None,
+        fused: bool = True,
+        if_exists: str = "attach",
+        *,
+        is_weighted: bool | None = None,
+        _bound: Sequence[BoundTable] | None = None,
+    ) -> None:
+        super().__init__(cluster, tables, optimizer, fused, if_exists, _bound=_bound)
+        self._is_weighted = is_weighted
+
+    def embedding_bag_configs(self) -> list[Table]:
+        return list(self._configs)
+
+    def is_weighted(self) -> bool:
+        return bool(self._is_weighted)
+
+    @torch._disable_dynamo
+    def forward(self, batch: Any, features: Sequence[str] | None = None) -> Any:
+        return self._pool(batch, self._request(batch, features))
+
+    def _request(self, batch: Any, features: Sequence[str] | None = None) -> Request:
+        inputs = read_batch(batch)
+        if self._is_weighted and inputs.weights is None:
+            raise InvalidInput(f"features {list(inputs.keys[:8])} need weights, and have none")
+        if self._is_weighted is False:
+            inputs = replace(inputs, weights=None)
+        elif inputs.weights is not None:
+            check_weights(inputs.weights, len(inputs.values))
+        return Request(inputs, _selection(features))
+
+    def _pool(self, batch: Any, request: Request) -> Any:
+        layout, lookup, out = self._look_up(request)
+        if out.dim() == 1:
+            return PooledOutput(layout.names, layout.widths, out, lookup.route.shape.bags.tolist())
+        if torchrec := _torchrec_types(batch):
+            return torchrec.KeyedTensor(list(layout.names), list(layout.widths), out)
+        return PooledOutput(layout.names, layout.widths, out)
+
+
+class EmbeddingCollection(_Collection):
+    """Gives one row for each id, in input order, as a dict by feature.
+
+    With `need_indices`, each output's weights are its ids.
+    """
+
+    def __init__(
+        self,
+        cluster: "Cluster",
+        tables: Sequence[Table],
+        optimizer: Optimizer | None = None,
+        fused: bool = True,
+        if_exists: str = "attach",
+        *,
+        need_indices: bool = False,
+        _bound: Sequence[BoundTable] | None = None,
+    ) -> None:
+        super().__init__(cluster, tables, optimizer, fused, if_exists, _bound=_bound)
+        self._need_indices = need_indices
+
+    def embedding_configs(self) -> list[Table]:
+        return list(self._configs)
+
+    def embedding_dim(self) -> int:
+        widths = {config.embedding_dim for config in self._configs}
+        if len(widths) > 1:
+            raise InvalidInput(f"the tables have different widths: {sorted(widths)}")
+        return widths.pop()
+
+    def embedding_names_by_table(self) -> list[list[str]]:
+        return [[f.name for f in self._features if f.table is table] for table in self._tables]
+
+    def need_indices(self) -> bool:
+        return self._need_indices
+
+    @torch._disable_dynamo
+    def forward(self, batch: Any, features: Sequence[str] | None = None) -> dict[str, Any]:
+        inputs = self._sequences(batch, features)
+        layout, lookup, out = self._look_up(
+            Request(inputs.one_id_a_bag(), _selection(features), True)
+        )
+        places, counts = layout.places(inputs.keys), lookup.route.shape.bags
+        blocks = out.split((counts * layout.dims).tolist())
+        lengths = torch.from_numpy(np.diff(inputs.offsets)).to(inputs.device, batch.lengths().dtype)
+        bag_edges, id_edges = offsets_of(inputs.strides), inputs.id_edges()
+        torchrec, outputs = _torchrec_types(batch), {}
+        kind = torchrec.JaggedTensor if torchrec else JaggedOutput
+        for name, place, block, width in zip(layout.names, places, blocks, layout.widths):
+            ids = None
+            if self._need_indices:
+                own = torch.tensor(inputs.values[id_edges[place] : id_edges[place + 1]])
+                ids = own.to(inputs.device, batch.values().dtype)
+            own_lengths = lengths[bag_edges[place] : bag_edges[place + 1]]
+            outputs[name] = kind(values=block.view(-1, width), lengths=own_lengths, weights=ids)
+        return outputs
+
+    def _sequences(self, batch: Any, features: Sequence[str] | None) -> Inputs:
+        """Expanding a variable batch first costs nothing on the wire, where ids are distinct."""
+        inputs = read_batch(batch)
+        if inputs.inverse:
+            self._layout(_selection(features)).places(inputs.inverse[0], "inverse_indices")
+        return inputs.expanded()
+
+    def _request(self, batch: Any, features: Sequence[str] | None = None) -> Request:
+        return Request(self._sequences(batch, features).one_id_a_bag(), _selection(features), True)

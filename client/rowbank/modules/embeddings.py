@@ -1,0 +1,138 @@
+"""Single tables, called like torch's."""
+
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from rowbank_proto.errors import InvalidInput
+
+from ..checks import integer, integer_array, one_of
+from ..exchange.inputs import Inputs
+from ..exchange.lookup import Request
+from ..optim.rules import Optimizer
+from ..tables.bound import BoundTable
+from ..tables.config import Table
+from ..tables.opening import Opening
+from .base import RemoteModule
+
+if TYPE_CHECKING:
+    from ..cluster import Cluster
+
+
+class _Single(RemoteModule):
+    """Outputs are in the table's type, as torch's are."""
+
+    def __init__(
+        self,
+        cluster: "Cluster",
+        name: str,
+        embedding_dim: int,
+        num_embeddings: int | None = None,
+        *,
+        padding_idx: int | None = None,
+        fused: bool = True,
+        if_exists: str = "attach",
+        _bound: BoundTable | None = None,
+        **settings: Any,
+    ) -> None:
+        if unknown := settings.keys() - {entry.name for entry in fields(Table)}:
+            raise InvalidInput(f"table {name!r} has no setting {min(unknown)!r}")
+        table = Table(name, embedding_dim, num_embeddings=num_embeddings, **settings)
+        if padding_idx is not None:
+            rows = table.num_embeddings
+            bounds = (-rows, rows - 1) if rows else (-(2**63), 2**63 - 1)
+            padding_idx = integer(padding_idx, f"padding_idx of table {name!r}", *bounds)
+            padding_idx = padding_idx % rows if rows else padding_idx
+        opening = Opening(replace(table, feature_names=[name]), padding_idx)
+        super().__init__(cluster, [opening], fused, if_exists, _bound and [_bound])
+        self.name, self.padding_idx = name, padding_idx
+        self.embedding_dim, self.num_embeddings = table.embedding_dim, table.num_embeddings
+
+    def _ids(self, input: Any) -> np.ndarray[Any, np.dtype[np.int64]]:
+        if not isinstance(input, torch.Tensor) or input.is_nested:
+            raise InvalidInput(f"the ids for table {self.name!r} must be a plain tensor")
+        return integer_array(input, f"the ids for table {self.name!r}")
+
+    def _inputs(self, input: torch.Tensor, ids: Any, offsets: Any, weights: Any = None) -> Inputs:
+        strides = np.array([len(offsets) - 1])
+        return Inputs((self.name,), ids.reshape(-1), offsets, strides, input.device, weights)
+
+
+class Embedding(_Single):
+    """Like `nn.Embedding`. Takes the settings of `rb.Table`, and `padding_idx`."""
+
+    @torch._disable_dynamo
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        out = self._look_up(self._request(input))[2]
+        return out.view(*input.shape, self.embedding_dim).to(self._configs[0].dtype)
+
+    def _request(self, input: torch.Tensor) -> Request:
+        ids = self._ids(input)
+        return Request(self._inputs(input, ids, np.arange(ids.size + 1)), padding=self.padding_idx)
+
+
+class EmbeddingBag(_Single):
+    """Like `nn.EmbeddingBag`. Takes the settings of `rb.Table`, and `padding_idx`."""
+
+    def __init__(
+        self,
+        cluster: "Cluster",
+        name: str,
+        embedding_dim: int,
+        num_embeddings: int | None = None,
+        mode: str = "mean",
+        optimizer: Optimizer | None = None,
+        *,
+        include_last_offset: bool = False,
+        **settings: Any,
+    ) -> None:
+        mode = settings.pop("pooling", mode)
+        one_of(mode, f"the mode of table {name!r}", "sum", "mean")
+        shape = (embedding_dim, num_embeddings)
+        super().__init__(cluster, name, *shape, pooling=mode, optimizer=optimizer, **settings)
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    @torch._disable_dynamo
+    def forward(
+        self,
+        input: torch.Tensor,
+        offsets: torch.Tensor | None = None,
+        per_sample_weights: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        out = self._look_up(self._request(input, offsets, per_sample_weights))[2]
+        return out.to(self._configs[0].dtype)
+
+    def _request(
+        self,
+        input: torch.Tensor,
+        offsets: torch.Tensor | None = None,
+        per_sample_weights: torch.Tensor | None = None,
+    ) -> Request:
+        ids, weights, table = self._ids(input), per_sample_weights, f"table {self.name!r}"
+        if ids.ndim not in (1, 2) or (ids.ndim == 1) == (offsets is None):
+            raise InvalidInput(
+                f"{table} takes 1-D ids with offsets, or 2-D ids without; these have shape"
+                f" {ids.shape} and {'no ' * (offsets is None)}offsets"
+            )
+        if weights is not None:
+            if getattr(weights, "shape", None) != input.shape:
+                raise InvalidInput(f"per_sample_weights for {table} must have shape {ids.shape}")
+            weights = weights.reshape(-1)
+        if offsets is None:
+            edges = np.arange(len(ids) + 1) * ids.shape[1]
+        else:
+            edges = self._edges(integer_array(offsets, f"the offsets for {table}"), len(ids))
+        inputs = self._inputs(input, ids, edges, weights)
+        return Request(inputs if self.padding_idx is None else inputs.without(self.padding_idx))
+
+    def _edges(self, offsets: Any, ids: int) -> Any:
+        if offsets.ndim == 1:
+            edges = offsets.copy() if self.include_last_offset else np.append(offsets, ids)
+            if len(edges) and edges[0] == 0 and edges[-1] == ids and (np.diff(edges) >= 0).all():
+                return edges
+        raise InvalidInput(
+            f"the offsets for table {self.name!r} must rise from 0 to {'' if self.include_last_offset else 'at most '}{ids},"
+            f" the number of ids; they are {np.array2string(offsets, threshold=12)}"
+        )

@@ -1,0 +1,1 @@
+"""Talking to shards: calls, retries, and the job that a connection belongs to."""

@@ -1,0 +1,179 @@
+"""One rank's side of a sequence of steps: stage on every shard, then commit or abort."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from rowbank_proto import errors
+from rowbank_proto.framing import frame
+from rowbank_proto.v1 import shard_pb2 as pb
+
+from .connection import Connection
+from .link import Link
+from .team import Team
+from .workers import results
+
+log = logging.getLogger("rowbank")
+
+# Turns a request that has everything but its arrays into the messages for one shard.
+Packer = Callable[[Link, pb.StageRequest], list[bytes]]
+
+# After one of these the shard has certainly not staged, so no rank can have committed.
+_REFUSALS = (errors.InvalidInput, errors.TableNotFound, errors.StorageError)
+_FATAL = (errors.Fenced, errors.DataLost, errors.RankLost)
+_LOG_EVERY_SECONDS = 60.0
+
+
+class Outcome(NamedTuple):
+    """What all ranks staged, on all shards. Every rank gets the same."""
+
+    non_finite: list[str]
+    squared_norm: float
+    note: str
+    idle: bool  # Every rank skipped.
+
+
+def _no_arrays(link: Link, request: pb.StageRequest) -> list[bytes]:
+    return [request.SerializeToString()]
+
+
+class Session:
+    """Not thread-safe. After `stage` returns, call `commit`, `abort` or `follow`."""
+
+    def __init__(self, connection: Connection, team: Team, name: str) -> None:
+        self._connection, self._team, self._name = connection, team, name
+        self._step = 0
+        self.is_open = False
+        self._owed: tuple[pb.FinishRequest, Sequence[NDArray[Any]]] | None = None
+        self._failure: errors.Error | None = None
+
+    def stage(
+        self,
+        kind: "pb.StageRequest.Kind",
+        pack: Packer = _no_arrays,
+        want_norm: bool = False,
+        note: str = "",
+    ) -> Outcome:
+        """Waits for the other ranks, for as long as they are alive."""
+        if self.is_open:
+            self.abort("it was staged again")
+        self.settle()
+        sent: list[Future[pb.Verdict]] = []
+        try:
+            for link in self._connection.links:  # Each is on its way while the next is packed.
+                request = pb.StageRequest(
+                    header=link.header(),
+                    turn=self._turn(),
+                    kind=kind,
+                    wire_type=self._connection.options.wire_type,  # type: ignore[arg-type]
+                    want_norm=want_norm,
+                    note=note,
+                )
+                sent.append(self._connection.workers.submit(self._send, link, pack(link, request)))
+            verdicts = results(sent)
+        except BaseException as error:
+            self._give_up(error, refused=len(sent) < len(self._connection.links))
+            raise
+        self.is_open = True
+        names = sorted({name for verdict in verdicts for name in verdict.non_finite})
+        for verdict in verdicts:
+            if verdict.reason:
+                self.abort(verdict.reason)
+                raise errors.Error(f"the step was not applied: {verdict.reason}")
+        norm = sum(verdict.squared_norm for verdict in verdicts)
+        return Outcome(names, norm, verdicts[0].note, not verdicts[0].deciders)
+
+    def commit(self, scale: float = 1.0, overrides: Sequence[NDArray[Any]] = ()) -> None:
+        for verdict in self._finish(pb.FinishRequest(commit=True, scale=scale), overrides):
+            if verdict.state != pb.Verdict.COMMITTED:
+                raise errors.Error(f"a shard did not apply the step: {verdict.reason}")
+
+    def abort(self, reason: str = "") -> None:
+        """Give a reason only if the other ranks cannot come to the same end by themselves."""
+        self._finish(pb.FinishRequest(reason=reason[:2000]))
+
+    def follow(self) -> None:
+        """Wait for the ranks that did not skip to end the step."""
+        try:
+            self._connection.each(lambda link: self._wait(link, pb.Verdict(), finished=True))
+        except BaseException as error:
+            self._give_up(error, refused=False)
+            raise
+        self._step, self.is_open = self._step + 1, False
+
+    def leave(self) -> None:
+        if self.is_open:
+            self.abort(f"rank {self._team.rank} left")
+        self.settle()
+        leave = pb.StageRequest.LEAVE
+        self._connection.broadcast("Stage", pb.StageRequest, turn=self._turn(), kind=leave)
+
+    def settle(self) -> list[pb.Verdict]:
+        """Deliver the end of a step, if a shard was out of reach when it was decided."""
+        if self._failure:
+            raise type(self._failure)(*self._failure.args)
+        if not self._owed:
+            return []
+        request, arrays = self._owed
+
+        def finish(link: Link) -> pb.Verdict:
+            own = pb.FinishRequest(header=link.header())
+            own.MergeFrom(request)
+            return link.call("Finish", frame(own, arrays)[0] if arrays else own)
+
+        verdicts = self._connection.each(finish)
+        self._owed = None
+        return verdicts
+
+    def _decide(self, request: pb.FinishRequest, arrays: Sequence[NDArray[Any]] = ()) -> None:
+        request.session, request.step = self._name, self._step
+        self._owed, self._step, self.is_open = (request, arrays), self._step + 1, False
+
+    def _finish(
+        self, request: pb.FinishRequest, arrays: Sequence[NDArray[Any]] = ()
+    ) -> list[pb.Verdict]:
+        self._decide(request, arrays)
+        return self.settle()
+
+    def _give_up(self, error: BaseException, refused: bool) -> None:
+        if isinstance(error, _FATAL):
+            self._failure = error
+        elif refused or isinstance(error, _REFUSALS):
+            self.abort(f"rank {self._team.rank} failed: {error}")
+        elif self._team.world == 1:
+            self._decide(pb.FinishRequest(reason="it was interrupted"))
+        else:  # The others may yet commit, so only a new job can tell how this step ended.
+            self._failure = errors.Error(
+                f"an earlier step was interrupted ({error!r}); restart the job on every rank"
+            )
+
+    def _turn(self) -> pb.Turn:
+        return pb.Turn(
+            job=self._team.job,
+            session=self._name,
+            step=self._step,
+            rank=self._team.rank,
+            world=self._team.world,
+            rank_timeout=self._connection.options.rank_timeout,
+        )
+
+    def _send(self, link: Link, messages: list[bytes]) -> pb.Verdict:
+        turn = self._turn()
+        while messages:
+            verdict = link.call("Stage", messages.pop(0))
+        return self._wait(link, verdict, finished=False, turn=turn)
+
+    def _wait(
+        self, link: Link, verdict: pb.Verdict, finished: bool, turn: pb.Turn | None = None
+    ) -> pb.Verdict:
+        turn, logged = turn or self._turn(), time.monotonic()
+        while verdict.state < (pb.Verdict.COMMITTED if finished else pb.Verdict.READY):
+            if time.monotonic() > logged + _LOG_EVERY_SECONDS:
+                ranks, logged = list(verdict.missing or verdict.deciders), time.monotonic()
+                log.warning("step %d waits for ranks %s, which are alive", turn.step, ranks)
+            verdict = link.call("Await", pb.AwaitRequest(turn=turn, finished=finished))
+        return verdict

@@ -1,0 +1,96 @@
+"""TLS settings, and finding out why a connection was refused."""
+
+import contextlib
+import os
+import socket
+import ssl
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+from rowbank_proto.errors import InvalidInput
+from rowbank_proto.transport import split_address
+
+_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
+_PROBE_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class TLS:
+    """Paths of PEM files.
+
+    `ca` signed the shards' certificates; by default the public authorities are trusted. `cert` and
+    `key` identify this client to shards that have `--tls-client-ca`. `server_name` is the name in
+    the shards' certificates, if their addresses differ from it.
+    """
+
+    ca: str | os.PathLike[str] | None = None
+    cert: str | os.PathLike[str] | None = None
+    key: str | os.PathLike[str] | None = None
+    server_name: str | None = None
+
+
+def tls_from_environment() -> TLS | None:
+    names = ("CA", "CLIENT_CERT", "CLIENT_KEY", "SERVER_NAME")
+    values = [os.environ.get(f"ROWBANK_TLS_{name}") or None for name in names]
+    return TLS(*values) if any(values) else None
+
+
+def _context(tls: TLS) -> ssl.SSLContext:
+    context = ssl.create_default_context(cafile=tls.ca)
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # gRPC is not strict either.
+    context.set_alpn_protocols(["h2"])
+    if tls.cert:
+        context.load_cert_chain(tls.cert, tls.key, password=b"")
+    return context
+
+
+def credentials(tls: TLS) -> grpc.ChannelCredentials:
+    if (tls.cert is None) != (tls.key is None):
+        raise InvalidInput("a client certificate needs both cert and key")
+    try:
+        _context(tls)
+        return grpc.ssl_channel_credentials(
+            *(Path(path).read_bytes() if path else None for path in (tls.ca, tls.key, tls.cert))
+        )
+    except OSError as error:
+        raise InvalidInput(f"cannot use the files of {tls}: {error}") from None
+
+
+def diagnose(address: str, tls: TLS | None) -> str | None:
+    """Why retrying cannot help, if that is so.
+
+    gRPC reports a refused handshake as it reports a shard that is restarting, so this shakes hands
+    once more, with a library that tells them apart.
+    """
+    host, port = split_address(address, "address")
+    host = host.strip("[]")
+    context = _context(tls or TLS())
+    name = (tls and tls.server_name) or host
+    with (
+        contextlib.suppress(OSError),
+        socket.create_connection((host, port), _PROBE_SECONDS) as raw,
+    ):
+        try:
+            stream = context.wrap_socket(raw, server_hostname=name)
+        except ssl.SSLCertVerificationError as error:
+            if tls:
+                return f"its certificate is not trusted ({error.verify_message})"
+            return "it requires TLS; pass tls=rb.TLS(ca=...)"
+        except ssl.SSLError as error:
+            if tls and error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+                return "it does not use TLS, but tls= was given"
+            return None
+        with stream:
+            if not tls:
+                return "it requires TLS; pass tls=rb.TLS(ca=...)"
+            # In TLS 1.3 the verdict on the client's certificate follows the handshake.
+            with contextlib.suppress(ssl.SSLError, ConnectionError):
+                stream.sendall(_PREFACE)
+                if stream.recv(1):
+                    return None
+            if tls.cert:
+                return "it does not trust this client's certificate"
+            return "it requires a client certificate; pass rb.TLS(cert=..., key=...)"
+    return None

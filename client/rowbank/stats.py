@@ -1,0 +1,53 @@
+"""The figures behind `cluster.stats()` and `rowbank status`."""
+
+from typing import Any
+
+from rowbank_proto.errors import DataLost, ShardUnavailable
+from rowbank_proto.v1 import shard_pb2 as pb
+
+from .net.connection import Connection
+from .net.link import Link
+
+_TIERS = ("hot_rows", "warm_rows", "cold_rows")
+_PATIENCE_SECONDS = 5.0
+
+
+def _ask(link: Link, timeout: float) -> pb.ShardStats | str:
+    try:
+        if not link.identity:
+            link.greet(timeout)
+        return link.call("Stats", pb.StatsRequest(), timeout)
+    except (ShardUnavailable, DataLost) as error:
+        return str(error)
+
+
+def collect_stats(connection: Connection) -> dict[str, Any]:
+    """Also works on a connection that has not greeted its shards."""
+    timeout = min(connection.options.timeout, _PATIENCE_SECONDS)
+    shards: list[dict[str, Any]] = []
+    namespaces: dict[str, dict[str, dict[str, int]]] = {}
+    for link, reply in zip(connection.links, connection.each(lambda link: _ask(link, timeout))):
+        shard: dict[str, Any] = {"address": link.address, "up": not isinstance(reply, str)}
+        shards.append(shard)
+        if isinstance(reply, str):
+            shard["error"] = reply
+            continue
+        for name in ("identity", "host", "device", "durability", "version"):
+            shard[name] = getattr(link.info, name)
+        for name, value in sorted(reply.values.items()):
+            shard[name] = value if name.endswith("seconds") else int(value)
+        requested = shard["requested_rows"]
+        shard["hit_rate"] = shard["hot_hits"] / requested if requested else None
+        for table in reply.tables:
+            tables = namespaces.setdefault(table.namespace, {})
+            totals = tables.setdefault(table.name, dict.fromkeys(("step", "rows", *_TIERS), 0))
+            totals["step"] = max(totals["step"], table.step)
+            for tier in _TIERS:
+                totals[tier] += getattr(table, tier)
+                totals["rows"] += getattr(table, tier)
+    client = {
+        name: sum(getattr(link, name) for link in connection.links)
+        for name in ("calls", "bytes_sent", "bytes_received")
+    }
+    tables = namespaces.get(connection.options.namespace, {})
+    return {"shards": shards, "tables": tables, "namespaces": namespaces, "client": client}

@@ -1,0 +1,1 @@
+"""Stored tables: finding, placing and creating them, and reaching their rows directly."""

@@ -1,0 +1,83 @@
+"""A stored table as one connection knows it."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowbank_proto.errors import DataLost, InvalidInput, TableNotFound
+from rowbank_proto.routing import buckets_of
+from rowbank_proto.v1 import table_pb2
+
+from ..optim.rules import Optimizer
+from .config import stored_optimizer
+
+
+class BoundTable:
+    """Shared by all of the connection's modules and handles for the table.
+
+    `record` changes when the table is loaded or gets another optimizer.
+    """
+
+    def __init__(self, record: table_pb2.Table) -> None:
+        self.record = record
+        self.name = record.spec.name
+        self.gone = False
+        self.uneven = False  # A rollback left its shards at different steps.
+        # The optimizer's settings. SparseOptimizer makes this very dict a parameter group.
+        self.group: dict[str, Any] = {}
+        self._settings: dict[str, Any] = {}
+        self.use(stored_optimizer(record.spec))
+
+    @property
+    def spec(self) -> table_pb2.TableSpec:
+        return self.record.spec
+
+    def use(self, optimizer: Optimizer) -> None:
+        for name in self._settings:
+            self.group.pop(name, None)
+        self._adopt(optimizer)
+        self.group.update(self._settings)
+
+    def optimizer(self) -> Optimizer:
+        """As its parameter group now has it."""
+        if not self._settings.items() <= self.group.items():
+            try:
+                settings = {name: self.group.get(name, old) for name, old in self._settings.items()}
+                self._adopt(type(self._optimizer)(**settings))
+            except InvalidInput as error:
+                raise InvalidInput(f"table {self.name!r}: {error}") from None
+        return self._optimizer
+
+    def hyper(self) -> tuple[float, ...]:
+        """The wire's hyper-parameters, and then the bound on gradient elements."""
+        self.optimizer()
+        return self._hyper
+
+    def _adopt(self, optimizer: Optimizer) -> None:
+        self._optimizer, self._settings = optimizer, optimizer.settings()
+        self._hyper = (*optimizer._hyper(), optimizer.max_gradient or np.inf)
+
+    def check(self, training: bool = False) -> None:
+        if self.gone:
+            raise TableNotFound(f"table {self.name!r} was dropped or reset after it was opened")
+        if training and self.uneven:
+            raise DataLost(
+                f"table {self.name!r} cannot be trained: a shard rolled back, so its parts are at"
+                " different steps. Load a checkpoint, or reset the table"
+            )
+
+    def check_ids(self, ids: NDArray[np.int64]) -> None:
+        limit = self.spec.num_embeddings
+        if limit and len(ids) and ids.view(np.uint64).max() >= limit:
+            wrong = ids[(ids.view(np.uint64) >= limit).argmax()]
+            raise InvalidInput(f"id {wrong} is outside table {self.name!r}, which has {limit} rows")
+
+
+def partition(record: table_pb2.Table, ids: NDArray[np.int64]) -> dict[int, NDArray[np.intp]]:
+    """The positions in `ids` that each cell holds, by the cell's index; empty ones are left out."""
+    buckets = buckets_of(ids).astype(np.uint16)
+    order = np.argsort(buckets, kind="stable")
+    bounds = [(cell.bucket_start, cell.bucket_end) for cell in record.cells]
+    spans = np.searchsorted(buckets[order], bounds).tolist()
+    return {index: order[start:end] for index, (start, end) in enumerate(spans) if start < end}

@@ -1,0 +1,235 @@
+"""Creating, replacing and dropping tables, atomically although no shard coordinates.
+
+A table is created hidden on every shard, filled, and then published under its name: first on the
+shard with the lowest identity, which settles races, then on the rest. Whoever finds a table
+published on one shard and hidden on another completes the job.
+"""
+
+import collections
+import contextlib
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from rowbank_proto.errors import DataLost, Error, ShardUnavailable, TableNotFound
+from rowbank_proto.limits import HASH_VERSION
+from rowbank_proto.v1 import shard_pb2 as pb
+from rowbank_proto.v1 import table_pb2
+
+from ..net.job import Job, claim_namespace
+from ..net.link import Link
+from .bound import BoundTable
+from .config import stored_optimizer
+from .planner import plan
+from .survey import Found, Survey
+
+T = TypeVar("T")
+
+_RETRY_PAUSES = (0.0, 0.02, 0.1, 0.5)  # For a catalog that is being changed while it is read.
+
+
+def _random_generation() -> int:
+    return (secrets.randbelow(2**47 - 1) + 1) << 16
+
+
+def shape_of(spec: table_pb2.TableSpec) -> str:
+    rows = spec.num_embeddings or "open ids"
+    return f"{rows} x {spec.dim} in {table_pb2.RowType.Name(spec.row_type)}"
+
+
+class Catalog:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.connection = job.connection
+        self.version = 0  # Rises whenever a bound table's record or validity changes.
+        self.openings: collections.Counter[str] = collections.Counter()
+        self.bound: dict[str, BoundTable] = {}
+        self._lock = threading.RLock()
+        job.on_claim = self._tidy
+
+    def survey(self) -> Survey:
+        return Survey(self.connection)
+
+    def find(self, names: Sequence[str], survey: Survey | None = None) -> list[Found]:
+        """Shards answer at slightly different times, so a contradiction is looked at twice."""
+        for pause in _RETRY_PAUSES:
+            time.sleep(pause)
+            with contextlib.suppress(DataLost):
+                return list(map((survey or self.survey()).find, names))
+            survey = None
+        return list(map(self.survey().find, names))
+
+    def bind(self, found: Found) -> BoundTable:
+        record = table_pb2.Table()
+        record.CopyFrom(found.table)
+        with self._lock:
+            bound = self.bound.get(record.spec.name)
+            if bound and (bound.record.lineage, shape_of(bound.spec)) != (
+                record.lineage,
+                shape_of(record.spec),
+            ):
+                self._forget(bound.name)
+                bound = None
+            if bound is None:
+                bound = self.bound[record.spec.name] = BoundTable(record)
+            if bound.spec.optimizer.rule != record.spec.optimizer.rule:
+                bound.use(stored_optimizer(record.spec))
+            uneven = found.rolled_back and found.uneven
+            self.version += (bound.record.generation, bound.uneven) != (record.generation, uneven)
+            bound.record, bound.uneven = record, uneven
+            return bound
+
+    def refresh(self) -> None:
+        """Follow the bound tables that were loaded, and retire those that were dropped or reset."""
+        survey = self.survey()
+        for name, bound in list(self.bound.items()):
+            if name not in survey.published:
+                self._forget(name)
+            elif survey.published[name] != [bound.record.generation]:
+                self.bind(self.find([name], survey)[0])
+
+    def following(self, attempt: Callable[[], T]) -> T:
+        """Try again if a table was replaced meanwhile. `attempt` must check its tables."""
+        for pause in _RETRY_PAUSES:
+            try:
+                return attempt()
+            except TableNotFound:
+                time.sleep(pause)
+                self.refresh()
+        return attempt()
+
+    def design(self, survey: Survey, specs: Sequence[table_pb2.TableSpec]) -> list[table_pb2.Table]:
+        """Records for new tables, placed by the planner."""
+        cells = plan(specs, survey.loads({spec.name for spec in specs}))
+        shards = [link.identity for link in self.connection.links]
+        return [
+            self.renew(
+                table_pb2.Table(
+                    spec=spec,
+                    lineage=_random_generation(),
+                    cells=cells[spec.name],
+                    shards=shards,
+                    hash_version=HASH_VERSION,
+                )
+            )
+            for spec in specs
+        ]
+
+    def renew(self, old: table_pb2.Table) -> table_pb2.Table:
+        """A copy of a record, for a new set of rows in the same cells."""
+        record = table_pb2.Table()
+        record.CopyFrom(old)
+        record.generation, record.origin = _random_generation(), ""
+        record.epoch, record.job = self.job.epoch, self.job.team.job
+        record.opening = self.openings[record.spec.name]
+        return record
+
+    @contextlib.contextmanager
+    def creating(self, creations: Sequence[pb.Creation], replace: bool) -> Iterator[None]:
+        """Fill the hidden tables in the block; all are published at its end, or none is.
+
+        Without `replace`, a table that has the name by then keeps it.
+        """
+        generations = [creation.table.generation for creation in creations]
+
+        def create(link: Link) -> None:
+            own = [creation for creation in creations if link.identity in creation.table.shards]
+            link.call("Alter", pb.AlterRequest(create=own))
+
+        try:
+            self.connection.each(create)
+            yield
+        except BaseException as error:
+            if not isinstance(error, ShardUnavailable):  # Else the next job clears them away.
+                with contextlib.suppress(Error):
+                    self._alter(drop=generations)
+            raise
+        everywhere = set.intersection(*(set(creation.table.shards) for creation in creations))
+        links = [link for link in self.connection.links if link.identity in everywhere]
+        leader = min(links, key=lambda link: link.identity)
+        publish = [pb.Publication(generation=g, replace=replace) for g in generations]
+        leader.call("Alter", pb.AlterRequest(publish=publish))
+        survey = self.survey()
+        won = {g for known in survey.published.values() for g in known}
+        self.complete(survey, [creation.table.spec.name for creation in creations])
+        if lost := [generation for generation in generations if generation not in won]:
+            self._alter(drop=lost)
+
+    def complete(self, survey: Survey, names: Sequence[str]) -> None:
+        """Publish everywhere those of the named tables that are published somewhere."""
+        published = {g for name in names for g in survey.published.get(name, ())}
+
+        def publish(link: Link) -> None:
+            owed = [
+                pb.Publication(generation=g, replace=True)
+                for g in sorted(published)
+                if link in survey.states[g] and survey.states[g][link].hidden
+            ]
+            if owed:
+                link.call("Alter", pb.AlterRequest(publish=owed))
+
+        self.connection.each(publish)
+
+    def configure(self, records: Sequence[table_pb2.Table]) -> None:
+        def configure(link: Link) -> None:
+            if own := [record for record in records if link.identity in record.shards]:
+                link.call("Alter", pb.AlterRequest(configure=own))
+
+        self.connection.each(configure)
+
+    def drop(self, name: str, missing_ok: bool) -> None:
+        self.connection.check_writable(f"drop table {name!r}")
+        self.job.drain()
+        survey = self.survey()
+        if name not in survey.published:
+            if not missing_ok:
+                survey.find(name)
+            return
+        with self.job.changing(f"drop table {name!r}"):
+            self._alter(drop=survey.published[name])
+            self._forget(name)
+
+    def drop_namespace(self, namespace: str) -> None:
+        connection = self.connection
+        connection.check_writable(f"drop namespace {namespace!r}")
+        self.job.drain()
+        known = {name for listing in self.survey().listings for name in listing.namespaces}
+        if namespace not in known:
+            raise TableNotFound(
+                f"there is no namespace {namespace!r}; there are {sorted(known)[:20]}"
+            )
+        if namespace == connection.options.namespace:
+            with self.job.changing(f"drop namespace {namespace!r}"):
+                self._alter(drop=list(self.survey().states))
+                self.refresh()
+            return
+        epoch = claim_namespace(connection, namespace, secrets.token_hex(16))
+
+        def drop(link: Link) -> None:
+            header = link.header(namespace)
+            header.epoch = epoch
+            tables = link.call("List", pb.ListRequest(header=header)).tables
+            generations = [state.table.generation for state in tables]
+            link.call("Alter", pb.AlterRequest(header=header, drop=generations))
+
+        connection.each(drop)
+
+    def _alter(self, **fields: Any) -> None:
+        self.connection.broadcast("Alter", pb.AlterRequest, **fields)
+
+    def _forget(self, name: str) -> None:
+        with self._lock:
+            if bound := self.bound.pop(name, None):
+                bound.gone = True
+                self.version += 1
+
+    def _tidy(self) -> None:
+        """Finish or undo the replacements that an earlier job left half done."""
+        survey = self.survey()
+        self.complete(survey, list(survey.published))
+        named = {g for known in survey.published.values() for g in known}
+        old = [g for g in survey.states if survey.record(g).epoch < self.job.epoch]
+        if orphans := [generation for generation in old if generation not in named]:
+            self._alter(drop=orphans)

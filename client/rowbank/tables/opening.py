@@ -1,0 +1,182 @@
+"""Opening a module's tables: attach to those that exist, and create the rest."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from rowbank_proto.errors import Error, InvalidInput
+from rowbank_proto.v1 import shard_pb2 as pb
+from rowbank_proto.v1 import table_pb2
+
+from ..checks import one_of
+from ..optim.rules import BY_RULE
+from .bound import BoundTable
+from .catalog import Catalog, shape_of
+from .config import Table, to_spec
+from .survey import Found, Survey
+
+log = logging.getLogger("rowbank")
+
+_CHECK_RANKS_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Opening:
+    table: Table  # With no optimizer, an existing table keeps its own and a new one gets SGD.
+    padding_id: int | None = None
+    # Writes a new table's first rows, on rank 0, before anyone else can see the table.
+    fill: Callable[[table_pb2.Table], None] | None = None
+
+
+def open_tables(catalog: Catalog, openings: Sequence[Opening], if_exists: str) -> list[BoundTable]:
+    """Every rank may call this at once. Nothing changes unless all the tables can be opened."""
+    one_of(if_exists, "if_exists", "attach", "error", "reset")
+    job, names = catalog.job, [opening.table.name for opening in openings]
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise InvalidInput(f"two tables are named {twice!r}")
+    specs = {o.table.name: to_spec(o.table, o.padding_id) for o in openings}
+    reading = catalog.connection.options.read_only
+    if reading and if_exists != "attach":
+        catalog.connection.check_writable(f"use if_exists={if_exists!r}")
+    job.drain()
+    # Checked before claiming, so that a mistake does not fence a running job.
+    survey = catalog.survey()
+    if if_exists == "attach":
+        existing = [o for o in openings if reading or o.table.name in survey.published]
+        for opening, found in zip(existing, catalog.find([o.table.name for o in existing], survey)):
+            _check_fit(opening, specs[opening.table.name], found.table.spec, reading)
+        reading = reading or (len(existing) == len(names) and all(o.table.frozen for o in openings))
+    elif if_exists == "error":
+        _check_absent(catalog, survey, names)
+    if reading:
+        return list(map(catalog.bind, catalog.find(names, survey)))
+    with job.changing("open tables for training"):
+        if if_exists != "attach":
+            catalog.openings.update(names)
+        alone = if_exists != "attach" or any(opening.fill for opening in openings)
+        created = set()
+        if alone and job.team.rank:
+            _wait_for_rank_zero(catalog, names, if_exists != "attach")
+        else:
+            created = _create(catalog, openings, specs, if_exists)
+        survey = catalog.survey()
+        catalog.complete(survey, names)
+        tables = catalog.find(names, survey)
+        changed = []
+        for opening, found in zip(openings, tables):
+            spec = specs[opening.table.name]
+            _check_fit(opening, spec, found.table.spec, reading=False)
+            if spec.name not in created:
+                _announce(spec, found)
+            if not opening.table.frozen and _take_settings(opening, spec, found.table.spec):
+                changed.append(found.table)
+        catalog.configure(changed)
+        bound = list(map(catalog.bind, tables))
+    for opening, table in zip(openings, bound):
+        if opening.table.optimizer and not opening.table.frozen:
+            table.use(opening.table.optimizer)
+    return bound
+
+
+def _is_ours(catalog: Catalog, survey: Survey, name: str, opening: int) -> bool:
+    """Whether a rank of this job made the table, for that opening of it or a later one."""
+    records = map(survey.record, survey.published.get(name, ()))
+    return any(r.job == catalog.job.team.job and r.opening >= opening for r in records)
+
+
+def _check_absent(catalog: Catalog, survey: Survey, names: list[str]) -> None:
+    for name in names:
+        if name in survey.published and not _is_ours(
+            catalog, survey, name, catalog.openings[name] + 1
+        ):
+            raise InvalidInput(
+                f"table {name!r} already exists; pass if_exists='attach' to keep its rows,"
+                " or 'reset' to discard them"
+            )
+
+
+def _create(
+    catalog: Catalog,
+    openings: Sequence[Opening],
+    specs: dict[str, table_pb2.TableSpec],
+    if_exists: str,
+) -> set[str]:
+    survey, replace = catalog.survey(), if_exists == "reset"
+    new = [o for o in openings if replace or o.table.name not in survey.published]
+    if new:
+        records = catalog.design(survey, [specs[opening.table.name] for opening in new])
+        with catalog.creating([pb.Creation(table=record) for record in records], replace):
+            for opening, record in zip(new, records):
+                if opening.fill:
+                    opening.fill(record)
+    return {opening.table.name for opening in new}
+
+
+def _wait_for_rank_zero(catalog: Catalog, names: list[str], anew: bool) -> None:
+    timeout = catalog.connection.options.timeout
+    progress = checked = time.monotonic()
+    while True:
+        survey, now = catalog.survey(), time.monotonic()
+        missing = {
+            name
+            for name in names
+            if name not in survey.published
+            or (anew and not _is_ours(catalog, survey, name, catalog.openings[name]))
+        }
+        if not missing:
+            return
+        if any(s.hidden and s.table.spec.name in missing for s in survey.listings[0].tables):
+            progress = now
+        if now > progress + timeout:
+            raise Error(
+                f"rank 0 did not create tables {sorted(missing)} within {timeout:g} s;"
+                " every rank must open them, in the same way"
+            )
+        if now > checked + _CHECK_RANKS_SECONDS:
+            catalog.job.check_ranks()
+            checked = time.monotonic()
+        time.sleep(0.02)
+
+
+def _check_fit(
+    opening: Opening, wanted: table_pb2.TableSpec, stored: table_pb2.TableSpec, reading: bool
+) -> None:
+    if shape_of(wanted) != shape_of(stored):
+        raise InvalidInput(
+            f"table {stored.name!r} is stored as {shape_of(stored)}, not {shape_of(wanted)};"
+            " open it with that shape, choose another name, or pass if_exists='reset'"
+        )
+    trains = opening.table.optimizer and not opening.table.frozen and not reading
+    if trains and wanted.optimizer.rule != stored.optimizer.rule:
+        old, new = (BY_RULE[spec.optimizer.rule].__name__ for spec in (stored, wanted))
+        raise InvalidInput(
+            f"table {stored.name!r} is trained with {old}, not {new}; to keep its weights and"
+            f" change that, call cluster.table({stored.name!r}).reset_optimizer(...)"
+        )
+
+
+def _announce(wanted: table_pb2.TableSpec, found: Found) -> None:
+    log.info("attached to table %r at step %d", wanted.name, found.step)
+    if wanted.sharding and wanted.sharding != found.table.spec.sharding:
+        log.warning("table %r keeps its placement; save, reset and load to move it", wanted.name)
+    if found.rolled_back:
+        log.warning(
+            "table %r lost updates when a shard crashed under --durability snapshot;"
+            " load a checkpoint to make sure that all tables are from one step",
+            wanted.name,
+        )
+
+
+def _take_settings(
+    opening: Opening, wanted: table_pb2.TableSpec, stored: table_pb2.TableSpec
+) -> bool:
+    """Let the caller's settings win, and say whether that changed any."""
+    before = stored.SerializeToString()
+    for name in ("resident", "admit_after", "expire_after_steps", "pooling", "frozen"):
+        setattr(stored, name, getattr(wanted, name))
+    stored.feature_names[:] = wanted.feature_names
+    if opening.table.optimizer:
+        stored.optimizer.settings = wanted.optimizer.settings
+    return before != stored.SerializeToString()

@@ -1,0 +1,196 @@
+"""Reading tables as they were at one step, while training goes on."""
+
+import contextlib
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from rowbank_proto.arrays import HISTORY
+from rowbank_proto.errors import SnapshotLost, TableNotFound
+from rowbank_proto.framing import unpack
+from rowbank_proto.v1 import shard_pb2 as pb
+from rowbank_proto.v1 import table_pb2
+
+from ..checks import ROW_TYPES
+from ..net.connection import Connection
+from ..net.job import unfinished_steps
+from ..net.link import Link
+from .catalog import Catalog
+from .rows import Columns, RowBlock, column_slices, state_places, weight_bits, words_of
+from .survey import Found, Survey
+
+_LAST_ID = 2**64 - 1
+_PAGE_BYTES = 32 << 20  # Of one page from each of a table's cells together.
+_PATIENCE_SECONDS = 1.0  # For a half-committed step, before its trainer is taken for dead.
+
+# Given a table and a shard's identity: the position after which rows are wanted, or None for all.
+Since = Callable[[table_pb2.Table, str], pb.Position | None]
+
+
+class Snapshot:
+    """A context manager. Raises SnapshotLost if a shard restarts before it has been read."""
+
+    def __init__(
+        self, catalog: Catalog, names: Sequence[str] | None, since: Since = lambda *_: None
+    ) -> None:
+        """`names` defaults to every table."""
+        self._connection = connection = catalog.connection
+        self._name = ""
+        catalog.job.drain()
+        started = time.monotonic()
+        while True:
+            survey = catalog.survey()
+            wanted = sorted(survey.published) if names is None else names
+            records = [found.table for found in catalog.find(wanted, survey)]
+            waited = time.monotonic() - started
+            try:
+                listings = self._take(records, since, waited > _PATIENCE_SECONDS)
+                break
+            except BaseException as error:
+                self.close()
+                passing = isinstance(error, SnapshotLost | TableNotFound)
+                if not passing or waited > connection.options.timeout:
+                    raise
+                time.sleep(min(0.01 + waited / 4, 0.5))
+        survey = Survey(connection, listings)
+        self.tables: dict[str, Found] = {name: survey.find(name) for name in wanted}
+        self.positions = {k.identity: v.position for k, v in zip(connection.links, listings)}
+
+    def _take(
+        self, records: list[table_pb2.Table], since: Since, overdue: bool
+    ) -> list[pb.Listing]:
+        """While every shard is held, none can commit; so if they agree, they stay agreed."""
+        connection = self._connection
+        self._name = name = uuid.uuid4().hex
+        # One at a time and in a fixed order, or two readers could each hold the other's shard.
+        links = sorted(connection.links, key=lambda link: link.identity)
+        replies = [link.call("Hold", pb.SnapshotRequest(name=name)) for link in links]
+        owed = unfinished_steps(links, replies) if replies[0].job != "async" else []
+        if owed:
+            self.close()
+            for link, request in owed if overdue else ():
+                if not link.info.read_only:
+                    link.call("Finish", request)
+            raise SnapshotLost(
+                "a step is committed on some shards only; a job with a read-write token must"
+                " connect to complete it"
+            )
+
+        def take(link: Link) -> pb.Listing:
+            request = pb.SnapshotRequest(name=name)
+            for record in records:
+                if any(cell.shard == link.identity for cell in record.cells):
+                    request.tables.add(
+                        generation=record.generation, since=since(record, link.identity)
+                    )
+            return link.call("Snapshot", request)
+
+        return connection.each(take)
+
+    def blocks(self, name: str) -> Iterator[RowBlock]:
+        """The table in unsigned id order, ids without a stored row included (see their flags)."""
+        record = self.tables[name].table
+        row_bytes = 4 * sum(words_of(record.spec, columns) + 6 for columns in column_slices(record))
+        parts = max(len(record.cells) // len(column_slices(record)), 1)
+        limit = max(_PAGE_BYTES // (row_bytes * parts), 16)
+        streams = [
+            _Stream(self._connection, self._name, record, index, limit)
+            for index in range(len(record.cells))
+        ]
+        last = -1
+        while last < _LAST_ID:
+            last = min(stream.fill(last) for stream in streams)
+            slices: dict[Columns, list[list[NDArray[Any]]]] = {}
+            for stream in streams:
+                slices.setdefault(stream.columns, []).append(stream.take(last))
+            block = _assemble(record, slices)
+            if len(block.ids):
+                yield block
+
+    def close(self) -> None:
+        name, self._name = self._name, ""
+        if name and not self._connection.closed:
+            self._connection.each(
+                lambda link: link.notify(
+                    "Release", pb.SnapshotRequest(header=link.header(), name=name), 5.0
+                )
+            )
+
+    def __enter__(self) -> "Snapshot":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # No thread can start while Python exits.
+            self.close()
+
+
+class _Stream:
+    """One cell's pages, fetched one ahead."""
+
+    def __init__(
+        self, connection: Connection, name: str, record: table_pb2.Table, index: int, limit: int
+    ) -> None:
+        cell = record.cells[index]
+        self.columns = (cell.column_start, cell.column_end)
+        self._words = words_of(record.spec, self.columns)
+        self._workers, self._link = connection.workers, connection.by_identity[cell.shard]
+        self._fields = {"name": name, "cell": record.generation + index, "limit": limit}
+        self._reach = -1  # Every id up to this has arrived.
+        self._page: list[NDArray[Any]] = []
+        self._next = self._fetch(None)
+
+    def _fetch(self, after: int | None) -> Future[tuple[Any, memoryview]]:
+        request = pb.ScanRequest(after=after, **self._fields)  # type: ignore[arg-type]
+        return self._workers.submit(self._link.exchange, "Scan", request)
+
+    def fill(self, taken: int) -> int:
+        if self._reach <= taken:
+            reply, payload = self._next.result()
+            ids, records, history = unpack(reply, payload, np.uint64, np.float32, HISTORY)
+            self._page = [ids, records.reshape(-1, self._words), history]
+            self._reach = reply.after if reply.HasField("after") else _LAST_ID
+            if self._reach < _LAST_ID:
+                self._next = self._fetch(self._reach)
+        return self._reach
+
+    def take(self, last: int) -> list[NDArray[Any]]:
+        count = np.searchsorted(self._page[0], np.uint64(last), "right")
+        taken = [array[:count] for array in self._page]
+        self._page = [array[count:] for array in self._page]
+        return taken
+
+
+def _assemble(record: table_pb2.Table, slices: dict[Columns, list[list[NDArray[Any]]]]) -> RowBlock:
+    spec, pages = record.spec, [page for pages in slices.values() for page in pages]
+    ids, seen = np.unique(np.concatenate([page[0] for page in pages]), return_counts=True)
+    weights = torch.empty(len(ids), spec.dim, dtype=ROW_TYPES[spec.row_type])
+    block = RowBlock(ids.view(np.int64), weights, {}, np.empty(len(ids), HISTORY))
+    assert block.history is not None
+    for (start, end), own in slices.items():
+        for page_ids, records, history in own:
+            rows = slice(None) if len(page_ids) == len(ids) else np.searchsorted(ids, page_ids)
+            block.history[rows] = history
+            weight_bits(spec, weights)[rows, start:end] = weight_bits(spec, records)[
+                :, : end - start
+            ]
+            for name, (words, target, width) in state_places(record, (start, end)).items():
+                if name not in block.state:
+                    block.state[name] = np.empty((len(ids), width), np.float32)
+                block.state[name][rows, target] = records[:, words]
+    # Only asynchronous trainers, or an interrupted write, leave a row in some slices alone.
+    return block if (seen == len(slices)).all() else select(block, seen == len(slices))
+
+
+def select(block: RowBlock, wanted: NDArray[np.bool_]) -> RowBlock:
+    return RowBlock(
+        block.ids[wanted],
+        block.weights[torch.from_numpy(wanted)],
+        {name: values[wanted] for name, values in block.state.items()},
+        None if block.history is None else block.history[wanted],
+    )

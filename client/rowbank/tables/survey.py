@@ -1,0 +1,109 @@
+"""What the shards, taken together, say about a namespace's tables."""
+
+from dataclasses import dataclass
+
+from rowbank_proto.errors import DataLost, TableNotFound
+from rowbank_proto.v1 import shard_pb2 as pb
+from rowbank_proto.v1 import table_pb2
+
+from ..net.connection import Connection
+from ..net.link import Link
+from .planner import Load, cell_bytes, cell_traffic
+
+
+@dataclass(frozen=True)
+class Found:
+    table: table_pb2.Table
+    step: int
+    horizon: int
+    rows: int
+    rolled_back: bool  # One of its shards has.
+    uneven: bool  # Its shards are at different steps.
+    unpublished: list[Link]  # Its shards that have yet to give it its name.
+
+
+class Survey:
+    def __init__(self, connection: Connection, listings: list[pb.Listing] | None = None) -> None:
+        self._connection = connection
+        self.listings = listings or connection.broadcast("List", pb.ListRequest)
+        self.states: dict[int, dict[Link, pb.TableState]] = {}  # By generation.
+        self.published: dict[str, list[int]] = {}  # Each name's generations; normally one.
+        for link, listing in zip(connection.links, self.listings):
+            for state in listing.tables:
+                generation = state.table.generation
+                self.states.setdefault(generation, {})[link] = state
+                if not state.hidden:
+                    known = self.published.setdefault(state.table.spec.name, [])
+                    known += [generation] * (generation not in known)
+
+    def record(self, generation: int) -> table_pb2.Table:
+        return next(iter(self.states[generation].values())).table
+
+    def newest(self, name: str) -> int:
+        """A replacement is created everywhere before it is published anywhere."""
+        generations = self.published[name]
+        replacing = [g for g in generations if any(s.hidden for s in self.states[g].values())]
+        if len(generations) > 1 and len(replacing) != 1:
+            raise DataLost(
+                f"the shards hold different tables named {name!r}, so they are not of one cluster;"
+                " check the addresses, or drop or reset the table"
+            )
+        return (replacing or generations)[0]
+
+    def find(self, name: str) -> Found:
+        """Raises unless every cell of the table is there."""
+        if name not in self.published:
+            raise TableNotFound(
+                f"namespace {self._connection.options.namespace!r} has no table {name!r};"
+                f" it has {sorted(self.published)[:20]}"
+            )
+        generation = self.newest(name)
+        table, states = self.record(generation), self.states[generation]
+        held = []
+        for identity in dict.fromkeys(cell.shard for cell in table.cells):
+            link = self._connection.by_identity.get(identity)
+            if link is None:
+                raise DataLost(self._explain_absence(table, identity))
+            if link not in states:
+                raise DataLost(
+                    f"shard {link.address} has lost its part of table {name!r}, in a rollback or"
+                    " an interrupted drop; load a checkpoint, or drop or reset the table"
+                )
+            held.append(states[link])
+        return Found(
+            table,
+            max(state.step for state in held),
+            max(state.horizon for state in held),
+            sum(state.rows for state in held),
+            any(state.rolled_back for state in held),
+            len({state.step for state in held}) > 1,
+            [link for link, state in states.items() if state.hidden],
+        )
+
+    def _explain_absence(self, table: table_pb2.Table, identity: str) -> str:
+        links = self._connection.links
+        strangers = ", ".join(x.address for x in links if x.identity not in table.shards)
+        cause = f"{strangers} has an empty or foreign data directory, or " if strangers else ""
+        return (
+            f"table {table.spec.name!r} has rows on shard {identity}, which is not among the"
+            f" addresses: {cause}an address is missing. Bring that shard back, or load a checkpoint"
+        )
+
+    def loads(self, without: set[str]) -> list[Load]:
+        """The shards' loads, leaving out tables that are about to be replaced."""
+        loads = []
+        for link, listing in zip(self._connection.links, self.listings):
+            info = link.info
+            load = Load(info.identity, info.host, info.hot_bytes, info.warm_bytes)
+            load.stored_bytes, load.resident_bytes = listing.planned_bytes, listing.resident_bytes
+            for table in (state.table for state in listing.tables if not state.hidden):
+                for cell in (cell for cell in table.cells if cell.shard == info.identity):
+                    if table.spec.name in without:
+                        load.stored_bytes -= int(cell_bytes(table.spec, cell))
+                        load.resident_bytes -= (
+                            int(cell_bytes(table.spec, cell)) * table.spec.resident
+                        )
+                    else:
+                        load.traffic += cell_traffic(table.spec, cell)
+            loads.append(load)
+        return loads

@@ -1,0 +1,21 @@
+"""Failures that end the process: a broken change, and crashes scheduled to test recovery.
+
+`ROWBANK_FAULT=after-log:7` kills the process the seventh time that it passes that point.
+"""
+
+import itertools
+import os
+import signal
+
+_POINT, _, _COUNT = os.environ.get("ROWBANK_FAULT", "").partition(":")
+_passes = itertools.count(1)
+
+
+class Broken(Exception):
+    """A change failed half-way. Only a restart makes the state whole again."""
+
+
+def reach(point: str) -> None:
+    if point == _POINT and next(_passes) == int(_COUNT or 1):
+        os.write(2, f"fault fired: {point}\n".encode())
+        os.kill(os.getpid(), signal.SIGKILL)

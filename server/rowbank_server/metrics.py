@@ -1,0 +1,110 @@
+"""Prometheus metrics (docs/operations.md lists them)."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    start_http_server,
+)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
+
+from rowbank_proto.errors import InvalidInput
+from rowbank_proto.v1 import shard_pb2 as pb
+
+_TIERS = ("hot", "warm", "cold")
+_LATENCIES = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+_LABELLED_RANKS = 1024  # Higher ranks share one label, so that labels cannot grow without end.
+
+_Family = type[GaugeMetricFamily] | type[CounterMetricFamily]
+# From the shard's figures `<tier>_<name>`.
+_BY_TIER: dict[str, tuple[_Family, str]] = {
+    "rows": (GaugeMetricFamily, "Stored rows; each column slice of a row counts"),
+    "bytes": (GaugeMetricFamily, "Memory in use, or RocksDB's files"),
+    "budget_bytes": (GaugeMetricFamily, "The tier's budget"),
+    "hits": (CounterMetricFamily, "Requested rows found in the tier"),
+    "evictions": (CounterMetricFamily, "Rows that left the tier to make room"),
+}
+_PLAIN: dict[str, tuple[_Family, str]] = {
+    "requested_rows": (CounterMetricFamily, "Distinct rows of each lookup"),
+    "cold_reads": (CounterMetricFamily, "Rows asked of RocksDB"),
+    "cold_writes": (CounterMetricFamily, "Rows written to RocksDB"),
+    "log_bytes": (GaugeMetricFamily, "The log's size on disk"),
+    "staged_bytes": (GaugeMetricFamily, "Steps that await their commit"),
+    "recovery_points": (CounterMetricFamily, "Recovery points taken"),
+    "recovery_point_pause_seconds": (GaugeMetricFamily, "How long the last one held up calls"),
+}
+
+
+class Metrics(Collector):
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+        self._read_stats: Callable[[], pb.ShardStats | None] = lambda: None
+        self.received = self.sent = 0
+        self._latency = Histogram(
+            "rowbank_call_seconds",
+            "Time to answer a call, waiting for other ranks included",
+            ["method"],
+            buckets=_LATENCIES,
+            registry=registry,
+        )
+        self._errors = Counter(
+            "rowbank_call_errors", "Calls refused", ["method", "error"], registry=registry
+        )
+        self._waits = Counter(
+            "rowbank_rank_wait_seconds",
+            "Time that calls spent waiting for the rank",
+            ["rank"],
+            registry=registry,
+        )
+
+    def call(self, method: str, outcome: str, seconds: float, received: int, sent: int) -> None:
+        self._latency.labels(method).observe(seconds)
+        self.received += received
+        self.sent += sent
+        if outcome != "ok":
+            self._errors.labels(method, outcome).inc()
+
+    def waited(self, ranks: list[int], seconds: float) -> None:
+        for label in {rank if rank < _LABELLED_RANKS else "other" for rank in ranks}:
+            self._waits.labels(label).inc(seconds)
+
+    def serve(self, host: str, port: int, read_stats: Callable[[], pb.ShardStats | None]) -> int:
+        """Start the HTTP endpoint on its own thread, and return its port."""
+        self._read_stats = read_stats
+        ProcessCollector(registry=self._registry)
+        self._registry.register(self)
+        try:
+            return start_http_server(port, host.strip("[]"), self._registry)[0].server_port
+        except OSError as error:
+            raise InvalidInput(f"cannot serve metrics on {host}:{port}: {error.strerror}") from None
+
+    def collect(self) -> Iterator[Metric]:
+        wire = CounterMetricFamily("rowbank_wire_bytes", "Message bytes", labels=["direction"])
+        wire.add_metric(["received"], self.received)
+        wire.add_metric(["sent"], self.sent)
+        yield wire
+        stats = self._read_stats()
+        yield GaugeMetricFamily("rowbank_serving", "0 while recovering", int(stats is not None))
+        if stats is None:
+            return
+        for name, (kind, text) in _BY_TIER.items():
+            family = kind(f"rowbank_tier_{name}", text, labels=["tier"])
+            for tier in _TIERS:
+                if f"{tier}_{name}" in stats.values:
+                    family.add_metric([tier], stats.values[f"{tier}_{name}"])
+            yield family
+        for name, (kind, text) in _PLAIN.items():
+            yield kind(f"rowbank_{name}", text, stats.values[name])
+        labels = ["namespace", "table"]
+        rows = GaugeMetricFamily("rowbank_table_rows", "Stored rows", labels=[*labels, "tier"])
+        steps = GaugeMetricFamily("rowbank_table_step", "Updates applied", labels=labels)
+        for table in stats.tables:
+            steps.add_metric([table.namespace, table.name], table.step)
+            for tier in _TIERS:
+                rows.add_metric([table.namespace, table.name, tier], getattr(table, f"{tier}_rows"))
+        yield from (rows, steps)

@@ -1,0 +1,1 @@
+"""The data directory: the log of changes, and the recovery points that bound it."""

@@ -1,0 +1,93 @@
+"""A shard's data directory: its lock, identity and layout (docs/formats.md)."""
+
+import fcntl
+import json
+import os
+import shutil
+import uuid
+from pathlib import Path
+
+from rowbank_proto.errors import StorageError
+from rowbank_proto.sizes import format_size
+
+from .records import damaged
+
+FORMAT = 1
+_OURS = ("log", "points", "live")
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a directory's list of files, to the disk."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def numbered(folder: Path, suffix: str = "") -> dict[int, Path]:
+    """The entries named by a number, in order."""
+    names = ((path.name.removesuffix(suffix), path) for path in folder.glob(f"*{suffix}"))
+    return dict(sorted((int(name), path) for name, path in names if name.isdecimal()))
+
+
+class DataDirectory:
+    """Locked until the process ends or `close` is called."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.log, self.points, self.live = (path / name for name in _OURS)
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(path / "LOCK", os.O_CREAT | os.O_RDWR, 0o644)
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self.identity = self._identify()
+            except BaseException:
+                self.close()
+                raise
+        except BlockingIOError:
+            raise StorageError(f"the data directory {path} is in use by another server") from None
+        except OSError as error:
+            raise StorageError(f"cannot use the data directory {path}: {error}") from None
+        disk = shutil.disk_usage(path)
+        self._reserve = min(256 << 20, disk.total // 20)
+
+    def _identify(self) -> str:
+        file = self.path / "shard.json"
+        if not file.exists():
+            for folder in (self.log, self.points, self.live):
+                if folder.exists() and any(folder.iterdir()):
+                    raise StorageError(
+                        f"{file} is missing, yet {folder} has files; restore it, or use an empty"
+                        " data directory"
+                    )
+            self.log.mkdir(exist_ok=True)
+            self.points.mkdir(exist_ok=True)
+            draft = file.with_suffix(".tmp")
+            draft.write_text(json.dumps({"format": FORMAT, "identity": uuid.uuid4().hex}) + "\n")
+            sync(draft)
+            draft.rename(file)
+            sync(self.path)
+        try:
+            stored = json.loads(file.read_bytes())
+            if stored["format"] > FORMAT:
+                raise StorageError(
+                    f"{self.path} has format version {stored['format']}, and this release reads"
+                    f" versions up to {FORMAT}; upgrade rowbank"
+                )
+            return uuid.UUID(stored["identity"]).hex
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise damaged(file, repr(error)) from None
+
+    def check_space(self, needed: int) -> None:
+        """Refuse new work early, leaving room to finish steps, drop tables and restart."""
+        free = shutil.disk_usage(self.path).free
+        if free < needed + self._reserve:
+            raise StorageError(
+                f"the disk of {self.path} is full ({format_size(free)} left), so the update was"
+                " refused; free some space and try again"
+            )
+
+    def close(self) -> None:
+        os.close(self._lock)

@@ -1,0 +1,184 @@
+"""Making changes durable, and making them again after a restart."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from rowbank_kernels.interface import Kernels
+from rowbank_proto.errors import Error, StorageError
+from rowbank_proto.framing import unframe
+from rowbank_proto.sizes import format_size
+from rowbank_proto.v1 import shard_pb2 as pb
+
+from .. import faults
+from ..alter import prepare_alter
+from ..catalog import Catalog
+from ..settings import Durability, Settings
+from ..state import Change, State
+from ..steps import prepare_claim, prepare_finish, prepare_stage
+from ..tiers.store import RowStore
+from ..write import prepare_write
+from . import points
+from .directory import DataDirectory
+from .log import Log
+from .records import Kind, damaged
+
+log = logging.getLogger(__name__)
+
+_CHANGES: dict[int, tuple[Any, Callable[[State, Any, bytes], Change]]] = {
+    Kind.CLAIM: (pb.ClaimRequest, prepare_claim),
+    Kind.ALTER: (pb.AlterRequest, prepare_alter),
+    Kind.WRITE: (pb.WriteRequest, prepare_write),
+    Kind.STAGE: (pb.StageRequest, prepare_stage),
+    Kind.FINISH: (pb.FinishRequest, prepare_finish),
+}
+# A small log can still be slow to replay if its rows spill. So a point is also due after this
+# many seconds of changes, or ten times the last pause if that is longer.
+_REPLAY_SECONDS = 10.0
+_RETRY_SECONDS = 10.0
+
+
+class Journal:
+    """Recovers the state on construction. For the shard's one worker thread."""
+
+    def __init__(self, directory: DataDirectory, settings: Settings, kernels: Kernels) -> None:
+        self._directory, self._settings = directory, settings
+        self.points = 0  # Taken since the start.
+        self.pause = 0.0  # Seconds for which the last one held up the shard.
+        self._bytes, self._seconds = 0, 0.0  # Of changes since the last point.
+        self._unlogged = False
+        self._not_before = 0.0
+        self._publisher: threading.Thread | None = None
+        self._published = True
+        point = points.LatestPoint(directory)
+        catalog = Catalog(directory.identity)
+        budgets = (settings.hot_bytes, settings.warm_bytes)
+        self.state = State(catalog, RowStore(kernels, catalog.cells, *budgets, directory.live))
+        self.log = Log(directory.log, point.number)
+        try:
+            self._recover(point)
+        except BaseException:
+            self.close()
+            raise
+
+    def _recover(self, point: points.LatestPoint) -> None:
+        state, lost = self.state, False
+        state.replaying = True
+        point.restore(state)
+        for path, (kind, sequence, data, end) in self.log.replay():
+            lost = lost or kind == Kind.UNLOGGED
+            if lost:
+                continue
+            if sequence != state.sequence + (kind != Kind.BOOT):
+                raise damaged(path, f"changes are missing before byte {end}")
+            if kind == Kind.BOOT:
+                state.boots.append(sequence)
+                continue
+            message, prepare = _CHANGES[kind]
+            self._apply(prepare(state, unframe(message, data)[0], data), data)
+            faults.reach("replay")
+        state.replaying = False
+        points.forget_before(self._directory, point.number)
+        state.boots.append(state.sequence)
+        if lost:
+            log.warning("the shard crashed with --durability snapshot, and has rolled back")
+            for local in state.catalog:
+                local.rolled_back = True
+            self.take_point(wait=True)
+        else:
+            self.log.append(Kind.BOOT, state.sequence, b"", durable=True)
+
+    def commit(self, kind: Kind, request: Any, data: bytes) -> None:
+        """Check a request, log it, and make its change."""
+        change = _CHANGES[kind][1](self.state, request, data)
+        if change is None:
+            return
+        if kind in (Kind.STAGE, Kind.WRITE):
+            self._directory.check_space(len(data))
+            if failure := self.state.store.cold.failure:
+                raise StorageError(f"the update was refused, because {failure}")
+        faults.reach("before-log")
+        durability, sequence = self._settings.durability, self.state.sequence + 1
+        if durability != Durability.SNAPSHOT:
+            self.log.append(kind, sequence, data, durable=durability == Durability.FSYNC)
+        elif not self._unlogged:
+            self.log.append(Kind.UNLOGGED, sequence, b"", durable=True)
+            self._unlogged = True
+        faults.reach("after-log")
+        try:
+            self._apply(change, data)
+        except Exception as error:
+            raise faults.Broken(str(error) if isinstance(error, Error) else repr(error)) from error
+        faults.reach("before-reply")
+
+    def _apply(self, change: Change, data: bytes) -> None:
+        started = time.monotonic()
+        self.state.sequence += 1
+        if change:
+            change()
+        self.state.store.settle()
+        self._bytes += len(data)
+        self._seconds += time.monotonic() - started
+
+    def is_point_due(self) -> bool:
+        slow = self._seconds > max(_REPLAY_SECONDS, 10 * self.pause)
+        slow = slow and self._settings.durability != Durability.SNAPSHOT
+        if self._publisher and self._publisher.is_alive():
+            # If the disk is slower than the log grows, changes must wait for it.
+            return self._bytes > 2 * self._settings.log_bytes
+        due = slow or self._bytes > self._settings.log_bytes or not self._published
+        return due and time.monotonic() >= self._not_before
+
+    def take_point(self, wait: bool = False) -> None:
+        """On failure the last point and the log still hold everything."""
+        started = time.monotonic()
+        self._join_publisher()
+        self._published = False
+        try:
+            points.write_draft(self._directory, self.state)
+            self.log.start_segment(durable=self._settings.durability == Durability.FSYNC)
+        except (OSError, StorageError) as error:
+            self._give_up(error)
+        else:
+            size, self._bytes, self._seconds, self._unlogged = self._bytes, 0, 0.0, False
+            self.pause = time.monotonic() - started
+            self.points += 1
+            log.info(
+                "recovery point after %s of changes; paused for %.3f s",
+                format_size(size),
+                self.pause,
+            )
+            self._publisher = threading.Thread(target=self._publish, args=[self.log.number])
+            self._publisher.start()
+        if wait:
+            self._join_publisher()
+            if not self._published:
+                raise StorageError(f"no recovery point could be written in {self._directory.path}")
+
+    def has_changes(self) -> bool:
+        self._join_publisher()
+        return self._bytes > 0 or not self._published
+
+    def close(self) -> None:
+        self._join_publisher()
+        self.log.close()
+        self.state.store.cold.close()
+
+    def _publish(self, number: int) -> None:
+        try:
+            points.publish_draft(self._directory, number)
+            self.log.forget_before(number)
+            self._published = True
+        except OSError as error:
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        log.error("a recovery point failed: %s", error)
+        points.discard_draft(self._directory)
+        self._not_before = time.monotonic() + _RETRY_SECONDS
+
+    def _join_publisher(self) -> None:
+        if self._publisher:
+            self._publisher.join()

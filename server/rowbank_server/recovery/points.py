@@ -1,0 +1,139 @@
+"""Recovery points: a RocksDB checkpoint, and a flat dump of everything that is only in memory."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from rowbank_proto.errors import StorageError
+from rowbank_proto.v1 import storage_pb2
+
+from .. import faults
+from ..jobs import Writers
+from ..state import State
+from ..steps import judge, restore_part
+from ..tiers.entries import ENTRY, Rows
+from .directory import DataDirectory, numbered, sync
+from .records import Kind, Record, damaged, read_records, write_record
+
+_DRAFT = "draft"
+
+
+def write_draft(directory: DataDirectory, state: State) -> None:
+    """Capture the state. It may change again as soon as this returns."""
+    draft, store = directory.points / _DRAFT, state.store
+    discard_draft(directory)
+    draft.mkdir()
+    store.settle()
+    store.cold.drain()
+    store.cold.rocks.checkpoint(draft / "rocks")
+    files = {path.name: path.stat().st_size for path in sorted((draft / "rocks").iterdir())}
+    stored = storage_pb2.StoredShard(sequence=state.sequence, boots=state.boots, era=store.era)
+    for name, writers in state.writers.items():
+        namespace = writers.dump(name)
+        namespace.tables.extend(map(state.catalog.dump, state.catalog.tables(name).values()))
+        stored.namespaces.append(namespace)
+    with open(draft / "memory", "wb", buffering=0) as file:
+
+        def write(kind: Kind, *parts: object) -> None:
+            write_record(file.fileno(), kind, state.sequence, *parts)
+
+        write(Kind.FILES, json.dumps(files).encode())
+        write(Kind.STATE, stored.SerializeToString())
+        faults.reach("point")
+        everything = np.ones(len(store.cells), bool)
+        for tier in store.memory:
+            for entries, data in tier.chunks(tier.dirty(everything)):
+                write(Kind.ROWS, len(entries).to_bytes(16, "little"), entries.view(np.uint8), data)
+        for writers in state.writers.values():
+            for session in writers.sessions.values():
+                for part in session.parts.values():
+                    for message in part.messages:
+                        write(Kind.STAGE, message)
+        write(Kind.END)
+
+
+def publish_draft(directory: DataDirectory, number: int) -> None:
+    """Make the draft durable, then the latest point. May run beside further changes."""
+    draft = directory.points / _DRAFT
+    for path in (*draft.rglob("*"), draft):
+        sync(path)
+    faults.reach("point-unpublished")
+    draft.rename(directory.points / f"{number:010}")
+    sync(directory.points)
+    faults.reach("point-published")
+    forget_before(directory, number)
+
+
+def discard_draft(directory: DataDirectory) -> None:
+    shutil.rmtree(directory.points / _DRAFT, ignore_errors=True)
+
+
+def forget_before(directory: DataDirectory, number: int) -> None:
+    for old, path in numbered(directory.points).items():
+        if old < number:
+            shutil.rmtree(path)
+
+
+class LatestPoint:
+    """Opening it replaces the live database with the point's. Number 0 is the empty shard."""
+
+    def __init__(self, directory: DataDirectory) -> None:
+        points = numbered(directory.points)
+        self.number = max(points, default=0)
+        self._records: Iterator[Record] = iter(())
+        discard_draft(directory)
+        shutil.rmtree(directory.live, ignore_errors=True)
+        directory.live.mkdir()
+        if points:
+            self._path = points[self.number] / "memory"
+            self._records = read_records(self._path)
+            for name, size in json.loads(self._expect(Kind.FILES)).items():
+                _bring(points[self.number] / "rocks" / name, size, directory.live / name)
+
+    def restore(self, state: State) -> None:
+        if not self.number:
+            return
+        stored = storage_pb2.StoredShard.FromString(self._expect(Kind.STATE))
+        state.sequence, state.boots = stored.sequence, list(stored.boots)
+        state.store.era = stored.era
+        for namespace in stored.namespaces:
+            state.writers[namespace.name] = Writers.restore(namespace)
+            for table in namespace.tables:
+                state.catalog.restore(namespace.name, table)
+        for kind, _, data, _ in self._records:
+            if kind == Kind.END:
+                break
+            if kind == Kind.STAGE:
+                restore_part(state, data)
+                continue
+            entries = np.frombuffer(data, ENTRY, int.from_bytes(data[:16], "little"), 16).copy()
+            records = np.frombuffer(data, np.float32, offset=16 + entries.nbytes)
+            state.store.restore(Rows(entries, records))
+        else:
+            raise damaged(self._path, "it is cut short")
+        for writers in state.writers.values():
+            for session in writers.sessions.values():
+                judge(state, session)
+
+    def _expect(self, kind: Kind) -> bytes:
+        record = next(self._records, None)
+        if record is None or record.kind != kind:
+            raise damaged(self._path, "it is cut short")
+        return record.data
+
+
+def _bring(source: Path, size: int, target: Path) -> None:
+    if not source.exists():
+        raise StorageError(f"{source} is missing")
+    if source.stat().st_size != size:
+        raise damaged(source, f"it has {source.stat().st_size} bytes, not {size}")
+    if source.suffix == ".sst":  # RocksDB never changes these, and does change the others.
+        try:
+            return os.link(source, target)
+        except OSError:
+            pass
+    shutil.copyfile(source, target)

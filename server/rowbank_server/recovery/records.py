@@ -1,0 +1,98 @@
+"""Files of checksummed records: the log's segments, and a recovery point's state."""
+
+import enum
+import mmap
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from rowbank_proto.errors import StorageError
+
+_MAGIC = b"rBk1"
+_FIELDS = struct.Struct("<4sIQQQ")  # Magic, kind, sequence, length, the data's hash.
+_HEADER = _FIELDS.size + 8  # Then the hash of those fields.
+
+
+class Kind(enum.IntEnum):
+    # In the log. The first five hold the request as it arrived.
+    CLAIM = 1
+    ALTER = 2
+    WRITE = 3
+    STAGE = 4  # Also in points.
+    FINISH = 5
+    BOOT = 6
+    UNLOGGED = 7  # Changes followed that only a later recovery point holds.
+    # In points.
+    FILES = 15
+    STATE = 16
+    ROWS = 17
+    END = 18
+
+
+class Record(NamedTuple):
+    kind: int
+    sequence: int
+    data: bytes
+    end: int  # In the file.
+
+
+def damaged(path: Path, problem: str) -> StorageError:
+    return StorageError(f"{path} is damaged: {problem}")
+
+
+def write_record(fd: int, kind: Kind, sequence: int, *parts: Any) -> int:
+    """Append a record made of buffers, and return its size."""
+    views = [memoryview(part).cast("B") for part in parts if len(part)]
+    digest = xxhash.xxh3_64()
+    for view in views:
+        digest.update(view)
+    length = sum(map(len, views))
+    fields = _FIELDS.pack(_MAGIC, kind, sequence, length, digest.intdigest())
+    views.insert(0, memoryview(fields + xxhash.xxh3_64_digest(fields)))
+    while views:
+        written = os.writev(fd, views)
+        while views and written >= len(views[0]):
+            written -= len(views.pop(0))
+        if views:
+            views[0] = views[0][written:]
+    return _HEADER + length
+
+
+def _parse(header: bytes) -> tuple[Any, ...] | None:
+    fields = header[: _FIELDS.size]
+    if len(header) == _HEADER and header[_FIELDS.size :] == xxhash.xxh3_64_digest(fields):
+        return _FIELDS.unpack(fields)[1:]
+    return None
+
+
+def read_records(path: Path, may_be_torn: bool = False) -> Iterator[Record]:
+    """With `may_be_torn`, a bad record with no whole header after it ends the file."""
+    with open(path, "rb") as file:
+        size, at = os.fstat(file.fileno()).st_size, 0
+        while at < size:
+            fields = _parse(file.read(_HEADER))
+            end = at + 1
+            if fields:
+                kind, sequence, length, digest = fields
+                end = at + _HEADER + length
+                data = file.read(min(length, size))
+                if len(data) == length and xxhash.xxh3_64_intdigest(data) == digest:
+                    yield Record(kind, sequence, data, end)
+                    at = end
+                    continue
+            if may_be_torn and not _has_header(file.fileno(), end):
+                return
+            raise damaged(path, f"the record at byte {at} fails its checksum")
+
+
+def _has_header(fd: int, start: int) -> bool:
+    with mmap.mmap(fd, 0, access=mmap.ACCESS_READ) as data:
+        while start < len(data) and (start := data.find(_MAGIC, start)) >= 0:
+            if _parse(data[start : start + _HEADER]):
+                return True
+            start += 1
+    return False

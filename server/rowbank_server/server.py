@@ -1,0 +1,192 @@
+"""A server's life: listen, recover, serve, stop."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import os
+import signal
+import socket
+import time
+from concurrent.futures import TimeoutError as WorkerTimeout
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import TYPE_CHECKING
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from rowbank_proto.errors import Error, InvalidInput, StorageError
+from rowbank_proto.limits import PROTOCOL_VERSION
+from rowbank_proto.sizes import format_size
+from rowbank_proto.transport import GRPC_OPTIONS, SERVICE
+from rowbank_proto.v1 import shard_pb2 as pb
+
+from .access import Access
+from .devices import choose_device, load_kernels
+from .metrics import Metrics
+from .recovery.directory import DataDirectory
+from .service import Service
+from .settings import Settings
+
+if TYPE_CHECKING:
+    from .shard import Shard
+
+log = logging.getLogger(__name__)
+
+_OPTIONS = [
+    *GRPC_OPTIONS,
+    ("grpc.so_reuseport", 0),  # Otherwise a second server silently shares the port.
+    ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+]
+_MAX_OPEN_CALLS = 8192  # Those that wait for other ranks included.
+_UPKEEP_SECONDS = 0.2
+_GRACE_SECONDS = 5.0
+_Health = health_pb2.HealthCheckResponse
+
+
+@dataclass(frozen=True)
+class Endpoints:
+    listen: tuple[str, int]
+    metrics: tuple[str, int] | None = None
+    # A socket to a parent process: it is sent the port once the shard serves, and when the
+    # parent closes it or dies, the server stops.
+    parent_fd: int | None = None
+
+
+def _check_port(host: str, port: int) -> None:
+    """gRPC's own failure is several lines, and does not give the cause."""
+    try:
+        for family, kind, _, _, address in socket.getaddrinfo(
+            host.strip("[]"), port, type=socket.SOCK_STREAM
+        )[:1]:
+            with socket.socket(family, kind) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind(address)
+    except OSError as error:
+        cause = "the port is already in use" if error.errno == errno.EADDRINUSE else error.strerror
+        raise InvalidInput(f"cannot listen on {host}:{port}: {cause}") from None
+
+
+class Server:
+    def __init__(
+        self, settings: Settings, endpoints: Endpoints, access: Access, device: str, kernels: str
+    ) -> None:
+        self._settings, self._endpoints = settings, endpoints
+        self._credentials = access.credentials()
+        _check_port(*endpoints.listen)
+        self._directory = DataDirectory(settings.data_dir)
+        self._device, self._kernels = choose_device(device, kernels)
+        info = pb.ShardInfo(
+            protocol=PROTOCOL_VERSION,
+            version=version("rowbank"),
+            identity=self._directory.identity,
+            host=settings.host,
+            device=self._device,
+            hot_bytes=settings.hot_bytes,
+            warm_bytes=settings.warm_bytes,
+            durability=settings.durability.value,
+        )
+        self._metrics = Metrics()
+        self._service = Service(info, access, self._metrics, self._fail)
+        self._stop = asyncio.Event()
+        self._failure: str | None = None
+
+    async def run(self) -> None:
+        loop, service = asyncio.get_running_loop(), self._service
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self._stop.set)
+        parent = self._endpoints.parent_fd
+        if parent is not None:
+            loop.add_reader(parent, lambda: (loop.remove_reader(parent), self._stop.set()))
+        server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=_MAX_OPEN_CALLS)
+        checks = health.aio.HealthServicer()
+        await self._report(checks, _Health.NOT_SERVING)
+        server.add_generic_rpc_handlers([service.handler()])
+        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+        names = [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, server)
+        host, port = self._endpoints.listen[0], self._bind(server)
+        if self._endpoints.metrics:
+            metrics_port = self._metrics.serve(*self._endpoints.metrics, self._read_stats)
+            log.info("metrics on %s:%d", self._endpoints.metrics[0], metrics_port)
+        await server.start()
+        try:
+            shard = service.shard = await service.run(self._open)
+            await self._report(checks, _Health.SERVING)
+            log.info("serving on %s:%d", host, port)
+            if parent is not None:
+                with contextlib.suppress(OSError):
+                    os.write(parent, b"%d\n" % port)
+            await self._keep_up(shard)
+        finally:
+            await checks.enter_graceful_shutdown()
+            await server.stop(_GRACE_SECONDS)
+            service.shard = None
+        if self._failure:
+            raise StorageError(self._failure)
+        await service.run(shard.close)
+        log.info("stopped")
+
+    @staticmethod
+    async def _report(checks: health.aio.HealthServicer, status: int) -> None:
+        for name in ("", SERVICE):
+            await checks.set(name, status)
+
+    def _bind(self, server: grpc.aio.Server) -> int:
+        address = "{}:{}".format(*self._endpoints.listen)
+        try:
+            if self._credentials:
+                return server.add_secure_port(address, self._credentials)
+            return server.add_insecure_port(address)
+        except RuntimeError:
+            raise InvalidInput(f"cannot listen on {address}") from None
+
+    def _open(self) -> "Shard":
+        started, settings = time.monotonic(), self._settings
+        # Importing compiles the kernels, which the first start on a machine waits for.
+        from .shard import Shard
+
+        try:
+            shard = Shard(self._directory, settings, load_kernels(self._device, self._kernels))
+        except MemoryError:
+            raise InvalidInput(
+                f"there is no room for --hot-memory {format_size(settings.hot_bytes)} on"
+                f" {self._device} and --warm-memory {format_size(settings.warm_bytes)}"
+            ) from None
+        except OSError as error:
+            raise StorageError(f"cannot recover from {settings.data_dir}: {error}") from None
+        log.info(
+            "shard %s opened %s in %.1f s: %s kernels, %s hot on %s, durability %s",
+            self._directory.identity,
+            settings.data_dir,
+            time.monotonic() - started,
+            self._kernels,
+            format_size(settings.hot_bytes),
+            self._device,
+            settings.durability.value,
+        )
+        return shard
+
+    async def _keep_up(self, shard: "Shard") -> None:
+        """Until the server is told to stop."""
+        while not self._stop.is_set():
+            started, more = time.monotonic(), False
+            with contextlib.suppress(Error):  # A failure has already set `_stop`.
+                more = await self._service.run(shard.do_periodic)
+            # Background work takes at most half of the worker's time.
+            rest = min(time.monotonic() - started, _UPKEEP_SECONDS) if more else _UPKEEP_SECONDS
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._stop.wait(), rest)
+
+    def _read_stats(self) -> pb.ShardStats | None:
+        shard = self._service.shard
+        try:
+            return self._service.worker.submit(shard.stats).result(30) if shard else None
+        except (WorkerTimeout, RuntimeError):
+            return None
+
+    def _fail(self, message: str) -> None:
+        self._failure = message
+        self._stop.set()

@@ -1,0 +1,175 @@
+"""The gRPC face of a shard. The event loop admits calls; one worker thread does the table work."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+import grpc
+
+from rowbank_proto import errors, limits
+from rowbank_proto.framing import unframe
+from rowbank_proto.transport import SERVICE
+from rowbank_proto.v1 import shard_pb2 as pb
+
+from .access import Access
+from .faults import Broken
+from .metrics import Metrics
+from .ranks import Ranks
+
+if TYPE_CHECKING:
+    from .shard import Shard
+
+log = logging.getLogger(__name__)
+
+_REQUESTS = {
+    method.name: getattr(pb, method.input_type.name)
+    for method in pb.DESCRIPTOR.services_by_name["Shard"].methods
+}
+_WRITES = {"Claim", "Heartbeat", "Alter", "Write", "Stage", "Await", "Finish"}
+_POLL_SECONDS = 1.0  # A call waits this long for other ranks; then the client asks again.
+_NO_PAYLOAD = memoryview(b"")
+
+
+class Service:
+    def __init__(
+        self, info: pb.ShardInfo, access: Access, metrics: Metrics, fail: Callable[[str], None]
+    ) -> None:
+        """`fail` stops the server with a message."""
+        self.shard: Shard | None = None  # Until recovery is over.
+        self.worker = ThreadPoolExecutor(1, "shard")
+        self.info = info
+        self.broken = False
+        self._access, self._metrics, self._fail = access, metrics, fail
+        self._ranks = Ranks()
+        self._calls = self._call_bytes = 0
+        self._progress: dict[str, asyncio.Event] = {}  # By namespace, while ranks wait in it.
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        methods: dict[str, Any] = {
+            name: grpc.unary_unary_rpc_method_handler(functools.partial(self._serve, name))
+            for name in _REQUESTS
+        }
+        return grpc.method_handlers_generic_handler(SERVICE, methods)
+
+    async def run(self, work: Callable[..., Any], *args: Any) -> Any:
+        """On the worker thread."""
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self.worker, self._guard, loop, work, *args)
+
+    def _guard(self, loop: asyncio.AbstractEventLoop, work: Callable[..., Any], *args: Any) -> Any:
+        if self.broken:
+            raise errors.Busy("the shard is stopping")
+        try:
+            return work(*args)
+        except Broken as error:
+            self.broken = True
+            loop.call_soon_threadsafe(self._fail, f"a change failed half-way: {error}")
+            raise errors.StorageError(f"the shard is stopping after a failure: {error}") from error
+
+    async def _serve(self, method: str, data: bytes, context: Any) -> bytes:
+        started, outcome, reply = time.perf_counter(), "ok", b""
+        try:
+            may_write = self._access.may_write(context.invocation_metadata())
+            if method in _WRITES and not may_write:
+                raise errors.AccessDenied("the token is read-only, and this call writes")
+            answer = await self._answer(method, data, may_write)
+            reply = answer if isinstance(answer, bytes) else answer.SerializeToString()
+        except errors.Error as error:
+            outcome = type(error).__name__
+            context.set_code(grpc.StatusCode[error.status])
+            context.set_details(str(error)[:2000])
+            context.set_trailing_metadata(((errors.METADATA_KEY, outcome),))
+        except Exception as error:
+            outcome = "internal"
+            log.exception("%s failed", method)
+            context.set_code(grpc.StatusCode.INTERNAL)
+            context.set_details(f"{method} failed inside the server: {error!r}"[:2000])
+        self._metrics.call(method, outcome, time.perf_counter() - started, len(data), len(reply))
+        return reply
+
+    async def _answer(self, method: str, data: bytes, may_write: bool) -> Any:
+        request, payload = unframe(_REQUESTS[method], data)
+        if method == "Heartbeat":
+            self._ranks.hear(request.job, request.rank, request.goodbye)
+            return pb.Done()
+        if self.shard is None:
+            raise errors.Busy("the shard is starting, recovering or stopping")
+        if method == "Hello":
+            return self._hello(request, may_write)
+        namespace = request.header.namespace
+        waits = method == "Await" or (
+            method == "Stage" and not request.more and request.kind != request.LEAVE
+        )
+        reply = await self._call(method, request, payload, data)
+        if method in _WRITES and method != "Await" and not _is_waiting(reply):
+            progress = self._progress.pop(namespace, None)
+            if progress:
+                progress.set()
+        if waits and _is_pending(reply, request):
+            finished = method == "Await" and request.finished
+            question = pb.AwaitRequest(header=request.header, turn=request.turn, finished=finished)
+            return await self._wait(question)
+        return reply
+
+    def _hello(self, request: pb.HelloRequest, may_write: bool) -> pb.ShardInfo:
+        if request.protocol != limits.PROTOCOL_VERSION:
+            raise errors.Error(
+                f"the client speaks protocol version {request.protocol}, and this server"
+                f" (rowbank {self.info.version}) speaks version {limits.PROTOCOL_VERSION};"
+                " upgrade the older one"
+            )
+        info = pb.ShardInfo(read_only=not may_write)
+        info.MergeFrom(self.info)
+        return info
+
+    async def _call(self, method: str, request: Any, payload: memoryview, data: bytes) -> Any:
+        shard = self.shard
+        if shard is None:
+            raise errors.Busy("the shard is stopping")
+        if self._calls >= limits.MAX_CALLS or self._call_bytes + len(data) > limits.MAX_CALL_BYTES:
+            raise errors.Busy(f"the shard is overloaded, with {self._calls} calls in flight")
+        self._calls += 1
+        self._call_bytes += len(data)
+        # A caller that gives up does not take its call out of the queue, so it keeps its place.
+        call = asyncio.ensure_future(self.run(shard.handle, method, request, payload, data))
+        call.add_done_callback(functools.partial(self._called, shard, len(data)))
+        return await asyncio.shield(call)
+
+    def _called(self, shard: "Shard", size: int, call: asyncio.Future[Any]) -> None:
+        self._calls -= 1
+        self._call_bytes -= size
+        done = not call.cancelled() and not call.exception()
+        if done and shard is self.shard and shard.upkeep.is_urgent():
+            self.worker.submit(self._guard, asyncio.get_running_loop(), shard.upkeep.do_urgent)
+
+    async def _wait(self, question: pb.AwaitRequest) -> pb.Verdict:
+        """Wait for other ranks, holding neither the worker nor a place among the calls."""
+        turn, deadline = question.turn, time.monotonic() + _POLL_SECONDS
+        while True:
+            # Taken before asking, so that no change can slip in between.
+            progress = self._progress.setdefault(question.header.namespace, asyncio.Event())
+            verdict = await self._call("Await", question, _NO_PAYLOAD, b"")
+            if not _is_pending(verdict, question):
+                return verdict
+            others = [rank for rank in verdict.missing if rank != turn.rank]
+            self._ranks.check(turn, others if _is_waiting(verdict) else verdict.deciders)
+            started = time.monotonic()
+            if started >= deadline:
+                return verdict
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(progress.wait(), deadline - started)
+            self._metrics.waited(others, time.monotonic() - started)
+
+
+def _is_waiting(reply: Any) -> bool:
+    return isinstance(reply, pb.Verdict) and reply.state == pb.Verdict.WAITING
+
+
+def _is_pending(verdict: pb.Verdict, request: Any) -> bool:
+    wants_end = isinstance(request, pb.AwaitRequest) and request.finished
+    return _is_waiting(verdict) or (wants_end and verdict.state == pb.Verdict.READY)

@@ -1,0 +1,21 @@
+"""What the command line decides about a shard's tables and storage."""
+
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+
+
+class Durability(str, Enum):
+    LOG = "log"  # Survives a crash of the process.
+    FSYNC = "fsync"  # Survives a loss of power, at the cost of a disk flush for each change.
+    SNAPSHOT = "snapshot"  # Keeps no log: a crash goes back to the last recovery point.
+
+
+@dataclass(frozen=True)
+class Settings:
+    data_dir: Path
+    hot_bytes: int = 1 << 30
+    warm_bytes: int = 0
+    durability: Durability = Durability.LOG
+    log_bytes: int = 2 << 30  # Between recovery points. More means fewer pauses, slower restarts.
+    host: str = ""

@@ -1,0 +1,66 @@
+"""Everything that a shard's changes change."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowbank_proto.errors import LimitExceeded
+from rowbank_proto.sizes import format_size
+
+from .catalog import Catalog
+from .jobs import Writers
+from .tiers.store import RowStore
+
+# A change is made in two parts. A `prepare_*` function checks the request and changes nothing. It
+# returns the rest, which runs once the request is in the log and does the same again on replay,
+# or None if there is nothing to do.
+Change = Callable[[], None] | None
+
+_RESIDENT_SHARE = 0.9
+
+
+@dataclass
+class State:
+    catalog: Catalog
+    store: RowStore
+    writers: dict[str, Writers] = field(default_factory=dict)
+    sequence: int = 0  # Of the latest change, or of the one being made.
+    boots: list[int] = field(default_factory=list)  # The sequence at each start.
+    # Set while replaying, when checks that depend on this run's flags must not refuse anything.
+    replaying: bool = False
+    freed: dict[int, int] = field(default_factory=dict)  # Deleted bytes, by cell handle.
+
+    def staged_bytes(self) -> int:
+        sessions = (s for writers in self.writers.values() for s in writers.sessions.values())
+        return sum(session.staged_bytes() for session in sessions if session.parts)
+
+    def note_freed(self, number: int, rows: int) -> None:
+        cell = self.catalog.cells[number]
+        handle = int(cell["handle"])
+        self.freed[handle] = self.freed.get(handle, 0) + 4 * rows * int(cell["words"])
+
+    def check_resident_bytes(self, name: str, needed: int) -> None:
+        budget = 4 * self.store.hot.arena.words
+        if needed > budget * _RESIDENT_SHARE and not self.replaying:
+            raise LimitExceeded(
+                f"with table {name!r}, resident tables need {format_size(needed)} of a shard whose"
+                f" hot tier has {format_size(budget)}, and may use {_RESIDENT_SHARE:.0%} of it;"
+                " raise --hot-memory, add shards, or let a table spill"
+            )
+
+    def check_resident_rows(self, runs: NDArray[np.void], ids: NDArray[np.int64]) -> None:
+        """Refuse ids that would outgrow the hot tier. Bounded tables were checked on creation."""
+        cells, hot = self.catalog.cells, self.store.hot
+        growing = (cells["resident"][runs["cell"]] > 0) & (cells["limit"][runs["cell"]] == 0)
+        if not growing.any():
+            return
+        numbers = np.repeat(runs["cell"] * growing, runs["ids"]).astype(np.uint16)
+        slots = hot.index.find(numbers, ids)
+        new = (numbers > 0) & ((slots < 0) | (hot.index.slots["count"][slots] == 0))
+        resident = [n for t in self.catalog if t.table.spec.resident for n in t.numbers]
+        words = hot.cost(cells["words"][resident]) @ cells["rows"][resident]
+        words += hot.cost(cells["words"][numbers[new]]).sum()
+        if new.any():
+            self.check_resident_bytes(self.catalog.owners[numbers[new][0]].name, 4 * int(words))

@@ -1,0 +1,1 @@
+"""Where rows live: hot and warm memory, and RocksDB. `store.RowStore` is the way in."""

@@ -1,0 +1,83 @@
+"""One buffer that holds records of any sizes."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowbank_kernels.interface import Buffer, Kernels
+from rowbank_proto.arrays import starts_of
+
+from .entries import GRAIN
+
+_MOVE_WORDS = 8 << 20  # How much compaction moves at a time.
+
+
+class Arena:
+    """Allocates from a free list for each size, and then from the unused end.
+
+    When the mix of sizes shifts, free space is stranded in the wrong lists until `compact`.
+    """
+
+    def __init__(self, kernels: Kernels, buffer: Buffer, words: int) -> None:
+        self.buffer = buffer
+        self.words = words
+        self.grain = GRAIN
+        while words // self.grain >= 2**32:
+            self.grain *= 2
+        self.stranded = 0
+        self._kernels = kernels
+        self._end = 0
+        self._free: dict[int, list[NDArray[np.int64]]] = {}
+
+    def rounded(self, words: NDArray[np.int64]) -> NDArray[np.int64]:
+        return words if self.grain == GRAIN else -(-words // self.grain) * self.grain
+
+    def allocate(self, words: NDArray[np.int64]) -> NDArray[np.int64]:
+        """An address for each record, or -1 where there is no room."""
+        words = self.rounded(words)
+        addresses = np.full(len(words), -1, np.int64)
+        for size in _sizes(words) if self.stranded else ():
+            wanting, free = np.flatnonzero(words == size), self._free.get(size, [])
+            while len(wanting) and free:
+                block = free.pop()
+                count = min(len(block), len(wanting))
+                addresses[wanting[:count]] = block[:count]
+                self.stranded -= count * size
+                wanting = wanting[count:]
+                if count < len(block):
+                    free.append(block[count:])
+        rest = np.flatnonzero(addresses < 0)
+        ends = self._end + np.cumsum(words[rest])
+        fit = int(np.searchsorted(ends, self.words, "right"))
+        if fit:
+            addresses[rest[:fit]] = ends[:fit] - words[rest[:fit]]
+            self._end = int(ends[fit - 1])
+        return addresses
+
+    def release(self, addresses: NDArray[np.int64], words: NDArray[np.int64]) -> None:
+        words = self.rounded(words)
+        for size in _sizes(words):
+            self._free.setdefault(size, []).append(addresses[words == size])
+        self.stranded += int(words.sum())
+
+    def compact(self, addresses: NDArray[np.int64], words: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Slide all the live records together, and return their new addresses."""
+        order = np.argsort(addresses)
+        old, sizes = addresses[order], words[order]
+        new = starts_of(self.rounded(sizes))
+        self._end = int(self.rounded(sizes).sum())
+        edges = np.searchsorted(new, np.arange(0, self._end + _MOVE_WORDS, _MOVE_WORDS))
+        for part in map(slice, edges[:-1], edges[1:]):
+            if not np.array_equal(old[part], new[part]):
+                # Through a second buffer, as a GPU copies overlapping records in no fixed order.
+                between, at = self._kernels.empty(int(sizes[part].sum())), starts_of(sizes[part])
+                self._kernels.copy(self.buffer, old[part], between, at, sizes[part])
+                self._kernels.copy(between, at, self.buffer, new[part], sizes[part])
+        self._free.clear()
+        self.stranded = 0
+        moved = np.empty_like(new)
+        moved[order] = new
+        return moved
+
+
+def _sizes(words: NDArray[np.int64]) -> list[int]:
+    return np.flatnonzero(np.bincount(words)).tolist()

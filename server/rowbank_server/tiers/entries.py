@@ -1,0 +1,102 @@
+"""The host's records of cells and rows."""
+
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowbank_kernels.cpu.jit import inline, reads, writes
+from rowbank_proto.arrays import DELETED, STORED, starts_of
+
+# The part of a table that this shard holds. A cell's *number* is its place in an array of these;
+# number 0 is never used.
+CELL = np.dtype(
+    [
+        (name, np.float64 if name in ("a", "b") else np.int64)
+        for name in (
+            "handle",
+            "dim",
+            "row_type",
+            "rule",
+            "words",  # Of one record.
+            "column",  # Its first column in the table.
+            "limit",  # Ids are below this, unless it is zero.
+            "bucket_start",
+            "bucket_end",
+            "key",  # The table's key for initial values and rounding.
+            "init",
+            "a",
+            "b",
+            "has_padding",
+            "padding",
+            "resident",
+            "admit_after",
+            "expire_after",
+            "optimizer_start",
+            "step",
+            "horizon",  # Rows last updated before this step have expired.
+            "rows",  # Stored rows, in any tier.
+            "spilled",  # RocksDB may have some of them.
+        )
+    ]
+)
+
+# One id in memory: half a cache line. An id with no stored row still has a record, which holds
+# its initial value, so kernels treat all ids alike.
+ENTRY = np.dtype(
+    [
+        ("id", np.int64),
+        ("sequence", np.int64),  # Of the change that last touched it.
+        ("place", np.uint32),  # Where its record starts, in its buffer's grains.
+        ("step", np.uint32),  # The table's step at that change.
+        ("cell", np.uint16),  # Zero marks a free slot of an index.
+        ("count", np.uint16),  # Steps that trained on it; stops at the largest `admit_after`.
+        ("flags", np.uint8),
+        ("uses", np.uint8),  # Lookups, halved from time to time.
+        ("tick", np.uint16),  # When a lookup promised an update, or zero.
+    ]
+)
+DIRTY = 4  # A flag beside STORED and DELETED: RocksDB lacks this version.
+GRAIN = 4  # Words, in every buffer but a very large arena.
+
+Cells = Annotated[NDArray[np.void], reads(CELL)]
+OutCells = Annotated[NDArray[np.void], writes(CELL)]
+Entries = Annotated[NDArray[np.void], reads(ENTRY)]
+OutEntries = Annotated[NDArray[np.void], writes(ENTRY)]
+
+
+class Rows(NamedTuple):
+    """Entries with their records, on the host."""
+
+    entries: NDArray[np.void]
+    data: NDArray[np.float32]
+
+
+def take(entries: NDArray[np.void], which: NDArray[Any]) -> NDArray[np.void]:
+    """`entries[which]`, which NumPy would copy field by field."""
+    raw = entries.view(f"V{ENTRY.itemsize}")
+    return (raw[which] if which.dtype == bool else raw.take(which)).view(ENTRY)
+
+
+def record_sizes(cells: NDArray[np.void], entries: NDArray[np.void]) -> NDArray[np.int64]:
+    return cells["words"][entries["cell"]]
+
+
+def addresses_of(entries: NDArray[np.void], grain: int = GRAIN) -> NDArray[np.int64]:
+    return entries["place"].astype(np.int64) * grain
+
+
+def pack(entries: NDArray[np.void], words: NDArray[np.int64]) -> int:
+    """Place the records one after another, and return the size of a buffer for them."""
+    entries["place"] = starts_of(words) // GRAIN
+    return max(int(words.sum()), GRAIN)
+
+
+def has_history(entries: NDArray[np.void]) -> NDArray[np.bool_]:
+    return (entries["flags"] & (STORED | DELETED) > 0) | (entries["count"] > 0)
+
+
+@inline
+def is_expired(entry: Any, cells: Any) -> bool:
+    has_any = entry["flags"] & (STORED | DELETED) or entry["count"]
+    return has_any != 0 and entry["step"] < cells[entry["cell"]]["horizon"]

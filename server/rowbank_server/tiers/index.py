@@ -1,0 +1,247 @@
+"""A hash table from (cell, id) to its entry: open addressing with linear probing."""
+
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowbank_kernels.cpu.hashes import GOLDEN64, mix64
+from rowbank_kernels.cpu.jit import I64, U16, OutI64, inline, kernel, reads
+from rowbank_kernels.cpu.simd import prefetch
+from rowbank_proto.arrays import STORED
+
+from .entries import ENTRY, Cells, Entries, OutEntries, is_expired, take
+
+MAX_LOAD = 0.7
+BYTES_PER_ROW = 48  # An entry, with its share of the free slots.
+_AHEAD = 16
+_RUN = 8  # Slots that a search for victims reads together.
+_PROTECTED_TICKS = 16  # Lookups after which a promised update is no longer expected.
+
+Flags = Annotated[NDArray[np.bool_], reads(np.bool_)]
+
+
+class Index:
+    """Slots move on every insertion and removal."""
+
+    def __init__(self, rows: int = 0) -> None:
+        self.slots = _empty_slots(rows)
+        self.count = 0
+
+    def find(self, cells: NDArray[np.uint16], ids: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Each key's slot, or -1."""
+        found = np.empty(len(ids), np.int64)
+        _find(self.slots, cells, ids, found)
+        return found
+
+    def find_entries(self, entries: NDArray[np.void]) -> NDArray[np.int64]:
+        return self.find(entries["cell"].copy(), entries["id"].copy())
+
+    def insert(self, entries: NDArray[np.void], most: int = 0) -> None:
+        """Add new keys. Growth stops short at `most` rows, if that many are enough."""
+        needed = self.count + len(entries)
+        if needed > MAX_LOAD * len(self.slots):
+            old, self.slots = self.slots, _empty_slots(max(min(2 * needed, most), needed * 9 // 8))
+            _insert(self.slots, old)
+        _insert(self.slots, entries)
+        self.count = needed
+
+    def remove(self, entries: NDArray[np.void]) -> None:
+        _remove(self.slots, entries)
+        self.count -= len(entries)
+
+    def select(self, wanted: NDArray[np.bool_], flags: int = 0) -> NDArray[np.int64]:
+        """The slots of the wanted cells whose entries have all of `flags`."""
+        found = np.empty(self.count, np.int64)
+        return found[: _select(self.slots, wanted, flags, found)]
+
+    def expired(self, cells: NDArray[np.void], start: int, end: int) -> NDArray[np.void]:
+        slots = self.slots[start:end]
+        found = np.empty(len(slots), np.int64)
+        return take(slots, found[: _expired(slots, cells, found)])
+
+    def stored_by_cell(self, cells: int) -> NDArray[np.int64]:
+        counts = np.zeros(cells, np.int64)
+        _count_stored(self.slots, counts)
+        return counts
+
+
+def _empty_slots(rows: int) -> NDArray[np.void]:
+    """Aligned, so that no entry straddles two cache lines."""
+    size = (int(rows / MAX_LOAD) // _RUN + 8) * _RUN * ENTRY.itemsize
+    block = np.zeros(size + 64, np.uint8)
+    start = -block.ctypes.data % 64
+    return block[start : start + size].view(ENTRY)
+
+
+@inline
+def _home(cell: Any, row_id: Any, size: int) -> int:
+    bits = mix64(np.uint64(row_id) - np.uint64(cell) * GOLDEN64) >> np.uint64(32)
+    return np.int64((bits * np.uint64(size)) >> np.uint64(32))  # type: ignore[return-value]
+
+
+@inline
+def _next(slot: int, size: int) -> int:
+    return slot + 1 if slot + 1 < size else 0
+
+
+@inline
+def _probe(slots: Any, cell: Any, row_id: Any) -> int:
+    """The key's slot, or else the free one where it would go."""
+    slot = _home(cell, row_id, len(slots))
+    while True:
+        entry = slots[np.uint64(slot)]
+        if entry["cell"] == 0 or (entry["id"] == row_id and entry["cell"] == cell):
+            return slot
+        slot = _next(slot, len(slots))
+
+
+@inline
+def _fetch(slots: Any, cell: Any, row_id: Any) -> None:
+    home = _home(cell, row_id, len(slots))
+    prefetch(slots, home)
+    prefetch(slots, home + 2)
+
+
+@kernel
+def _find(slots: Entries, cells: U16, ids: I64, found: OutI64) -> None:
+    for key in range(len(ids)):
+        if key + _AHEAD < len(ids):
+            _fetch(slots, cells[key + _AHEAD], ids[key + _AHEAD])
+        slot = _probe(slots, cells[key], ids[key])
+        found[key] = slot if slots[slot]["cell"] else -1
+
+
+@kernel
+def visit(
+    slots: OutEntries,
+    cells: U16,
+    ids: I64,
+    grain: int,
+    use: bool,
+    tick: int,
+    found: OutI64,
+    addresses: OutI64,
+) -> int:
+    """`Index.find` for a request: also gives addresses, counts uses, and returns the misses."""
+    misses = 0
+    for key in range(len(ids)):
+        if key + _AHEAD < len(ids):
+            _fetch(slots, cells[key + _AHEAD], ids[key + _AHEAD])
+        slot = _probe(slots, cells[key], ids[key])
+        entry = slots[np.uint64(slot)]
+        if entry["cell"] == 0:
+            found[key] = -1
+            misses += 1
+            continue
+        found[key] = slot
+        addresses[key] = entry["place"] * grain
+        if use:
+            entry["uses"] += entry["uses"] < 255
+        if tick:
+            entry["tick"] = tick
+    return misses
+
+
+@kernel
+def _insert(slots: OutEntries, entries: Entries) -> None:
+    for at in range(len(entries)):
+        if at + _AHEAD < len(entries) and entries[at + _AHEAD]["cell"]:
+            _fetch(slots, entries[at + _AHEAD]["cell"], entries[at + _AHEAD]["id"])
+        if entries[at]["cell"]:
+            slots[_probe(slots, entries[at]["cell"], entries[at]["id"])] = entries[at]
+
+
+@kernel
+def _remove(slots: OutEntries, entries: Entries) -> None:
+    size = len(slots)
+    for at in range(len(entries)):
+        if at + _AHEAD < len(entries):
+            _fetch(slots, entries[at + _AHEAD]["cell"], entries[at + _AHEAD]["id"])
+        hole = _probe(slots, entries[at]["cell"], entries[at]["id"])
+        slot = _next(hole, size)
+        # Move later entries back over the hole, so that no tombstones lengthen the probes.
+        while slots[slot]["cell"]:
+            from_home = slot - _home(slots[slot]["cell"], slots[slot]["id"], size)
+            from_hole = slot - hole
+            if from_home + size * (from_home < 0) >= from_hole + size * (from_hole < 0):
+                slots[hole] = slots[slot]
+                hole = slot
+            slot = _next(slot, size)
+        slots[hole]["cell"] = 0
+
+
+@kernel
+def _select(slots: Entries, wanted: Flags, flags: int, found: OutI64) -> int:
+    count = 0
+    for slot in range(len(slots)):
+        entry = slots[slot]
+        if entry["cell"] and wanted[entry["cell"]] and entry["flags"] & flags == flags:
+            found[count] = slot
+            count += 1
+    return count
+
+
+@kernel
+def _expired(slots: Entries, cells: Cells, found: OutI64) -> int:
+    count = 0
+    for slot in range(len(slots)):
+        if slots[slot]["cell"] and is_expired(slots[slot], cells):
+            found[count] = slot
+            count += 1
+    return count
+
+
+@kernel
+def _count_stored(slots: Entries, counts: OutI64) -> None:
+    for entry in slots:
+        if entry["cell"]:
+            counts[entry["cell"]] += entry["flags"] & STORED
+
+
+@kernel
+def pick_victims(
+    slots: Entries,
+    cells: Cells,
+    tick: int,
+    most_uses: int,
+    overhead: int,
+    words: int,
+    start: int,
+    stride: int,
+    found: OutI64,
+) -> int:
+    """Find rows with at most `most_uses` until they add up to `words`, or none is left.
+
+    Runs of slots are visited `stride` apart. Sweeping in order would empty one end of the table
+    while insertions filled the other.
+    """
+    runs, run, count = len(slots) // _RUN, start, 0
+    for _ in range(runs):
+        for line in range(0, _RUN, 2):
+            prefetch(slots, (run + 4 * stride) % runs * _RUN + line)
+        for slot in range(run * _RUN, (run + 1) * _RUN):
+            entry = slots[slot]
+            if entry["uses"] > most_uses or not entry["cell"]:
+                continue
+            cell = cells[entry["cell"]]
+            if cell["resident"] and entry["flags"] & STORED:
+                continue
+            if entry["tick"] and 0 <= tick - entry["tick"] < _PROTECTED_TICKS:
+                continue
+            found[count] = slot
+            count += 1
+            words -= cell["words"] + overhead
+            if words <= 0 or count == len(found):
+                return count
+        run = (run + stride) % runs
+    return count
+
+
+def walk(slots: NDArray[np.void], random: np.random.Generator) -> tuple[int, int]:
+    """A start and a stride with which `pick_victims` visits every run once."""
+    runs = len(slots) // _RUN
+    while True:
+        start, stride = random.integers(runs, size=2).tolist()
+        if np.gcd(stride, runs) == 1:
+            return start, stride

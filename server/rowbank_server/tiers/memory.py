@@ -1,0 +1,161 @@
+"""A tier of rows in memory, on the GPU or the host, within one byte budget.
+
+It keeps the most used rows. Newcomers may always displace the least used eighth, which lets a
+row stay from its lookup to its update and gather uses; to displace more they must have been used
+more. So one pass over cold ids only churns that eighth.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowbank_kernels.interface import Buffer, Kernels
+from rowbank_proto.arrays import STORED
+
+from .arena import Arena
+from .entries import DIRTY, GRAIN, Rows, addresses_of, pack, record_sizes, take
+from .index import BYTES_PER_ROW, Index, pick_victims, walk
+
+_OPEN_SHARE = 1 / 8
+_SAMPLE = 4096  # Slots that stand for the tier when choosing whom to evict.
+_CHUNK_WORDS = 1 << 20
+
+
+def export(
+    kernels: Kernels,
+    cells: NDArray[np.void],
+    buffer: Buffer,
+    entries: NDArray[np.void],
+    grain: int = GRAIN,
+) -> Rows:
+    """Copy records from a device buffer to the host. Takes over `entries`."""
+    source, words = addresses_of(entries, grain), record_sizes(cells, entries)
+    target = kernels.empty(pack(entries, words))
+    kernels.copy(buffer, source, target, addresses_of(entries), words)
+    return Rows(entries, kernels.download(target))
+
+
+class MemoryTier:
+    def __init__(
+        self, kernels: Kernels, buffer: Buffer, budget: int, cells: NDArray[np.void]
+    ) -> None:
+        self.kernels = kernels
+        self.index = Index()
+        self.arena = Arena(kernels, buffer, budget // 4)
+        # The index is in host memory, so it counts only against a budget that is there too.
+        self.overhead = BYTES_PER_ROW // 4 if kernels.device == "cpu" else 0
+        self.used = 0  # Words.
+        self.evictions = 0
+        self._cells = cells
+        self._random = np.random.default_rng(0)
+
+    def cost(self, words: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self.arena.rounded(words) + self.overhead
+
+    def read(self, slots: NDArray[np.int64]) -> Rows:
+        entries = take(self.index.slots, slots)
+        return export(self.kernels, self._cells, self.arena.buffer, entries, self.arena.grain)
+
+    def chunks(self, slots: NDArray[np.int64]) -> Iterator[Rows]:
+        """`read`, a few megabytes at a time. The tier must not change meanwhile."""
+        count = max(_CHUNK_WORDS // int(self._cells["words"].max(initial=GRAIN)), 1)
+        for start in range(0, len(slots), count):
+            yield self.read(slots[start : start + count])
+
+    def dirty(self, wanted: NDArray[np.bool_]) -> NDArray[np.int64]:
+        return self.index.select(wanted, DIRTY)
+
+    def remove(self, slots: NDArray[np.int64]) -> None:
+        entries = take(self.index.slots, slots)
+        words = record_sizes(self._cells, entries)
+        self.index.remove(entries)
+        self.arena.release(addresses_of(entries, self.arena.grain), words)
+        self.used -= int(self.cost(words).sum())
+
+    def extract(self, slots: NDArray[np.int64]) -> Rows:
+        rows = self.read(slots)
+        self.remove(slots)
+        return rows
+
+    def admit(self, guests: NDArray[np.void], buffer: Buffer, tick: int) -> list[Rows]:
+        """Offer new rows, whose records are in `buffer`. Returns those evicted or turned away."""
+        words = record_sizes(self._cells, guests)
+        costs = self.cost(words)
+        chosen, leaving = np.arange(len(guests)), []
+        if costs.sum() > self.arena.words - self.used:
+            chosen, leaving = self._make_room(guests, costs, tick)
+        addresses = self.arena.allocate(words[chosen])
+        homeless = addresses < 0
+        if homeless.any() and (
+            self.arena.stranded > self.arena.words // 16
+            or self._is_pinned(take(guests, chosen[homeless])).any()
+        ):
+            self._compact()  # Which also takes back the addresses just handed out.
+            addresses = self.arena.allocate(words[chosen])
+        chosen, addresses = chosen[addresses >= 0], addresses[addresses >= 0]
+        if len(chosen):
+            entries = take(guests, chosen)
+            source = addresses_of(entries)
+            self.kernels.copy(buffer, source, self.arena.buffer, addresses, words[chosen])
+            entries["place"] = addresses // self.arena.grain
+            self.used += int(costs[chosen].sum())
+            most = (self.index.count + len(entries)) * self.arena.words // self.used
+            self.index.insert(entries, most)
+        if len(chosen) < len(guests):
+            refused = np.ones(len(guests), bool)
+            refused[chosen] = False
+            leaving.append(export(self.kernels, self._cells, buffer, take(guests, refused)))
+        return leaving
+
+    def _is_pinned(self, entries: NDArray[np.void]) -> NDArray[np.bool_]:
+        return self._cells["resident"][entries["cell"]] & entries["flags"] & STORED > 0
+
+    def _make_room(
+        self, guests: NDArray[np.void], costs: NDArray[np.int64], tick: int
+    ) -> tuple[NDArray[np.int64], list[Rows]]:
+        """Evict for the guests that deserve a place, and say which of them now fit."""
+        capacity = self.arena.words
+        worth = np.where(self._is_pinned(guests), 256, guests["uses"].astype(np.int16))
+        order = np.argsort(-worth, kind="stable")
+        order = order[costs[order] <= capacity]
+        totals = np.cumsum(costs[order])
+        shortfalls = totals - (capacity - self.used)
+        uses = self._sample_uses()
+        ranks = (shortfalls * (len(uses) / max(self.used, 1))).astype(np.int64)
+        rivals = uses[ranks.clip(0, len(uses) - 1)]
+        deserving = (shortfalls <= capacity * _OPEN_SHARE) | (worth[order] > rivals)
+        count = max(int(deserving.sum()), min(len(order), 1))
+        leaving = []
+        if count and shortfalls[count - 1] > 0:
+            most_uses = int(max(rivals[count - 1], uses[len(uses) // 64]))
+            target = capacity - int(totals[count - 1])
+            # A resident row must get in, even at the cost of a row that awaits its update.
+            last_resort = [(255, -1)] if worth[order[0]] > 255 else []
+            for limit, now in ((most_uses, tick), (most_uses + 1, tick), *last_resort):
+                if self.used > target:
+                    leaving.append(self._evict(self.used - target, limit, now))
+        return order[: np.searchsorted(totals, capacity - self.used, "right")], leaving
+
+    def _sample_uses(self) -> NDArray[np.uint8]:
+        """Ascending and never empty."""
+        slots = self.index.slots
+        start = int(self._random.integers(max(len(slots) - _SAMPLE, 1)))
+        sample = slots[start : start + _SAMPLE]
+        uses = np.sort(sample["uses"][(sample["cell"] > 0) & ~self._is_pinned(sample)])
+        return uses if len(uses) else np.zeros(1, np.uint8)
+
+    def _evict(self, words: int, most_uses: int, tick: int) -> Rows:
+        slots = self.index.slots
+        found = np.empty(min(words // GRAIN + 1, len(slots)), np.int64)
+        rule = (tick, most_uses, self.overhead, words)
+        count = pick_victims(slots, self._cells, *rule, *walk(slots, self._random), found)
+        self.evictions += count
+        return self.extract(found[:count])
+
+    def _compact(self) -> None:
+        slots = self.index.slots
+        live = np.flatnonzero(slots["cell"])
+        addresses = slots["place"][live].astype(np.int64) * self.arena.grain
+        moved = self.arena.compact(addresses, self._cells["words"][slots["cell"][live]])
+        slots["place"][live] = moved // self.arena.grain

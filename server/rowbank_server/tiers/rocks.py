@@ -1,0 +1,240 @@
+"""Rows as RocksDB keys and values (docs/formats.md), and the database that holds them."""
+
+import collections
+import contextlib
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import rocksdict
+from numpy.typing import NDArray
+
+from rowbank_kernels.cpu.rows import copy
+from rowbank_proto.arrays import DELETED, STORED, starts_of
+from rowbank_proto.errors import StorageError
+
+from .. import faults
+from .entries import ENTRY, Rows, addresses_of, has_history, take
+
+KEY = np.dtype([("cell", ">u8"), ("id", ">i8")])
+# The record follows, if the flags say STORED. `uses` and `era` only guide eviction.
+HEADER = np.dtype(
+    [
+        ("sequence", "<u8"),
+        ("step", "<u8"),
+        ("count", "<u4"),
+        ("flags", "<u2"),
+        ("uses", "u1"),
+        ("era", "u1"),
+    ]
+)
+HEADER_WORDS = HEADER.itemsize // 4
+_SHARED_FIELDS = ("sequence", "step", "count", "flags", "uses")
+_BATCH = 4096  # Rows a write. rocksdict holds the GIL while it writes.
+
+
+def _options() -> rocksdict.Options:
+    blocks = rocksdict.BlockBasedOptions()
+    blocks.set_block_size(1024)
+    blocks.set_bloom_filter(10, False)
+    # Mapped, uncompressed files are read in place, indexes and filters included. So the page
+    # cache is the only cache, and this process does not grow with the table.
+    blocks.disable_cache()
+    options = rocksdict.Options(raw_mode=True)
+    options.create_if_missing(True)
+    options.set_block_based_table_factory(blocks)
+    options.set_allow_mmap_reads(True)
+    options.set_compression_type(rocksdict.DBCompressionType.none())
+    options.set_write_buffer_size(64 << 20)
+    options.set_max_write_buffer_number(3)
+    options.set_memtable_whole_key_filtering(True)
+    options.set_memtable_prefix_bloom_ratio(0.03)  # type: ignore[attr-defined]
+    options.set_level_compaction_dynamic_level_bytes(True)
+    options.set_max_background_jobs(2)
+    options.set_max_log_file_size(1 << 20)
+    options.set_keep_log_file_num(2)
+    return options
+
+
+@contextlib.contextmanager
+def _translated(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if type(error) is not Exception:  # rocksdict raises nothing more specific.
+            raise
+        raise StorageError(f"RocksDB in {path}: {error}") from None
+
+
+def _keys(handles: Any, ids: Any) -> list[bytes]:
+    keys = np.empty(len(ids), KEY)
+    keys["cell"], keys["id"] = handles, ids
+    return keys.view(f"V{KEY.itemsize}").tolist()
+
+
+def _range(handle: int) -> tuple[bytes, bytes]:
+    return handle.to_bytes(8, "big"), (handle + 1).to_bytes(8, "big")
+
+
+def key_order(entries: NDArray[np.void]) -> NDArray[np.int64]:
+    """Sorts by cell and then by unsigned id, as RocksDB keeps each cell's rows."""
+    order = np.argsort(entries["id"].view(np.uint64))
+    return order[np.argsort(entries["cell"][order], kind="stable")]
+
+
+def _decode(
+    values: list[bytes], entries: NDArray[np.void], words: Any, era: int
+) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+    """Fill in the entries' history. Returns the values joined, and where each record starts."""
+    sizes = np.fromiter(map(len, values), np.int64, len(values))
+    joined = b"".join(values)
+    starts = starts_of(sizes)
+    whole = sizes == HEADER.itemsize + 4 * words
+    if not (whole | (sizes == HEADER.itemsize)).all():
+        raise StorageError("RocksDB holds a row of the wrong size")
+    windows = np.ndarray(len(joined) - HEADER.itemsize + 1, f"V{HEADER.itemsize}", joined, 0, 1)
+    headers = windows[starts].view(HEADER)
+    if not np.array_equal(whole, headers["flags"] & STORED > 0):
+        raise StorageError("RocksDB holds a row whose flags and size disagree")
+    for name in _SHARED_FIELDS:
+        entries[name] = headers[name]
+    entries["uses"] >>= np.minimum(np.uint8(era) - headers["era"], 7)
+    return np.frombuffer(joined, np.float32), starts // 4 + HEADER_WORDS
+
+
+class Rocks:
+    """Thread-safe. Nothing here is durable: the live database is discarded at every start."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        options = _options()
+        with _translated(path):
+            # Without `column_families`, reopening ignores the table options.
+            self._db = rocksdict.Rdict(str(path), options, column_families={"default": options})
+        self._writing = rocksdict.WriteOptions()
+        self._writing.disable_wal = True  # type: ignore[method-assign, assignment]
+        self._writing.no_slowdown = True  # A stall would hold the GIL.
+
+    def get(self, cells: NDArray[np.void], rows: Rows, which: NDArray[np.int64], era: int) -> None:
+        """Fill in those of `which` that the database has."""
+        which = which[key_order(take(rows.entries, which))]
+        entries = take(rows.entries, which)
+        with _translated(self._path):
+            values: Any = self._db.get(_keys(cells["handle"][entries["cell"]], entries["id"]))  # type: ignore[arg-type]
+        found = np.fromiter(map(bool, values), bool, len(values))
+        if found.any():
+            entries = take(entries, found)
+            words = cells["words"][entries["cell"]]
+            data, starts = _decode(list(filter(None, values)), entries, words, era)
+            whole = entries["flags"] & STORED > 0
+            copy(data, starts[whole], rows.data, addresses_of(entries)[whole], words[whole])
+            rows.entries[which[found]] = entries
+
+    def put(
+        self, rows: Rows, handles: NDArray[np.int64], words: NDArray[np.int64], era: int
+    ) -> None:
+        """Store rows, and delete those with no history. The arrays parallel `rows.entries`."""
+        order = key_order(rows.entries)
+        sizes = np.where(rows.entries["flags"] & STORED, words, 0)
+        sizes[~has_history(rows.entries)] = -1
+        for size in np.unique(sizes).tolist():
+            alike = order[sizes[order] == size]
+            for start in range(0, len(alike), _BATCH):
+                which = alike[start : start + _BATCH]
+                entries = take(rows.entries, which)
+                keys = _keys(handles[which], entries["id"])
+                if size < 0:
+                    self._write("delete", keys)
+                else:
+                    self._write("put", keys, _encode(entries, rows.data, size, era))
+                faults.reach("spill")
+
+    def drop(self, handle: int) -> None:
+        begin, end = _range(handle)
+        self._write("delete_range", [begin], [end])
+
+    def _write(self, operation: str, *columns: list[bytes]) -> None:
+        while True:
+            batch = rocksdict.WriteBatch(raw_mode=True)
+            collections.deque(map(getattr(batch, operation), *columns), 0)
+            try:
+                with _translated(self._path):
+                    return self._db.write(batch, self._writing)
+            except StorageError as error:
+                if "Write stall" not in str(error):
+                    raise
+            time.sleep(0.02)
+
+    def compact(self, handle: int) -> None:
+        options = rocksdict.CompactOptions()
+        options.set_exclusive_manual_compaction(False)
+        options.set_bottommost_level_compaction(
+            rocksdict.BottommostLevelCompaction.force_optimized()
+        )
+        with _translated(self._path):
+            self._db.compact_range(*_range(handle), options)
+
+    def checkpoint(self, path: Path) -> None:
+        with _translated(self._path):
+            self._db.flush(True)  # Unlike the checkpoint's own flush, this releases the GIL.
+            rocksdict.Checkpoint(self._db).create_checkpoint(str(path))
+
+    def disk_bytes(self) -> int:
+        return self._db.property_int_value("rocksdb.total-sst-files-size") or 0
+
+    def cursor(self) -> "Cursor":
+        return Cursor(self._db.iter(), self._path)
+
+    def close(self) -> None:
+        with contextlib.suppress(StorageError), _translated(self._path):
+            self._db.close()
+
+
+def _encode(entries: NDArray[np.void], data: Any, words: int, era: int) -> list[bytes]:
+    width = HEADER_WORDS + words
+    values = np.empty(len(entries) * width, np.float32)
+    headers = np.ndarray(len(entries), HEADER, values, 0, 4 * width)
+    for name in _SHARED_FIELDS:
+        headers[name] = entries[name]
+    headers["flags"] &= STORED | DELETED
+    headers["era"] = era
+    targets = np.arange(HEADER_WORDS, len(values) + 1, width)
+    copy(data, addresses_of(entries), values, targets, np.full(len(entries), words))
+    return values.view(f"V{4 * width}").tolist()
+
+
+class Cursor:
+    """Reads the database as it was when the cursor was made."""
+
+    def __init__(self, iterator: Any, path: Path) -> None:
+        self._iterator = iterator
+        self._path = path
+
+    def page(
+        self, handle: int, words: int, first: int, last: int, limit: int
+    ) -> tuple[NDArray[np.void], NDArray[np.float32]]:
+        """Up to `limit` of a cell's entries with unsigned ids in [first, last], and records."""
+        keys, values, iterator = [], [], self._iterator
+        prefix = handle.to_bytes(8, "big")
+        stop = prefix + last.to_bytes(8, "big")
+        with _translated(self._path):
+            iterator.seek(prefix + first.to_bytes(8, "big"))
+            for _ in range(limit):
+                key = iterator.key()
+                if key is None or key > stop:
+                    break
+                keys.append(key)
+                values.append(iterator.value())
+                iterator.next()
+            iterator.status()  # A damaged file otherwise looks like the end.
+        entries = np.zeros(len(keys), ENTRY)
+        records = np.zeros((len(keys), words), np.float32)
+        if keys:
+            entries["id"] = np.frombuffer(b"".join(keys), KEY)["id"]
+            data, starts = _decode(values, entries, words, 0)
+            whole = np.flatnonzero(entries["flags"] & STORED)
+            sizes = np.full(len(whole), words)
+            copy(data, starts[whole], records.reshape(-1), whole * words, sizes)
+        return entries, records

@@ -1,0 +1,203 @@
+"""A step's gradients: checked when staged, merged when every rank is in, applied on commit."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowbank_kernels import interface
+from rowbank_kernels.cpu.grouping import contributions, group
+from rowbank_kernels.cpu.jit import I64, U16, OutI64, kernel
+from rowbank_kernels.cpu.simd import prefetch
+from rowbank_kernels.cpu.update import squared_norm
+from rowbank_kernels.cpu.wire import largest_pattern, widen
+from rowbank_kernels.interface import SKIP, Gradients
+from rowbank_kernels.layout import MAX_DIM, Rule
+from rowbank_proto.arrays import HYPER, HYPER_NAMES, STORED, starts_of, value_type
+from rowbank_proto.errors import InvalidInput
+from rowbank_proto.framing import unpack
+from rowbank_proto.limits import MAX_ADMIT_AFTER
+from rowbank_proto.v1 import shard_pb2 as pb
+
+from .catalog import Catalog
+from .tiers.entries import DIRTY, OutCells, OutEntries
+from .tiers.initial import fill_noise
+from .tiers.store import RowStore
+from .work import WORK_TYPES, Work, check_work
+
+_LEASE_WORDS = 64 << 20  # A larger update is applied in parts, to bound the scratch buffer.
+_SAFE = 1e38
+_HAS_BETAS = np.array([rule.name.endswith(("ADAM", "LAMB")) for rule in Rule])
+
+
+class Piece(NamedTuple):
+    """One Stage message."""
+
+    work: Work
+    values: NDArray[np.float32]
+    hyper: NDArray[np.void]
+    reach: float  # No sum of its gradients is larger; NaN if one of them is.
+
+
+def read_piece(catalog: Catalog, request: pb.StageRequest, payload: memoryview) -> Piece:
+    *arrays, values, hyper = unpack(
+        request, payload, *WORK_TYPES, value_type(request.wire_type), HYPER
+    )
+    work = check_work(catalog, request.header.namespace, *arrays)
+    if len(values) != work.values:
+        raise InvalidInput(f"the ids need {work.values} gradient values, not {len(values)}")
+    check_hyper(catalog, work.runs["cell"], hyper)
+    if request.wire_type:
+        values, narrow = np.empty(len(values), np.float32), values
+        widen(narrow, request.wire_type, values)
+    reach = _largest(values) * len(work.ids)
+    if len(work.weights):
+        reach *= _largest(work.weights) + 1
+    return Piece(work, values, hyper, reach)
+
+
+def check_hyper(catalog: Catalog, numbers: NDArray[np.int64], hyper: NDArray[np.void]) -> None:
+    if len(hyper) != len(numbers):
+        raise InvalidInput(f"{len(hyper)} sets of hyper-parameters came for {len(numbers)} cells")
+    values = hyper.view(np.float64).reshape(-1, len(HYPER_NAMES))
+    wrong = ~((values >= 0) & (values < _SAFE))
+    wrong[:, HYPER_NAMES.index("eps")] |= hyper["eps"] < 1e-37
+    has_betas = _HAS_BETAS[catalog.cells["rule"][numbers]]
+    for name in ("beta1", "beta2"):
+        wrong[:, HYPER_NAMES.index(name)] |= has_betas & (hyper[name] >= 1)
+    if wrong.any():
+        row, column = np.argwhere(wrong)[0]
+        table = catalog.owners[numbers[row]].name
+        raise InvalidInput(
+            f"table {table!r} cannot use {HYPER_NAMES[column]}={values[row, column]}"
+        )
+
+
+def _largest(values: NDArray[np.float32]) -> float:
+    return float(np.uint32(largest_pattern(values.view(np.uint32))).view(np.float32))
+
+
+def _join(pieces: list[Piece]) -> Piece:
+    if len(pieces) == 1:
+        return pieces[0]
+    works = [piece.work for piece in pieces]
+    runs = np.concatenate([work.runs for work in works])
+    sizes = [len(work.runs) for work in works]
+    for name, totals in (
+        ("first_id", [len(work.ids) for work in works]),
+        ("first_bag", [len(work.lengths) for work in works]),
+        ("first_value", [work.values for work in works]),
+    ):
+        runs[name] += np.repeat(starts_of(np.array(totals)), sizes)
+    weights = works[0].weights
+    if any(len(work.weights) for work in works):
+        weights = np.concatenate(
+            [w.weights if len(w.weights) else np.ones(len(w.ids), np.float32) for w in works]
+        )
+    values = np.concatenate([piece.values for piece in pieces])
+    ids = np.concatenate([work.ids for work in works])
+    lengths = np.concatenate([work.lengths for work in works])
+    hyper = np.concatenate([piece.hyper for piece in pieces])
+    reach = sum(piece.reach for piece in pieces)
+    return Piece(Work(runs, ids, lengths, weights, len(values)), values, hyper, reach)
+
+
+class Update:
+    """Every rank's pieces, in rank order. A cell takes the first hyper-parameters given for it."""
+
+    def __init__(self, catalog: Catalog, pieces: list[Piece]) -> None:
+        self._catalog = catalog
+        work, values, hyper, self._reach = _join(pieces)
+        self._groups = groups = group(work.runs, work.ids)
+        self._gradients = Gradients(*contributions(groups, work.lengths, work.weights), values, 1.0)
+        self._hyper = hyper[groups.leaders]
+        self._segments = segments = np.zeros(len(groups.cells), interface.SEGMENT)
+        for name in ("dim", "row_type", "rule"):
+            segments[name] = catalog.cells[name][groups.cells]
+        segments["first"], segments["count"] = starts_of(groups.counts), groups.counts
+
+    def judge(self, want_norm: bool) -> tuple[list[str], float]:
+        """The tables whose summed gradient is not finite and, if wanted, its squared norm."""
+        if self._reach < _SAFE and not want_norm:
+            return [], 0.0
+        sums = (*self._gradients[:4], np.empty(MAX_DIM, np.float32))
+        norm = squared_norm(self._segments, *sums)
+        if np.isfinite(norm):
+            return [], norm
+        names = {
+            self._catalog.owners[number].name
+            for at, number in enumerate(self._groups.cells.tolist())
+            if not np.isfinite(squared_norm(self._segments[at : at + 1], *sums))
+        }
+        return sorted(names), norm
+
+    def override(self, numbers: NDArray[np.int64], hyper: NDArray[np.void]) -> None:
+        """Replace the hyper-parameters of those of these cells that are in the update."""
+        known = np.isin(numbers, self._groups.cells)
+        self._hyper[np.searchsorted(self._groups.cells, numbers[known])] = hyper[known]
+
+    def apply(self, store: RowStore, sequence: int, scale: float) -> None:
+        cells, groups, segments = self._catalog.cells, self._groups, self._segments
+        # Horizons move afterwards, so that this step updates the rows that its lookups saw.
+        cells["step"][groups.cells] += 1
+        steps = cells["step"][groups.cells] - cells["optimizer_start"][groups.cells]
+        hyper = kernel_hyper(self._hyper, steps)
+        all_numbers = np.repeat(groups.cells.astype(np.uint16), groups.counts)
+        expiring = bool(cells["horizon"][groups.cells].any())
+        words = cells["words"][groups.cells]
+        most = len(all_numbers) + 1
+        if words @ groups.counts > _LEASE_WORDS:
+            most = _LEASE_WORDS // int(words.max())
+        for start in range(0, len(all_numbers), most):
+            numbers, ids = all_numbers[start : start + most], groups.ids[start : start + most]
+            part = segments.copy()
+            part["first"] = (segments["first"] - start).clip(0, len(ids))
+            ends = (segments["first"] + segments["count"] - start).clip(0, len(ids))
+            part["count"] = ends - part["first"]
+            lease = store.lease(numbers, ids, expiring=expiring)
+            _stamp(cells, lease.hot, lease.guests, lease.places, numbers, sequence, lease.addresses)
+            noise = np.empty(len(ids) if segments["row_type"].any() else 0, np.uint32)
+            fill_noise(cells, numbers, ids[: len(noise)], noise)
+            starts = self._gradients.starts[start : start + len(ids) + 1]
+            gradients = self._gradients._replace(starts=starts, scale=scale)
+            store.kernels.update(lease.store, lease.addresses, part, hyper, gradients, noise)
+        self._catalog.expire(groups.cells)
+
+
+def kernel_hyper(given: NDArray[np.void], steps: NDArray[np.int64]) -> NDArray[np.void]:
+    hyper = np.empty(len(given), interface.HYPER)
+    for name in HYPER_NAMES:
+        hyper[name] = given[name]
+    for order in "12":
+        beta = np.where(given["beta" + order] < 1, given["beta" + order], 0)
+        hyper["rest" + order] = 1 - beta
+        hyper["unbias" + order] = 1 / (1 - beta**steps)
+    return hyper
+
+
+@kernel
+def _stamp(
+    cells: OutCells,
+    hot: OutEntries,
+    guests: OutEntries,
+    places: I64,
+    numbers: U16,
+    sequence: int,
+    addresses: OutI64,
+) -> None:
+    """Record the update in each row's history, and skip the ids that are not yet admitted."""
+    for row in range(len(places)):
+        if row + 16 < len(places):
+            prefetch(hot, max(places[row + 16], 0))
+        entry = hot[places[row]] if places[row] >= 0 else guests[~places[row]]
+        cell = cells[numbers[row]]
+        entry["sequence"], entry["step"], entry["tick"] = sequence, cell["step"], 0
+        entry["count"] += entry["count"] < MAX_ADMIT_AFTER
+        if entry["flags"] & STORED:
+            entry["flags"] = STORED | DIRTY
+        elif entry["count"] >= cell["admit_after"]:
+            entry["flags"] = STORED | DIRTY
+            cell["rows"] += 1
+        else:
+            entry["flags"] = DIRTY
+            addresses[row] = SKIP

@@ -1,0 +1,111 @@
+"""A request's ids and bags, checked so thoroughly that kernels can trust them."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowbank_kernels.cpu.grouping import RUN, Runs
+from rowbank_kernels.cpu.hashes import bucket
+from rowbank_kernels.cpu.jit import I64, kernel
+from rowbank_proto import limits
+from rowbank_proto.arrays import ROWS_FORM, SEGMENT, starts_of, vector_counts
+from rowbank_proto.errors import InvalidInput, LimitExceeded
+from rowbank_proto.routing import BUCKETS
+
+from .catalog import Catalog
+from .tiers.entries import Cells
+
+WORK_TYPES = (SEGMENT, np.int64, np.int32, np.float32)
+
+
+class Work(NamedTuple):
+    runs: NDArray[np.void]
+    ids: NDArray[np.int64]
+    lengths: NDArray[np.int32]
+    weights: NDArray[np.float32]
+    values: int  # In its reply, or in its gradient.
+
+
+def check_work(
+    catalog: Catalog,
+    namespace: str,
+    segments: NDArray[np.void],
+    ids: NDArray[np.int64],
+    lengths: NDArray[np.int32],
+    weights: NDArray[np.float32],
+) -> Work:
+    for what, count, limit in (
+        ("ids", len(ids), limits.MAX_IDS),
+        ("bags", len(lengths), limits.MAX_IDS),
+        ("segments", len(segments), limits.MAX_SEGMENTS),
+    ):
+        if count > limit:
+            raise LimitExceeded(f"a request has {count} {what}; the limit is {limit}")
+    runs = np.empty(len(segments), RUN)
+    runs["cell"] = numbers = catalog.resolve(namespace, segments["cell"])
+
+    def refuse(run: int, problem: str) -> InvalidInput:
+        return InvalidInput(f"table {catalog.owners[numbers[run]].name!r}: {problem}")
+
+    counts, bags = segments["ids"], segments["bags"]
+    wild = (counts < 0) | (counts > len(ids)) | (bags < ROWS_FORM) | (bags > len(lengths))
+    if wild.any():
+        run = int(wild.argmax())
+        raise refuse(run, f"the request cannot hold {counts[run]} ids in {bags[run]} bags")
+    sent_bags = np.maximum(bags, 0)
+    if counts.sum() != len(ids) or sent_bags.sum() != len(lengths):
+        raise InvalidInput(
+            f"the segments name {counts.sum()} ids and {sent_bags.sum()} bags, but the request"
+            f" has {len(ids)} and {len(lengths)}"
+        )
+    if len(weights) not in (0, len(ids)):
+        raise InvalidInput(f"the request has {len(weights)} weights for {len(ids)} ids")
+    runs["ids"], runs["first_id"] = counts, starts_of(counts)
+    runs["bags"], runs["first_bag"] = bags, starts_of(sent_bags)
+    if lengths.min(initial=0) < 0:
+        run = int(np.searchsorted(np.cumsum(sent_bags), lengths.argmin(), "right"))
+        raise refuse(run, f"a bag has the negative length {lengths.min()}")
+    ends = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    totals = ends[runs["first_bag"] + sent_bags] - ends[runs["first_bag"]]
+    uneven = (bags != ROWS_FORM) & (totals != counts)
+    if uneven.any():
+        run = int(uneven.argmax())
+        raise refuse(run, f"the lengths add up to {totals[run]}, but there are {counts[run]} ids")
+    check_ids(catalog, runs, ids)
+    runs["dim"] = catalog.cells["dim"][numbers]
+    sizes = vector_counts(segments) * runs["dim"]
+    runs["first_value"] = starts_of(sizes)
+    return Work(runs, ids, lengths, weights, int(sizes.sum()))
+
+
+def check_ids(catalog: Catalog, runs: NDArray[np.void], ids: NDArray[np.int64]) -> None:
+    at = _first_misplaced(catalog.cells, runs, ids)
+    if at >= 0:
+        run = runs[np.searchsorted(runs["first_id"], at, "right") - 1]
+        spec = catalog.owners[run["cell"]].table.spec
+        if spec.num_embeddings and not 0 <= ids[at] < spec.num_embeddings:
+            raise InvalidInput(
+                f"id {ids[at]} is outside table {spec.name!r}, which has {spec.num_embeddings} rows"
+            )
+        raise InvalidInput(f"id {ids[at]} of table {spec.name!r} belongs to another cell")
+
+
+@kernel
+def _first_misplaced(cells: Cells, runs: Runs, ids: I64) -> int:
+    for run in runs:
+        cell = cells[run["cell"]]
+        own = ids[run["first_id"] : run["first_id"] + run["ids"]]
+        last = np.uint64(cell["limit"] - 1)  # All ones for an open table.
+        start, end = cell["bucket_start"], cell["bucket_end"]
+        # The first loops have no exit, so that they vectorise.
+        wrong = 0
+        for at in range(len(own)):
+            wrong += np.uint64(own[at]) > last
+        if end - start < BUCKETS:
+            for at in range(len(own)):
+                wrong += np.uint64(bucket(own[at]) - start) >= np.uint64(end - start)
+        for at in range(len(own) if wrong else 0):
+            if np.uint64(own[at]) > last or not start <= bucket(own[at]) < end:
+                return run["first_id"] + at
+    return -1

@@ -1,0 +1,81 @@
+import os
+import uuid
+
+if not os.environ.get("ROWBANK_TEST_DEVICE"):
+    os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is imported.
+os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")  # Inherited by the servers that tests start.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+import torch
+
+import rowbank as rb
+from tests.servers import Server, start_all
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def shared_shards(tmp_path_factory, **flags):
+    root = tmp_path_factory.mktemp("shards")
+    servers = [Server(root / str(i), host_label=f"host{i // 2}", **flags) for i in range(4)]
+    try:
+        yield start_all(servers)
+    finally:
+        for server in servers:
+            server.kill()
+
+
+@pytest.fixture(scope="session")
+def roomy(tmp_path_factory):
+    """The addresses of four shards on two hosts, whose hot tiers hold everything."""
+    yield from shared_shards(tmp_path_factory, hot_memory="256MiB")
+
+
+@pytest.fixture(scope="session")
+def cramped(tmp_path_factory):
+    """The same with hot tiers of 4 KiB, so that nearly every row is in RocksDB."""
+    yield from shared_shards(tmp_path_factory, hot_memory="4KiB")
+
+
+@pytest.fixture
+def namespace():
+    return uuid.uuid4().hex
+
+
+@pytest.fixture
+def connect(namespace):
+    """rb.connect, by default to this test's own namespace. Closed afterwards."""
+    clusters = []
+
+    def connect(addresses, **options):
+        clusters.append(rb.connect(addresses, **{"namespace": namespace, "timeout": 60} | options))
+        return clusters[-1]
+
+    yield connect
+    for cluster in clusters:
+        cluster.close()
+
+
+@pytest.fixture
+def cluster(connect, roomy):
+    """Two roomy shards."""
+    return connect(roomy[:2])
+
+
+@pytest.fixture
+def servers(tmp_path):
+    """servers(count, **flags) starts shards of the test's own, which it may stop and restart."""
+    started = []
+
+    def servers(count=1, **flags):
+        new = [Server(tmp_path / f"shard{len(started) + i}", **flags) for i in range(count)]
+        started.extend(new)
+        start_all(new)
+        return new
+
+    yield servers
+    for server in started:
+        server.kill()

@@ -1,0 +1,77 @@
+"""Real server processes on loopback, which tests can stop, kill and start again."""
+
+import os
+import socket
+import subprocess
+import sys
+
+
+class Server:
+    """Keeps its port and directory across restarts. Flags are keywords; True is a bare flag."""
+
+    def __init__(self, data_dir, env=None, **flags):
+        self.data_dir, self.env, self.process, self.port = data_dir, env or {}, None, 0
+        self.flags = {"device": os.environ.get("ROWBANK_TEST_DEVICE", "cpu"), **flags}
+        self.log_path = data_dir.with_name(f"{data_dir.name}.log")
+        self._lifeline = None
+
+    @property
+    def address(self):
+        return f"127.0.0.1:{self.port}"
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+    def launch(self, fault=None, **flags):
+        """Start without waiting. `fault` is a ROWBANK_FAULT, such as "after-log:3"."""
+        self.kill()
+        self._lifeline, theirs = socket.socketpair()
+        self.flags |= flags
+        flags = {"listen": self.address, "data_dir": self.data_dir, "parent_fd": theirs.fileno()}
+        arguments = [
+            f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+            for name, value in (flags | self.flags).items()
+        ]
+        with theirs, open(self.log_path, "ab") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "rowbank_server", *arguments],
+                env=os.environ | self.env | {"ROWBANK_FAULT": fault or ""},
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+            )
+
+    def came_up(self):
+        """Wait until it serves or exits."""
+        self._lifeline.settimeout(240)
+        port = self._lifeline.recv(16)
+        self.port = int(port or self.port)
+        return bool(port)
+
+    def start(self, fault=None, **flags):
+        self.launch(fault, **flags)
+        assert self.came_up(), self.log
+        return self
+
+    def stop(self):
+        self.process.terminate()
+        assert self.process.wait(120) == 0, self.log
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+            self._lifeline.close()
+
+
+def start_all(servers):
+    for server in servers:
+        server.launch()
+    for server in servers:
+        assert server.came_up(), server.log
+    return addresses(servers)
+
+
+def addresses(servers):
+    return [server.address for server in servers]
