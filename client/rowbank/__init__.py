@@ -27,8 +27,11 @@ from .cluster import Cluster, connect
 from .local import local_cluster
 from .modules.collections import EmbeddingBagCollection, EmbeddingCollection
 from .modules.embeddings import Embedding, EmbeddingBag
+from .modules.position import PositionWeighted
 from .net.tls import TLS
+from .offloading import offload
 from .pipeline import prefetch
+from .state import dense_state_dict, load_dense_state_dict
 from .tables.config import Table
 
 __all__ = [
@@ -46,14 +49,18 @@ __all__ = [
     "InvalidInput",
     "JaggedBatch",
     "NonFiniteGradient",
+    "PositionWeighted",
     "RankLost",
     "ShardUnavailable",
     "StorageError",
     "Table",
     "TableNotFound",
     "connect",
+    "dense_state_dict",
     "init",
+    "load_dense_state_dict",
     "local_cluster",
+    "offload",
     "optim",
     "prefetch",
     "sharding",

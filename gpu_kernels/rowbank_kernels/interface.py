@@ -54,7 +54,7 @@ class Store(NamedTuple):
 
     An address `a >= 0` is the record at word `a` of `arena`; `a < 0` is the record at word `~a`
     of `scratch`, which holds rows that are not in the hot tier. Either word is a multiple of
-    four, and neither buffer is empty.
+    four. Both buffers start on 16 bytes, and neither is empty.
     """
 
     arena: Buffer

@@ -1,5 +1,7 @@
 """Answering a lookup: ids to rows to one fused kernel, which writes into the reply."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -55,7 +57,7 @@ def look_up(
             stale |= (cells["horizon"][numbers] > 0) & (lease.field("flags") & STORED == 0)
         changed, work, kept = _only_stale(work, stale.take(groups.inverse))
         addresses = addresses[kept]
-    arrays = [Blank(wire, work.values), changed, presence]
+    arrays: list[Any] = [Blank(wire, work.values), changed, presence]
     reply, (vectors, _, _) = frame(pb.LookupReply(position=position), arrays)
     out = np.empty(work.values, np.float32) if request.wire_type else vectors
     store.kernels.lookup(lease.store, addresses, *describe_lookup(cells, work), out)

@@ -99,7 +99,7 @@ class Server:
             loop.add_signal_handler(number, self._stop.set)
         parent = self._endpoints.parent_fd
         if parent is not None:
-            loop.add_reader(parent, lambda: (loop.remove_reader(parent), self._stop.set()))
+            loop.add_reader(parent, self._orphaned, parent)
         server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=_MAX_OPEN_CALLS)
         checks = health.aio.HealthServicer()
         await self._report(checks, _Health.NOT_SERVING)
@@ -186,6 +186,10 @@ class Server:
             return self._service.worker.submit(shard.stats).result(30) if shard else None
         except (WorkerTimeout, RuntimeError):
             return None
+
+    def _orphaned(self, parent: int) -> None:
+        asyncio.get_running_loop().remove_reader(parent)
+        self._stop.set()
 
     def _fail(self, message: str) -> None:
         self._failure = message

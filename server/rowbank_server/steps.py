@@ -17,7 +17,7 @@ from .update import Update, check_hyper, read_piece
 
 Kind = pb.StageRequest
 _MAX_NOTE = 1 << 16
-_ACTIVITY = {
+_ACTIVITY: dict[int, str] = {
     Kind.FUSED: "a backward pass",
     Kind.STEPPED: "an optimizer step",
     Kind.SKIP: "skip_step",

@@ -62,7 +62,7 @@ class Upkeep:
                     self._journal.commit(Kind.FINISH, request, request.SerializeToString())
 
     def _reclaim(self) -> None:
-        """Deleted rows stay on disk in RocksDB, the last point and the log, until all are redone."""
+        """Deleted rows stay on disk until RocksDB, the last point and the log are all redone."""
         state = self._state
         if self._compactor:
             if not self._compactor.is_alive():

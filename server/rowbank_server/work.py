@@ -99,7 +99,7 @@ def _first_misplaced(cells: Cells, runs: Runs, ids: I64) -> int:
         last = np.uint64(cell["limit"] - 1)  # All ones for an open table.
         start, end = cell["bucket_start"], cell["bucket_end"]
         # The first loops have no exit, so that they vectorise.
-        wrong = 0
+        wrong = np.int64(0)
         for at in range(len(own)):
             wrong += np.uint64(own[at]) > last
         if end - start < BUCKETS:

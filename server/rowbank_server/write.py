@@ -1,5 +1,7 @@
 """Writing and deleting rows directly."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -80,5 +82,5 @@ def prepare_write(state: State, request: pb.WriteRequest, data: bytes) -> Change
 def _are_finite(records: NDArray[np.float32], cell: np.void) -> bool:
     row_type = RowType(int(cell["row_type"]))
     weights = records[:, : weight_words(int(cell["dim"]), row_type)]
-    bits = weights.view(np.uint32 if row_type == RowType.FP32 else np.uint16)
+    bits: Any = weights.view(np.uint32 if row_type == RowType.FP32 else np.uint16)
     return bool((bits & _EXPONENT[row_type]).max() < _EXPONENT[row_type])

@@ -7,9 +7,11 @@ import typer
 from rowbank_proto.errors import Error
 
 from ..demo.command import demo
+from . import checkpoints, status
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(demo)
+for command in (demo, *status.COMMANDS, *checkpoints.COMMANDS):
+    app.command()(command)
 
 
 @app.callback()

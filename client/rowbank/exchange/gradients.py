@@ -126,7 +126,7 @@ def _join(shares: list[Share]) -> Share:
             for share in shares
         ]
     *arrays, values = zip(*shares)
-    return Share(*map(np.concatenate, arrays), sum(values))  # type: ignore[call-arg]
+    return Share(*map(np.concatenate, arrays), sum(values))  # type: ignore[call-arg, arg-type]
 
 
 def _rows_by_segment(

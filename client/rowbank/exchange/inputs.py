@@ -81,7 +81,8 @@ def read_batch(batch: Any) -> Inputs:
     """From an rb.JaggedBatch or a KeyedJaggedTensor."""
     if not hasattr(batch, "inverse_indices_or_none"):
         raise InvalidInput(
-            f"the input must be an rb.JaggedBatch or a KeyedJaggedTensor, not {type(batch).__name__}"
+            "the input must be an rb.JaggedBatch or a KeyedJaggedTensor,"
+            f" not {type(batch).__name__}"
         )
     keys = tuple(batch.keys())
     if len(set(keys)) < len(keys):

@@ -50,7 +50,9 @@ class Layout:
             self.training = Layout(catalog, [features[at] for at in trained])
 
     def _cut(self, catalog: Catalog) -> None:
-        lanes, pieces, lane_places = [], [], []
+        lanes: list[tuple[int, ...]] = []
+        pieces: list[tuple[int, ...]] = []
+        lane_places = []
         maps: dict[tuple[int, ...], int] = {}
         # Partial sums add up in the order of the placement, however the addresses were listed.
         shards = dict.fromkeys(s for table in self.tables for s in table.record.shards)

@@ -125,6 +125,10 @@ class RemoteModule(nn.Module):
             " its tables. Use cluster.save, or build a second module with other table names"
         )
 
+    def _weight_key(self, table: BoundTable) -> str:
+        """The table's key in `state_dict`, as torch or TorchRec has it."""
+        return "weight"
+
     def _trained_tables(self) -> list[BoundTable]:
         return list(dict.fromkeys(f.table for f in self._features if f.trainable))
 

@@ -84,6 +84,9 @@ class EmbeddingBagCollection(_Collection):
         super().__init__(cluster, tables, optimizer, fused, if_exists, _bound=_bound)
         self._is_weighted = is_weighted
 
+    def _weight_key(self, table: BoundTable) -> str:
+        return f"embedding_bags.{table.name}.weight"
+
     def embedding_bag_configs(self) -> list[Table]:
         return list(self._configs)
 
@@ -132,6 +135,9 @@ class EmbeddingCollection(_Collection):
     ) -> None:
         super().__init__(cluster, tables, optimizer, fused, if_exists, _bound=_bound)
         self._need_indices = need_indices
+
+    def _weight_key(self, table: BoundTable) -> str:
+        return f"embeddings.{table.name}.weight"
 
     def embedding_configs(self) -> list[Table]:
         return list(self._configs)

@@ -46,7 +46,7 @@ class _Single(RemoteModule):
             padding_idx = integer(padding_idx, f"padding_idx of table {name!r}", *bounds)
             padding_idx = padding_idx % rows if rows else padding_idx
         opening = Opening(replace(table, feature_names=[name]), padding_idx)
-        super().__init__(cluster, [opening], fused, if_exists, _bound and [_bound])
+        super().__init__(cluster, [opening], fused, if_exists, [_bound] if _bound else None)
         self.name, self.padding_idx = name, padding_idx
         self.embedding_dim, self.num_embeddings = table.embedding_dim, table.num_embeddings
 
@@ -132,7 +132,8 @@ class EmbeddingBag(_Single):
             edges = offsets.copy() if self.include_last_offset else np.append(offsets, ids)
             if len(edges) and edges[0] == 0 and edges[-1] == ids and (np.diff(edges) >= 0).all():
                 return edges
+        end = ids if self.include_last_offset else f"at most {ids}"
         raise InvalidInput(
-            f"the offsets for table {self.name!r} must rise from 0 to {'' if self.include_last_offset else 'at most '}{ids},"
+            f"the offsets for table {self.name!r} must rise from 0 to {end},"
             f" the number of ids; they are {np.array2string(offsets, threshold=12)}"
         )

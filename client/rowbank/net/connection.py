@@ -93,7 +93,7 @@ class Connection:
             [self.workers.submit(task, link) for link in (self.links if links is None else links)]
         )
 
-    def broadcast(self, method: str, kind: Callable[..., Any], **fields: Any) -> list[Any]:
+    def broadcast(self, method: str, kind: Callable[..., Any], /, **fields: Any) -> list[Any]:
         return self.each(lambda link: link.call(method, kind(**fields)))
 
     def is_inherited(self) -> bool:

@@ -12,6 +12,7 @@ from rowbank_proto.errors import InvalidInput, NonFiniteGradient
 from ..checks import number
 from ..exchange.trainer import Pending, Trainer, non_finite
 from ..modules.base import RemoteModule, remote_modules
+from ..state.optimizer import OptimizerWithRemoteState
 from ..tables.bound import BoundTable
 
 
@@ -42,7 +43,7 @@ class _Sentinel(torch.Tensor):
             return func(*args, **kwargs or {})
 
 
-class SparseOptimizer(torch.optim.Optimizer):
+class SparseOptimizer(OptimizerWithRemoteState):
     """Has a parameter group for each trained table, with its "name" and its optimizer's settings.
 
     A change to a group holds from the next update, fused or stepped. `step` applies the pending

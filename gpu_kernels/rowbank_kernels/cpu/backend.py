@@ -1,6 +1,7 @@
 """The Kernels interface on the CPU."""
 
 import mmap
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,7 +57,7 @@ class CpuKernels:
         out: NDArray[np.float32],
     ) -> None:
         rows.gather(*store, addresses, gathered, out)
-        rows.pool(*store, addresses, pooled, *bags, out)
+        rows.pool(*store, addresses, pooled, bags.starts, bags.lengths, bags.weights, out)
 
     def update(
         self,
@@ -70,5 +71,5 @@ class CpuKernels:
         # Only prefetching uses these sizes, so 16-bit rows may be overestimated.
         rule = segments["rule"]
         words = segments["dim"] * (1 + _PER_COLUMN[rule]) + _PER_ROW[rule]
-        space = (self._gradient, self._wide)
-        update.update(*store, addresses, segments, words, hyper, *gradients, noise, *space)
+        work: Any = (addresses, segments, words, hyper, *gradients, noise)
+        update.update(*store, *work, self._gradient, self._wide)  # type: ignore[call-arg]

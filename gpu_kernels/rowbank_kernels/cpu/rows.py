@@ -1,6 +1,6 @@
 """Reading, summing and copying rows: the pieces of the CPU lookup."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,8 @@ from .simd import LANES, load, load_bf16, load_fp16, prefetch, splat, store
 
 Segments = Annotated[NDArray[np.void], reads(SEGMENT)]
 
-FP32, FP16, BF16 = (np.int64(kind) for kind in RowType)
+# As NumPy integers, because Numba compiles a function anew for each plain constant passed to it.
+FP32, FP16, BF16 = (cast(int, np.int64(kind)) for kind in RowType)
 AHEAD = 16  # Rows between a prefetch and its use: enough to cover a trip to main memory.
 _PREFETCH_WORDS = 160  # The processor streams the rest of a longer row by itself.
 

@@ -22,7 +22,7 @@ def _round(row: Any, dim: int, row_type: int, noise: Any, buffer: Any, at: int) 
         bits = column_bits(noise, column)
         value = np.float32(row[column])
         size = np.float32(abs(value))
-        pattern = np.int64(size.view(np.uint32))
+        pattern: Any = np.int64(size.view(np.uint32))
         if row_type == BF16:
             pattern = min(pattern + np.int64(bits >> 16), 0x7F7F0000) & 0xFFFF0000
             size = np.uint32(pattern).view(np.float32)

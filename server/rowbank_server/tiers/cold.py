@@ -27,7 +27,7 @@ _BACKLOG_WRITES = 16
 
 class _Write(NamedTuple):
     run: Callable[[], None]
-    index: Index  # Of the rows, so that they can be read back before they land.
+    rows: Index  # So that they can be read back before they land.
     data: NDArray[np.float32]
 
 
@@ -63,8 +63,8 @@ class ColdTier:
             backlog = list(self._backlog)
         for write in reversed(backlog):
             if len(which):
-                slots = write.index.find_entries(take(rows.entries, which))
-                entries = take(write.index.slots, slots[slots >= 0])
+                slots = write.rows.find_entries(take(rows.entries, which))
+                entries = take(write.rows.slots, slots[slots >= 0])
                 entries["flags"] &= ~DIRTY & 0xFF
                 fill(self._cells, rows, which[slots >= 0], Rows(entries, write.data))
                 which = which[slots < 0]
@@ -89,7 +89,7 @@ class ColdTier:
         with self._changed:
             backlog = list(self._backlog)
         for write in backlog:  # The cells' numbers will be used again.
-            write.index.remove(take(write.index.slots, write.index.select(wanted)))
+            write.rows.remove(take(write.rows.slots, write.rows.select(wanted)))
         for handle in self._cells["handle"][wanted & (self._cells["spilled"] > 0)].tolist():
             run = functools.partial(self.rocks.drop, handle)
             self._queue(_Write(run, Index(), np.empty(0, np.float32)))

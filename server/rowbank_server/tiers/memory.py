@@ -82,7 +82,7 @@ class MemoryTier:
         """Offer new rows, whose records are in `buffer`. Returns those evicted or turned away."""
         words = record_sizes(self._cells, guests)
         costs = self.cost(words)
-        chosen, leaving = np.arange(len(guests)), []
+        chosen, leaving = np.arange(len(guests)), list[Rows]()
         if costs.sum() > self.arena.words - self.used:
             chosen, leaving = self._make_room(guests, costs, tick)
         addresses = self.arena.allocate(words[chosen])
