@@ -2,31 +2,35 @@
 
 from typing import Any
 
-from rowbank_proto.errors import DataLost, ShardUnavailable
+from rowbank_proto.errors import Error
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from .net.connection import Connection
 from .net.link import Link
 
 _TIERS = ("hot_rows", "warm_rows", "cold_rows")
-_PATIENCE_SECONDS = 5.0
+PATIENCE_SECONDS = 5.0  # For a shard that takes the call and is slow to answer.
 
 
 def _ask(link: Link, timeout: float) -> pb.ShardStats | str:
     try:
         if not link.identity:
-            link.greet(timeout)
-        return link.call("Stats", pb.StatsRequest(), timeout)
-    except (ShardUnavailable, DataLost) as error:
+            link.greet(timeout, patient=False)
+        return link.call("Stats", pb.StatsRequest(), timeout, patient=False)
+    except Error as error:
         return str(error)
 
 
-def collect_stats(connection: Connection) -> dict[str, Any]:
+def collect_stats(connection: Connection, timeout: float | None = None) -> dict[str, Any]:
     """Also works on a connection that has not greeted its shards."""
-    timeout = min(connection.options.timeout, _PATIENCE_SECONDS)
+    timeout = timeout or min(connection.options.timeout, PATIENCE_SECONDS)
     shards: list[dict[str, Any]] = []
     namespaces: dict[str, dict[str, dict[str, int]]] = {}
+    first: dict[str, Link] = {}
     for link, reply in zip(connection.links, connection.each(lambda link: _ask(link, timeout))):
+        if not isinstance(reply, str) and first.setdefault(link.identity, link) is not link:
+            twin = first[link.identity].address
+            reply = f"{link.address} is the same shard as {twin}, or a copy of its data directory"
         shard: dict[str, Any] = {"address": link.address, "up": not isinstance(reply, str)}
         shards.append(shard)
         if isinstance(reply, str):

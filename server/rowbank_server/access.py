@@ -3,7 +3,7 @@
 import hashlib
 import hmac
 import ipaddress
-import socket
+import os
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,23 +12,12 @@ from typing import Any
 import grpc
 
 from rowbank_proto.errors import AccessDenied, InvalidInput
-from rowbank_proto.transport import check_token
+
+from .ports import resolve
 
 
-def read_token(value: str | None, file: Path | None, flag: str) -> str | None:
-    if file is not None:
-        if value is not None:
-            raise InvalidInput(f"give {flag} or {flag}-file, not both")
-        try:
-            value = file.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            cause = getattr(error, "strerror", "it is not text")
-            raise InvalidInput(f"cannot read the token in {file}: {cause}") from None
-    return None if value is None else check_token(value, f"the token of {file or flag}")
-
-
-def _digest(text: str | bytes) -> bytes:
-    return hashlib.sha256(text.encode() if isinstance(text, str) else text).digest()
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode(errors="replace")).digest()
 
 
 @dataclass(frozen=True)
@@ -51,10 +40,15 @@ class Access:
             return True
         given = next((value for key, value in metadata or () if key == "authorization"), None)
         if given is None:
-            raise AccessDenied("the token is missing: pass token= or set ROWBANK_TOKEN")
+            raise AccessDenied(
+                "the token is missing: set ROWBANK_TOKEN or ROWBANK_TOKEN_FILE, or pass token="
+            )
+        scheme, _, given = given.partition(" ")
+        if scheme.lower() != "bearer":
+            raise AccessDenied("the token is missing: the header is 'authorization: Bearer TOKEN'")
         # Digests are of one length, so the comparison's time says nothing about the token.
         writer, reader = (
-            token is not None and hmac.compare_digest(_digest(given), _digest(f"Bearer {token}"))
+            token is not None and hmac.compare_digest(_digest(given), _digest(token))
             for token in (self.token, self.read_token)
         )
         if not (writer or reader):
@@ -64,11 +58,7 @@ class Access:
     def check_exposure(self, host: str, insecure: bool) -> None:
         if insecure or self.token or self.read_token or self.client_ca:
             return
-        try:
-            found = socket.getaddrinfo(host.strip("[]") or "0.0.0.0", None)
-        except (OSError, UnicodeError) as error:
-            raise InvalidInput(f"cannot resolve {host!r}: {error}") from None
-        if not all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found):
+        if not all(ipaddress.ip_address(address[0]).is_loopback for _, address in resolve(host, 0)):
             raise InvalidInput(
                 f"anyone who can reach {host} could read and change the tables; set a token"
                 " (--token-file or ROWBANK_TOKEN) or --tls-client-ca, or pass --insecure"
@@ -77,6 +67,9 @@ class Access:
     def credentials(self) -> grpc.ServerCredentials | None:
         if not self.cert or not self.key:
             return None
+        for path in filter(None, (self.cert, self.key, self.client_ca)):
+            if not os.access(path, os.R_OK):
+                raise InvalidInput(f"the TLS file {path} is missing or cannot be read")
         try:  # gRPC would only say that it failed to bind.
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(self.cert, self.key, password=b"")
@@ -84,7 +77,10 @@ class Access:
                 context.load_verify_locations(self.client_ca)
         except OSError as error:
             files = ", ".join(str(path) for path in (self.cert, self.key, self.client_ca) if path)
-            raise InvalidInput(f"cannot use the TLS files {files}: {error}") from None
+            raise InvalidInput(
+                f"cannot use the TLS files {files}; they must be PEM, and the key must be the"
+                f" certificate's and have no password: {error}"
+            ) from None
         return grpc.ssl_server_credentials(
             [(self.key.read_bytes(), self.cert.read_bytes())],
             self.client_ca.read_bytes() if self.client_ca else None,

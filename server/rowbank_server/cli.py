@@ -9,10 +9,12 @@ from typing import Annotated
 
 import typer
 
+from rowbank_proto import tokens
 from rowbank_proto.errors import Error, InvalidInput
 from rowbank_proto.sizes import parse_size
 from rowbank_proto.transport import split_address, tune_allocator
 
+from . import DEFAULT_LISTEN
 from .logs import configure_logs
 from .settings import Durability, Settings
 
@@ -47,8 +49,16 @@ def _size(text: str, flag: str, least: int) -> int:
     except InvalidInput as error:
         raise InvalidInput(f"{flag}: {error}") from None
     if not least <= size < 2**60:
-        raise InvalidInput(f"{flag} cannot be {text}")
+        raise InvalidInput(
+            f"{flag} cannot be {text}; it must be from {least} B to 1 EiB"
+        )
     return size
+
+
+def _token(value: str | None, file: Path | None, flag: str) -> str | None:
+    variable = f"ROWBANK_{flag.upper().replace('-', '_')}"
+    names = (f"--{flag} ({variable})", f"--{flag}-file ({variable}_FILE)")
+    return tokens.read_token(value, file, names)
 
 
 def _option(text: str, metavar: str | None = None) -> object:
@@ -57,7 +67,7 @@ def _option(text: str, metavar: str | None = None) -> object:
 
 @app.command()
 def serve(
-    listen: Annotated[str, _option("Where to serve.", "HOST:PORT")] = "127.0.0.1:7400",
+    listen: Annotated[str, _option("Where to serve.", "HOST:PORT")] = DEFAULT_LISTEN,
     data_dir: Annotated[Path, _option("This shard's own directory.")] = Path("rowbank-data"),
     hot_memory: Annotated[str, _option("For rows on the device.", "SIZE")] = "1GiB",
     warm_memory: Annotated[str, _option("For a tier in host memory below it.", "SIZE")] = "0",
@@ -67,6 +77,9 @@ def serve(
     log_size: Annotated[str, _option("Changes between recovery points.", "SIZE")] = "2GiB",
     host_label: Annotated[str, _option("Groups shards by machine; the host name if empty.")] = "",
     metrics: Annotated[str | None, _option("Serve Prometheus metrics.", "HOST:PORT")] = None,
+    health: Annotated[
+        str | None, _option("Also serve health checks here, never with TLS.", "HOST:PORT")
+    ] = None,
     token: Annotated[str | None, _option("Read-write token; prefer the file or variable.")] = None,
     token_file: Annotated[Path | None, _option("Holds the read-write token.")] = None,
     read_token: Annotated[str | None, _option("Read-only token.")] = None,
@@ -88,7 +101,7 @@ def serve(
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     import uvloop
 
-    from . import access
+    from .access import Access
     from .server import Endpoints, Server
 
     try:
@@ -103,11 +116,12 @@ def serve(
         endpoints = Endpoints(
             split_address(listen, "--listen"),
             split_address(metrics, "--metrics") if metrics else None,
+            split_address(health, "--health") if health else None,
             parent_fd,
         )
-        rules = access.Access(
-            access.read_token(token, token_file, "--token"),
-            access.read_token(read_token, read_token_file, "--read-token"),
+        rules = Access(
+            _token(token, token_file, "token"),
+            _token(read_token, read_token_file, "read-token"),
             tls_cert,
             tls_key,
             tls_client_ca,
@@ -116,6 +130,9 @@ def serve(
         uvloop.run(Server(settings, endpoints, rules, device, kernels.value).run())
     except Error as error:
         log.error("%s", error)
+        raise typer.Exit(1) from None
+    except Exception:  # Python's own report would break a JSON log.
+        log.exception("the server failed")
         raise typer.Exit(1) from None
 
 

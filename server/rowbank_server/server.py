@@ -2,11 +2,10 @@
 
 import asyncio
 import contextlib
-import errno
+import functools
 import logging
 import os
 import signal
-import socket
 import time
 from concurrent.futures import TimeoutError as WorkerTimeout
 from dataclasses import dataclass
@@ -26,6 +25,7 @@ from rowbank_proto.v1 import shard_pb2 as pb
 from .access import Access
 from .devices import choose_device, load_kernels
 from .metrics import Metrics
+from .ports import Address, bind, check_port
 from .recovery.directory import DataDirectory
 from .service import Service
 from .settings import Settings
@@ -35,11 +35,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_OPTIONS = [
-    *GRPC_OPTIONS,
-    ("grpc.so_reuseport", 0),  # Otherwise a second server silently shares the port.
-    ("grpc.http2.min_ping_interval_without_data_ms", 5000),
-]
+_OWN_PORT = ("grpc.so_reuseport", 0)  # Otherwise a second server silently shares the port.
+_OPTIONS = [*GRPC_OPTIONS, _OWN_PORT, ("grpc.http2.min_ping_interval_without_data_ms", 5000)]
+_HEALTH_OPTIONS = [_OWN_PORT, ("grpc.max_receive_message_length", 1024)]
+_SCRAPE_SECONDS = 30.0
 _MAX_OPEN_CALLS = 8192  # Those that wait for other ranks included.
 _UPKEEP_SECONDS = 0.2
 _GRACE_SECONDS = 5.0
@@ -48,25 +47,12 @@ _Health = health_pb2.HealthCheckResponse
 
 @dataclass(frozen=True)
 class Endpoints:
-    listen: tuple[str, int]
-    metrics: tuple[str, int] | None = None
+    listen: Address
+    metrics: Address | None = None
+    health: Address | None = None  # Health checks alone, for probes that cannot use TLS.
     # A socket to a parent process: it is sent the port once the shard serves, and when the
     # parent closes it or dies, the server stops.
     parent_fd: int | None = None
-
-
-def _check_port(host: str, port: int) -> None:
-    """gRPC's own failure is several lines, and does not give the cause."""
-    try:
-        for family, kind, _, _, address in socket.getaddrinfo(
-            host.strip("[]"), port, type=socket.SOCK_STREAM
-        )[:1]:
-            with socket.socket(family, kind) as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                probe.bind(address)
-    except OSError as error:
-        cause = "the port is already in use" if error.errno == errno.EADDRINUSE else error.strerror
-        raise InvalidInput(f"cannot listen on {host}:{port}: {cause}") from None
 
 
 class Server:
@@ -75,7 +61,8 @@ class Server:
     ) -> None:
         self._settings, self._endpoints = settings, endpoints
         self._credentials = access.credentials()
-        _check_port(*endpoints.listen)
+        for address in filter(None, (endpoints.listen, endpoints.metrics, endpoints.health)):
+            check_port(*address)
         self._directory = DataDirectory(settings.data_dir)
         self._device, self._kernels = choose_device(device, kernels)
         info = pb.ShardInfo(
@@ -100,18 +87,13 @@ class Server:
         parent = self._endpoints.parent_fd
         if parent is not None:
             loop.add_reader(parent, self._orphaned, parent)
-        server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=_MAX_OPEN_CALLS)
         checks = health.aio.HealthServicer()
         await self._report(checks, _Health.NOT_SERVING)
-        server.add_generic_rpc_handlers([service.handler()])
-        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-        names = [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(names, server)
-        host, port = self._endpoints.listen[0], self._bind(server)
-        if self._endpoints.metrics:
-            metrics_port = self._metrics.serve(*self._endpoints.metrics, self._read_stats)
-            log.info("metrics on %s:%d", self._endpoints.metrics[0], metrics_port)
-        await server.start()
+        servers, port = self._listen(checks)
+        for server in servers:
+            await server.start()
+        host = self._endpoints.listen[0]
+        log.info("listening on %s:%d, and opening %s", host, port, self._settings.data_dir)
         try:
             shard = service.shard = await service.run(self._open)
             await self._report(checks, _Health.SERVING)
@@ -122,7 +104,8 @@ class Server:
             await self._keep_up(shard)
         finally:
             await checks.enter_graceful_shutdown()
-            await server.stop(_GRACE_SECONDS)
+            for server in servers:
+                await server.stop(_GRACE_SECONDS)
             service.shard = None
         if self._failure:
             raise StorageError(self._failure)
@@ -134,14 +117,24 @@ class Server:
         for name in ("", SERVICE):
             await checks.set(name, status)
 
-    def _bind(self, server: grpc.aio.Server) -> int:
-        address = "{}:{}".format(*self._endpoints.listen)
-        try:
-            if self._credentials:
-                return server.add_secure_port(address, self._credentials)
-            return server.add_insecure_port(address)
-        except RuntimeError:
-            raise InvalidInput(f"cannot listen on {address}") from None
+    def _listen(self, checks: health.aio.HealthServicer) -> tuple[list[grpc.aio.Server], int]:
+        """The gRPC servers, yet to be started, and the port of the shard's own."""
+        endpoints = self._endpoints
+        servers = [grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=_MAX_OPEN_CALLS)]
+        servers[0].add_generic_rpc_handlers([self._service.handler()])
+        names = [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, servers[0])
+        port = bind(servers[0], endpoints.listen, self._credentials)
+        if endpoints.health:
+            servers.append(grpc.aio.server(options=_HEALTH_OPTIONS))
+            log.info("health on %s:%d", endpoints.health[0], bind(servers[1], endpoints.health))
+        for server in servers:
+            health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+        if endpoints.metrics:
+            read = functools.partial(self._read_stats, asyncio.get_running_loop())
+            metrics_port = self._metrics.serve(*endpoints.metrics, read)
+            log.info("metrics on %s:%d", endpoints.metrics[0], metrics_port)
+        return servers, port
 
     def _open(self) -> "Shard":
         started, settings = time.monotonic(), self._settings
@@ -180,11 +173,15 @@ class Server:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._stop.wait(), rest)
 
-    def _read_stats(self) -> pb.ShardStats | None:
+    def _read_stats(self, loop: asyncio.AbstractEventLoop) -> pb.ShardStats | None:
+        """On a thread of the metrics endpoint."""
         shard = self._service.shard
+        if shard is None:
+            return None
         try:
-            return self._service.worker.submit(shard.stats).result(30) if shard else None
-        except (WorkerTimeout, RuntimeError):
+            stats = asyncio.run_coroutine_threadsafe(self._service.run(shard.stats), loop)
+            return stats.result(_SCRAPE_SECONDS)
+        except (WorkerTimeout, Error):
             return None
 
     def _orphaned(self, parent: int) -> None:

@@ -157,13 +157,14 @@ class Service:
             if not _is_pending(verdict, question):
                 return verdict
             others = [rank for rank in verdict.missing if rank != turn.rank]
-            self._ranks.check(turn, others if _is_waiting(verdict) else verdict.deciders)
+            awaited = others if _is_waiting(verdict) else list(verdict.deciders)
+            self._ranks.check(turn, awaited)
             started = time.monotonic()
             if started >= deadline:
                 return verdict
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(progress.wait(), deadline - started)
-            self._metrics.waited(others, time.monotonic() - started)
+            self._metrics.waited(awaited, time.monotonic() - started)
 
 
 def _is_waiting(reply: Any) -> bool:

@@ -35,7 +35,13 @@ _CHANGES = {"Claim", "Alter", "Write", "Stage", "Finish"}
 _Code = grpc.StatusCode
 _TRANSIENT = {_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED, _Code.CANCELLED, _Code.UNKNOWN}
 _LOG_AFTER_SECONDS, _LOG_EVERY_SECONDS = 0.25, 10.0
+_RECONNECT_SECONDS = 1.0  # Enough for gRPC to notice that a shard is back.
 _RETRIES = random.Random()  # Jitter must not disturb the program's seeded generator.
+
+
+def _error_name(error: Any) -> str | None:
+    """The class of the error, if it is a shard's own answer."""
+    return dict(error.trailing_metadata() or ()).get(errors.METADATA_KEY)
 
 
 class Link:
@@ -67,13 +73,14 @@ class Link:
     def identity(self) -> str:
         return self.info.identity
 
-    def greet(self, timeout: float | None = None) -> None:
-        self.info = self.call("Hello", pb.HelloRequest(protocol=PROTOCOL_VERSION), timeout)
-        if self.info.protocol != PROTOCOL_VERSION:
+    def greet(self, timeout: float | None = None, patient: bool = True) -> None:
+        info = self.call("Hello", pb.HelloRequest(protocol=PROTOCOL_VERSION), timeout, patient)
+        if info.protocol != PROTOCOL_VERSION:
             raise errors.Error(
-                f"shard {self.address} speaks protocol version {self.info.protocol}, and this"
+                f"shard {self.address} speaks protocol version {info.protocol}, and this"
                 f" client speaks version {PROTOCOL_VERSION}; upgrade the older one"
             )
+        self.info = info
 
     def header(self, namespace: str | None = None) -> pb.Header:
         boot, sequence = self._seen
@@ -84,19 +91,24 @@ class Link:
             epoch=self.epoch,
         )
 
-    def call(self, method: str, request: Any, timeout: float | None = None) -> Any:
-        """`request` is a message, which gets this link's header unless it has one, or a frame."""
-        return self.exchange(method, request, timeout)[0]
+    def call(
+        self, method: str, request: Any, timeout: float | None = None, patient: bool = True
+    ) -> Any:
+        """`request` is a message, which gets this link's header unless it has one, or a frame.
+
+        Unless `patient`, it waits for a slow shard but not for one that is down or recovering.
+        """
+        return self.exchange(method, request, timeout, patient)[0]
 
     def exchange(
-        self, method: str, request: Any, timeout: float | None = None
+        self, method: str, request: Any, timeout: float | None = None, patient: bool = True
     ) -> tuple[Any, memoryview]:
         """Like `call`, with the reply's payload."""
         if not isinstance(request, bytes):
             if method != "Hello" and not request.HasField("header"):
                 request.header.CopyFrom(self.header())
             request = request.SerializeToString()
-        data = self._retry(method, request, timeout or self._timeout)
+        data = self._retry(method, request, timeout or self._timeout, patient)
         reply, payload = unframe(_REPLIES[method], data)
         with self._lock:
             self.calls += 1
@@ -117,7 +129,7 @@ class Link:
         self._closed.set()
         self._channel.close()
 
-    def _retry(self, method: str, request: bytes, timeout: float) -> bytes:
+    def _retry(self, method: str, request: bytes, timeout: float, patient: bool) -> bytes:
         started = time.monotonic()
         deadline, next_log, pause = started + timeout, started + _LOG_AFTER_SECONDS, 0.002
         cause, suspicion = "", None
@@ -129,9 +141,10 @@ class Link:
             except grpc.RpcError as error:
                 if error.code() != _Code.DEADLINE_EXCEEDED or not cause:
                     cause = self._transient_cause(error)
-            if method == "Hello":
+                reached = _error_name(error) is not None
+            if method == "Hello" and not reached and (left := deadline - time.monotonic()) > 0:
                 # A shard that dies during a handshake looks like a refusal, but not twice.
-                suspicion, before = diagnose(self.address, self._tls), suspicion
+                suspicion, before = diagnose(self.address, self._tls, left), suspicion
                 if suspicion and suspicion == before:
                     raise errors.AccessDenied(f"shard {self.address}: {suspicion}")
             now = time.monotonic()
@@ -139,7 +152,9 @@ class Link:
                 raise errors.ShardUnavailable(
                     f"shard {self.address} did not answer within {timeout:g} s: {cause}"
                 )
-            if now >= next_log:
+            if not patient and not suspicion and now > started + _RECONNECT_SECONDS:
+                raise errors.ShardUnavailable(f"shard {self.address} is not serving: {cause}")
+            if patient and now >= next_log:
                 left = deadline - now
                 log.warning("waiting up to %.0f s for shard %s: %s", left, self.address, cause)
                 next_log = now + _LOG_EVERY_SECONDS
@@ -150,7 +165,7 @@ class Link:
     def _transient_cause(self, error: Any) -> str:
         """Raises unless the failure may pass."""
         code, details = error.code(), error.details() or ""
-        name = dict(error.trailing_metadata() or ()).get(errors.METADATA_KEY)
+        name = _error_name(error)
         if name and errors.by_name(name) is not errors.Busy:
             raise errors.by_name(name)(f"shard {self.address}: {details}") from None
         if code == _Code.UNIMPLEMENTED:

@@ -14,6 +14,7 @@ from rowbank_proto.transport import split_address
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 _PROBE_SECONDS = 2.0
+_NEEDS_TLS = "it requires TLS; set ROWBANK_TLS_CA or pass tls=rb.TLS(ca=...)"
 
 
 @dataclass(frozen=True)
@@ -54,11 +55,11 @@ def credentials(tls: TLS) -> grpc.ChannelCredentials:
         return grpc.ssl_channel_credentials(
             *(Path(path).read_bytes() if path else None for path in (tls.ca, tls.key, tls.cert))
         )
-    except OSError as error:
+    except (OSError, TypeError, ValueError) as error:
         raise InvalidInput(f"cannot use the files of {tls}: {error}") from None
 
 
-def diagnose(address: str, tls: TLS | None) -> str | None:
+def diagnose(address: str, tls: TLS | None, timeout: float) -> str | None:
     """Why retrying cannot help, if that is so.
 
     gRPC reports a refused handshake as it reports a shard that is restarting, so this shakes hands
@@ -66,25 +67,24 @@ def diagnose(address: str, tls: TLS | None) -> str | None:
     """
     host, port = split_address(address, "address")
     host = host.strip("[]")
-    context = _context(tls or TLS())
     name = (tls and tls.server_name) or host
     with (
-        contextlib.suppress(OSError),
-        socket.create_connection((host, port), _PROBE_SECONDS) as raw,
+        contextlib.suppress(OSError, UnicodeError),
+        socket.create_connection((host, port), min(timeout, _PROBE_SECONDS)) as raw,
     ):
         try:
-            stream = context.wrap_socket(raw, server_hostname=name)
+            stream = _context(tls or TLS()).wrap_socket(raw, server_hostname=name)
         except ssl.SSLCertVerificationError as error:
             if tls:
                 return f"its certificate is not trusted ({error.verify_message})"
-            return "it requires TLS; pass tls=rb.TLS(ca=...)"
+            return _NEEDS_TLS
         except ssl.SSLError as error:
             if tls and error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
-                return "it does not use TLS, but tls= was given"
+                return "it does not use TLS, but tls= or a ROWBANK_TLS_ variable asks for it"
             return None
         with stream:
             if not tls:
-                return "it requires TLS; pass tls=rb.TLS(ca=...)"
+                return _NEEDS_TLS
             # In TLS 1.3 the verdict on the client's certificate follows the handshake.
             with contextlib.suppress(ssl.SSLError, ConnectionError):
                 stream.sendall(_PREFACE)
@@ -92,5 +92,8 @@ def diagnose(address: str, tls: TLS | None) -> str | None:
                     return None
             if tls.cert:
                 return "it does not trust this client's certificate"
-            return "it requires a client certificate; pass rb.TLS(cert=..., key=...)"
+            return (
+                "it requires a client certificate; set ROWBANK_TLS_CLIENT_CERT and"
+                " ROWBANK_TLS_CLIENT_KEY, or pass tls=rb.TLS(cert=..., key=...)"
+            )
     return None

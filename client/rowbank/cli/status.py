@@ -1,0 +1,130 @@
+"""`rowbank status`."""
+
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from itertools import zip_longest
+from typing import Annotated, Any
+
+import typer
+from rich.cells import cell_len
+
+from rowbank_proto.sizes import format_size
+
+from ..checks import number
+from ..cluster import make_options, parse_addresses
+from ..net.connection import Connection, Options
+from ..stats import PATIENCE_SECONDS, collect_stats
+
+_TIERS = ("hot", "warm", "cold")
+
+
+def status(
+    shards: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ADDRESSES", help="As HOST:PORT,HOST:PORT.", show_default="$ROWBANK_SHARDS"
+        ),
+    ] = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Repeat until Ctrl-C.")] = False,
+    interval: Annotated[
+        float, typer.Option(metavar="SECONDS", help="Between the reports of --watch.")
+    ] = 2.0,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON; with --watch, a line for each report.")
+    ] = False,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="After which a silent shard counts as down.")
+    ] = PATIENCE_SECONDS,
+) -> None:
+    """Show shards and tables. Exits with 1 if a shard is down.
+
+    Takes its token and certificates from ROWBANK_TOKEN, ROWBANK_TOKEN_FILE and ROWBANK_TLS_*.
+    """
+    interval = min(number(interval, "--interval", positive=True), 1e8)
+    addresses = parse_addresses(shards)
+    options = make_options(timeout=timeout, read_only=True)
+    healthy = False
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            stats = _collect(addresses, options)
+            healthy = all(shard["up"] for shard in stats["shards"])
+            if as_json:
+                typer.echo(json.dumps(stats, indent=None if watch else 2))
+            else:
+                clear = "\x1b[H\x1b[J" if watch and sys.stdout.isatty() else ""
+                stamp = [time.strftime("%H:%M:%S")] if watch else []
+                _print(clear + "\n".join([*stamp, *_report(stats)]) + "\n" * watch)
+            if not watch:
+                break
+            time.sleep(interval)
+    raise typer.Exit(0 if healthy else 1)
+
+
+def _collect(addresses: list[str], options: Options) -> dict[str, Any]:
+    # A new connection each time, since a shard may come back with other flags or another directory.
+    with contextlib.closing(Connection(addresses, options)) as connection:
+        return collect_stats(connection, options.timeout)
+
+
+def _report(stats: dict[str, Any]) -> Iterator[str]:
+    shards = stats["shards"]
+    tiers = [t for t in _TIERS if t != "warm" or any(s.get("warm_budget_bytes") for s in shards)]
+    counts = [f"{tier}_rows" for tier in tiers]
+    headings = ["shard", "state", "device", *(f"{tier} rows" for tier in tiers)]
+    headings += ["hot memory", "hits", "disk", "log"]
+    yield from _columns([headings, *(_shard_row(shard, counts) for shard in shards)], 3)
+    yield ""
+    tables = [
+        [namespace, name, *(f"{table[key]:,}" for key in ("step", "rows", *counts))]
+        for namespace, tables in sorted(stats["namespaces"].items())
+        for name, table in sorted(tables.items())
+    ]
+    errors = [shard["error"] for shard in shards if not shard["up"]]
+    if tables:
+        yield from _columns([["namespace", "table", "step", "rows", *tiers], *tables], 2)
+        if errors:
+            yield from ("", "Rows on shards that are down are not counted.")
+    elif not errors:
+        yield "There are no tables."
+    yield from map(_inert, errors)
+
+
+def _shard_row(shard: dict[str, Any], counts: list[str]) -> list[str]:
+    if not shard["up"]:
+        return [shard["address"], "down"]
+    return [
+        shard["address"],
+        "up",
+        shard["device"],
+        *(f"{shard[key]:,}" for key in counts),
+        f"{format_size(shard['hot_bytes'])} of {format_size(shard['hot_budget_bytes'])}",
+        "-" if shard["hit_rate"] is None else f"{shard['hit_rate']:.1%}",
+        format_size(shard["cold_bytes"]),
+        format_size(shard["log_bytes"]),
+    ]
+
+
+def _columns(rows: list[list[str]], left: int) -> Iterable[str]:
+    """The first `left` columns are aligned left. Nothing is wrapped or cut, so that grep works."""
+    rows = [[_inert(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip_longest(*rows, fillvalue="")]
+    for row in rows:
+        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(row, widths))
+        cells = (c + gap if i < left else gap + c for i, (c, gap) in enumerate(zip(row, gaps)))
+        yield "  ".join(cells).rstrip()
+
+
+def _inert(text: str) -> str:
+    """With escapes for whatever a terminal would obey or hide."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _print(text: str) -> None:
+    encoding = sys.stdout.encoding
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+COMMANDS = (status,)
