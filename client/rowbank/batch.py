@@ -7,7 +7,7 @@ import torch
 
 from rowbank_proto.errors import InvalidInput
 
-from .checks import float_array, integer_array
+from .checks import float_array, integer_array, names_in
 
 
 def _integers(values: Any, what: str) -> torch.Tensor:
@@ -37,14 +37,15 @@ class JaggedBatch:
         stride_per_key_per_rank: Any = None,
         inverse_indices: tuple[Sequence[str], Any] | None = None,
     ) -> None:
-        if isinstance(keys, str):
-            raise InvalidInput(f"keys must be a list of names, not {keys!r}")
         if lengths is None and offsets is None:
             raise InvalidInput("a JaggedBatch needs lengths or offsets")
-        self._keys = list(keys)
+        self._keys = names_in(keys, "keys")
         self._values = _integers(values, "values")
         if lengths is None:
-            lengths = _integers(offsets, "offsets").diff()
+            offsets = _integers(offsets, "offsets")
+            if offsets.dim() != 1 or not len(offsets) or offsets[0] != 0:
+                raise InvalidInput(f"offsets must be flat and start with 0, not be {offsets}")
+            lengths = offsets.diff()
         self._lengths = _integers(lengths, "lengths")
         if weights is not None and not isinstance(weights, torch.Tensor):
             weights = torch.from_numpy(float_array(weights, "weights"))
@@ -58,7 +59,10 @@ class JaggedBatch:
             if len(inverse_indices) != 2:
                 raise InvalidInput("inverse_indices must be a pair: the keys, and a matrix")
             names, indices = inverse_indices
-            self._inverse = (list(names), _integers(indices, "inverse_indices"))
+            self._inverse = (
+                names_in(names, "the keys of inverse_indices"),
+                _integers(indices, "inverse_indices"),
+            )
 
     def keys(self) -> list[str]:
         return self._keys

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,19 @@ def one_of(value: Any, what: str, *choices: Any) -> int:
     if value not in choices:
         raise InvalidInput(f"{what} must be {' or '.join(map(repr, choices))}, not {value!r}")
     return choices.index(value)
+
+
+def names_in(names: Any, what: str) -> list[str]:
+    if isinstance(names, Iterable) and not isinstance(names, str):
+        names = list(names)
+        if all(isinstance(name, str) for name in names):
+            return names
+    raise InvalidInput(f"{what} must be a list of names, not {names!r}")
+
+
+def check_cluster(cluster: Any) -> None:
+    if not hasattr(cluster, "_trainer"):
+        raise InvalidInput(f"expected a cluster, from rb.connect, not {type(cluster).__name__}")
 
 
 def integer_array(values: Any, what: str) -> NDArray[np.int64]:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from rowbank_proto.arrays import starts_of
 from rowbank_proto.errors import InvalidInput
 
+from ..batch import UnknownKey
 from ..checks import integer_array
 
 
@@ -38,13 +39,20 @@ class Inputs:
         """Where each key's ids start, and where the last key's end."""
         return self.offsets[offsets_of(self.strides)]
 
+    def place_of(self, key: str) -> int:
+        return _place(key, self.keys, "the batch")
+
+    def inverse_of(self, key: str) -> NDArray[np.int64]:
+        assert self.inverse
+        return self.inverse[1][_place(key, self.inverse[0], "inverse_indices")]
+
     def one_id_a_bag(self) -> "Inputs":
         offsets = np.arange(len(self.values) + 1)
         return Inputs(self.keys, self.values, offsets, np.diff(self.id_edges()), self.device)
 
     def expanded(self) -> "Inputs":
         """With a bag for every sample of each key that has inverse indices. Drops the weights."""
-        if self.inverse is None:
+        if self.inverse is None or not self.keys:
             return self
         rows = dict(zip(*self.inverse))
         chosen = [
@@ -66,6 +74,12 @@ class Inputs:
             weights = weights[torch.from_numpy(kept).to(weights.device)]
         offsets = offsets_of(kept)[self.offsets]  # type: ignore[arg-type]
         return replace(self, values=self.values[kept], offsets=offsets, weights=weights)
+
+
+def _place(key: str, keys: tuple[str, ...], what: str) -> int:
+    if key not in keys:
+        raise UnknownKey(f"{what} has no feature {key!r}; it has {_some(keys)}")
+    return keys.index(key)
 
 
 def check_weights(weights: Any, ids: int) -> torch.Tensor:

@@ -11,6 +11,7 @@ import torch
 from rowbank_proto.errors import InvalidInput
 
 from ..batch import JaggedOutput, PooledOutput
+from ..checks import check_cluster, names_in, one_of
 from ..exchange.inputs import Inputs, check_weights, offsets_of, read_batch
 from ..exchange.lookup import Request
 from ..optim.rules import Optimizer
@@ -31,10 +32,19 @@ def _torchrec_types(batch: Any) -> Any:
     return module if module and isinstance(batch, module.KeyedJaggedTensor) else None
 
 
-def _selection(features: Sequence[str] | None) -> tuple[str, ...] | None:
-    if isinstance(features, str):
-        raise InvalidInput(f"features must be a list of names, not {features!r}")
-    return None if features is None else tuple(features)
+def selection_of(features: Sequence[str] | None) -> tuple[str, ...] | None:
+    return None if features is None else tuple(names_in(features, "features"))
+
+
+def pooled_output(
+    batch: Any, names: list[str], widths: list[int], values: torch.Tensor, bags: list[int]
+) -> Any:
+    """In the batch's own family of types. Flat `values` have a block of `bags` for each name."""
+    if values.dim() == 1:
+        return PooledOutput(names, widths, values, bags)
+    if torchrec := _torchrec_types(batch):
+        return torchrec.KeyedTensor(list(names), list(widths), values)
+    return PooledOutput(names, widths, values)
 
 
 class _Collection(RemoteModule):
@@ -54,8 +64,8 @@ class _Collection(RemoteModule):
     @classmethod
     def open(cls: type[C], cluster: "Cluster", names: Sequence[str], **options: Any) -> C:
         """A module over existing tables, with the settings stored for them."""
-        if isinstance(names, str):
-            raise InvalidInput(f"names must be a list of table names, not {names!r}")
+        check_cluster(cluster)
+        names = names_in(names, "names")
         catalog = cluster._trainer.catalog
         catalog.job.drain()
         found = catalog.find(names)
@@ -81,6 +91,7 @@ class EmbeddingBagCollection(_Collection):
         is_weighted: bool | None = None,
         _bound: Sequence[BoundTable] | None = None,
     ) -> None:
+        one_of(is_weighted, "is_weighted", True, False, None)
         super().__init__(cluster, tables, optimizer, fused, if_exists, _bound=_bound)
         self._is_weighted = is_weighted
 
@@ -105,15 +116,12 @@ class EmbeddingBagCollection(_Collection):
             inputs = replace(inputs, weights=None)
         elif inputs.weights is not None:
             check_weights(inputs.weights, len(inputs.values))
-        return Request(inputs, _selection(features))
+        return Request(inputs, selection_of(features))
 
     def _pool(self, batch: Any, request: Request) -> Any:
         layout, lookup, out = self._look_up(request)
-        if out.dim() == 1:
-            return PooledOutput(layout.names, layout.widths, out, lookup.route.shape.bags.tolist())
-        if torchrec := _torchrec_types(batch):
-            return torchrec.KeyedTensor(list(layout.names), list(layout.widths), out)
-        return PooledOutput(layout.names, layout.widths, out)
+        bags = lookup.route.shape.bags.tolist()
+        return pooled_output(batch, layout.names, layout.widths, out, bags)
 
 
 class EmbeddingCollection(_Collection):
@@ -156,31 +164,40 @@ class EmbeddingCollection(_Collection):
 
     @torch._disable_dynamo
     def forward(self, batch: Any, features: Sequence[str] | None = None) -> dict[str, Any]:
-        inputs = self._sequences(batch, features)
-        layout, lookup, out = self._look_up(
-            Request(inputs.one_id_a_bag(), _selection(features), True)
-        )
-        places, counts = layout.places(inputs.keys), lookup.route.shape.bags
-        blocks = out.split((counts * layout.dims).tolist())
+        selection = selection_of(features)
+        inputs = self._sequences(batch, selection)
+        rows = self._rows(inputs, selection)
         lengths = torch.from_numpy(np.diff(inputs.offsets)).to(inputs.device, batch.lengths().dtype)
         bag_edges, id_edges = offsets_of(inputs.strides), inputs.id_edges()
         torchrec, outputs = _torchrec_types(batch), {}
         kind = torchrec.JaggedTensor if torchrec else JaggedOutput
-        for name, place, block, width in zip(layout.names, places, blocks, layout.widths):
+        for name, (place, values) in rows.items():
             ids = None
             if self._need_indices:
                 own = torch.tensor(inputs.values[id_edges[place] : id_edges[place + 1]])
                 ids = own.to(inputs.device, batch.values().dtype)
             own_lengths = lengths[bag_edges[place] : bag_edges[place + 1]]
-            outputs[name] = kind(values=block.view(-1, width), lengths=own_lengths, weights=ids)
+            outputs[name] = kind(values=values, lengths=own_lengths, weights=ids)
         return outputs
 
-    def _sequences(self, batch: Any, features: Sequence[str] | None) -> Inputs:
+    def _rows(
+        self, inputs: Inputs, selection: tuple[str, ...] | None
+    ) -> dict[str, tuple[int, torch.Tensor]]:
+        """For each output, its feature's place in the batch, and its rows."""
+        layout, lookup, out = self._look_up(Request(inputs.one_id_a_bag(), selection, True))
+        blocks = out.split((lookup.route.shape.bags * layout.dims).tolist())
+        rows = (block.view(-1, width) for block, width in zip(blocks, layout.widths))
+        return dict(zip(layout.names, zip(layout.places(inputs.keys).tolist(), rows)))
+
+    def _sequences(self, batch: Any, selection: tuple[str, ...] | None) -> Inputs:
         """Expanding a variable batch first costs nothing on the wire, where ids are distinct."""
         inputs = read_batch(batch)
         if inputs.inverse:
-            self._layout(_selection(features)).places(inputs.inverse[0], "inverse_indices")
+            for feature in self._features:
+                if selection is None or feature.key in selection or feature.name in selection:
+                    inputs.inverse_of(feature.key)
         return inputs.expanded()
 
     def _request(self, batch: Any, features: Sequence[str] | None = None) -> Request:
-        return Request(self._sequences(batch, features).one_id_a_bag(), _selection(features), True)
+        selection = selection_of(features)
+        return Request(self._sequences(batch, selection).one_id_a_bag(), selection, True)

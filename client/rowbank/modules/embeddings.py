@@ -9,7 +9,7 @@ import torch
 from rowbank_proto.errors import InvalidInput
 
 from ..checks import integer, integer_array, one_of
-from ..exchange.inputs import Inputs
+from ..exchange.inputs import Inputs, check_weights
 from ..exchange.lookup import Request
 from ..optim.rules import Optimizer
 from ..tables.bound import BoundTable
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class _Single(RemoteModule):
-    """Outputs are in the table's type, as torch's are."""
+    """Outputs are in the table's type, as torch's are, until the model is cast to another."""
 
     def __init__(
         self,
@@ -49,6 +49,11 @@ class _Single(RemoteModule):
         super().__init__(cluster, [opening], fused, if_exists, [_bound] if _bound else None)
         self.name, self.padding_idx = name, padding_idx
         self.embedding_dim, self.num_embeddings = table.embedding_dim, table.num_embeddings
+        self._output_dtype = table.dtype
+
+    def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        self._output_dtype = fn(torch.empty(0, dtype=self._output_dtype, device="cpu")).dtype
+        return super()._apply(fn, *args, **kwargs)
 
     def _ids(self, input: Any) -> np.ndarray[Any, np.dtype[np.int64]]:
         if not isinstance(input, torch.Tensor) or input.is_nested:
@@ -66,7 +71,7 @@ class Embedding(_Single):
     @torch._disable_dynamo
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         out = self._look_up(self._request(input))[2]
-        return out.view(*input.shape, self.embedding_dim).to(self._configs[0].dtype)
+        return out.view(*input.shape, self.embedding_dim).to(self._output_dtype)
 
     def _request(self, input: torch.Tensor) -> Request:
         ids = self._ids(input)
@@ -102,7 +107,7 @@ class EmbeddingBag(_Single):
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
         out = self._look_up(self._request(input, offsets, per_sample_weights))[2]
-        return out.to(self._configs[0].dtype)
+        return out.to(self._output_dtype)
 
     def _request(
         self,
@@ -119,7 +124,7 @@ class EmbeddingBag(_Single):
         if weights is not None:
             if getattr(weights, "shape", None) != input.shape:
                 raise InvalidInput(f"per_sample_weights for {table} must have shape {ids.shape}")
-            weights = weights.reshape(-1)
+            weights = check_weights(weights.reshape(-1), ids.size)
         if offsets is None:
             edges = np.arange(len(ids) + 1) * ids.shape[1]
         else:

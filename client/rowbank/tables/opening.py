@@ -14,6 +14,7 @@ from ..optim.rules import BY_RULE
 from .bound import BoundTable
 from .catalog import Catalog, shape_of
 from .config import Table, to_spec
+from .planner import plan
 from .survey import Found, Survey
 
 log = logging.getLogger("rowbank")
@@ -52,6 +53,8 @@ def open_tables(catalog: Catalog, openings: Sequence[Opening], if_exists: str) -
         _check_absent(catalog, survey, names)
     if reading:
         return list(map(catalog.bind, catalog.find(names, survey)))
+    new = {name for name in names if if_exists != "attach" or name not in survey.published}
+    plan([specs[name] for name in new], survey.loads(new))  # Raises if a request cannot be met.
     with job.changing("open tables for training"):
         if if_exists != "attach":
             catalog.openings.update(names)

@@ -1,0 +1,65 @@
+"""The table that stands for a weight."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+from rowbank_proto.errors import InvalidInput
+
+from ..optim.rules import Optimizer
+from ..tables.config import Table
+from .finding import Use, matching
+from .initial import distribution_of, torch_distribution
+from .marks import marked_optimizer
+
+# The rest of the model depends on these.
+_FIXED = ("embedding_dim", "feature_names", "pooling")
+_SETTINGS = [entry.name for entry in fields(Table) if entry.name not in _FIXED]
+
+
+def settings_by_weight(uses: Sequence[Use], overrides: Any) -> dict[int, dict[str, Any]]:
+    """By the `id` of the weight. Where patterns overlap, the later one wins."""
+    if not isinstance(overrides, Mapping) or not all(
+        isinstance(pattern, str) and isinstance(own, Mapping) for pattern, own in overrides.items()
+    ):
+        raise InvalidInput(f"overrides must map table names to dicts of settings: {overrides!r}")
+    settings: dict[int, dict[str, Any]] = {id(use.holder.weight): {} for use in uses}
+    for pattern, own in overrides.items():
+        if unknown := [name for name in own if name not in _SETTINGS]:
+            raise InvalidInput(
+                f"overrides for {pattern!r} cannot set {unknown[0]!r}; they may set {_SETTINGS}"
+            )
+        for use in matching(uses, pattern, "overrides"):
+            settings[id(use.holder.weight)].update(own)
+    return settings
+
+
+def describe(uses: Sequence[Use], optimizer: Optimizer | None, overrides: dict[str, Any]) -> Table:
+    """For all the uses of one weight; the first gives it its name."""
+    first, weight = uses[0], uses[0].holder.weight
+    rows, width = weight.shape
+    if first.config:
+        init = distribution_of(first.config.init_fn, weight)
+    else:
+        init = torch_distribution(first.holder)
+    settings = {
+        "name": first.name,
+        "num_embeddings": rows,
+        "dtype": weight.dtype,
+        "frozen": not weight.requires_grad,
+        "init": init,
+    } | overrides
+    if weight.is_meta and init is None and "init" not in overrides:
+        raise InvalidInput(
+            "it is on the meta device, with an initialiser of its own that the shards cannot run;"
+            " give it an 'init' from rb.init in overrides"
+        )
+    if not settings.get("optimizer") and not settings["frozen"]:
+        settings["optimizer"] = marked_optimizer(weight) or optimizer
+    table = Table(embedding_dim=width, pooling=getattr(first.holder, "mode", "sum"), **settings)
+    if (table.num_embeddings or rows) < rows:
+        raise InvalidInput(
+            f"it has {rows} rows, too many for num_embeddings={table.num_embeddings}"
+        )
+    features = [key for use in uses if use.config for key in use.config.feature_names]
+    return replace(table, feature_names=list(dict.fromkeys(features)))

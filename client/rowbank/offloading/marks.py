@@ -1,0 +1,67 @@
+"""The optimizer that `apply_optimizer_in_backward` marked a weight with, as one of rowbank's."""
+
+from typing import Any
+
+import torch
+
+from rowbank_proto.errors import InvalidInput
+
+from ..optim import rules
+
+_KINDS: dict[str, type[rules.Optimizer]] = {
+    "torch.SGD": rules.SGD,
+    "torch.Adagrad": rules.Adagrad,
+    "torch.Adam": rules.Adam,
+    "torch.AdamW": rules.Adam,
+    "torch.SparseAdam": rules.Adam,
+    "torchrec.SGD": rules.SGD,
+    "torchrec.Adagrad": rules.Adagrad,
+    "torchrec.RowWiseAdagrad": rules.RowWiseAdagrad,
+    "torchrec.Adam": rules.Adam,
+    "torchrec.PartialRowWiseAdam": rules.PartialRowWiseAdam,
+    "torchrec.LAMB": rules.LAMB,
+    "torchrec.PartialRowWiseLAMB": rules.PartialRowWiseLAMB,
+    "torchrec.LarsSGD": rules.LARS,
+}
+# These choose an implementation, not a formula.
+_IMMATERIAL = ("foreach", "fused", "capturable", "stochastic_rounding")
+
+
+def marked_optimizer(weight: torch.Tensor) -> rules.Optimizer | None:
+    classes = getattr(weight, "_optimizer_classes", ())
+    if not classes:
+        return None
+    if len(classes) > 1:
+        raise InvalidInput(f"it is marked with {len(classes)} optimizers, and can have only one")
+    label = f"{classes[0].__module__.partition('.')[0]}.{classes[0].__name__}"
+    if label not in _KINDS:
+        raise InvalidInput(f"it is marked with {label}, which the shards cannot apply")
+    marked: Any = weight
+    instances = getattr(marked, "_in_backward_optimizers", None) or [None]
+    settings = _translated(getattr(instances[0], "defaults", {}) | marked._optimizer_kwargs[0])
+    decoupled = settings.pop("decoupled_weight_decay", False)
+    known = _KINDS[label]().settings()
+    if label == "torch.Adam" and not decoupled:
+        del known["weight_decay"]  # Added to the gradient there, and decoupled here.
+    for name, value in settings.items():
+        if value and name not in known and name not in _IMMATERIAL:
+            raise InvalidInput(
+                f"it is marked with {label}({name}={value!r}), which the shards cannot apply"
+            )
+    return _KINDS[label](**{name: settings[name] for name in known if name in settings})
+
+
+def _translated(settings: dict[str, Any]) -> dict[str, Any]:
+    """From FBGEMM's names, which TorchRec's marks may use."""
+    if "learning_rate" in settings:
+        settings["lr"] = settings.pop("learning_rate")
+    if "beta1" in settings or "beta2" in settings:
+        first, second = settings.get("betas", rules.Adam().betas)
+        settings["betas"] = (settings.pop("beta1", first), settings.pop("beta2", second))
+    bound = settings.pop("max_gradient", 1.0)
+    if settings.pop("gradient_clipping", False):
+        settings["max_gradient"] = bound
+    if (mode := settings.pop("weight_decay_mode", None)) is not None:
+        mode = str(getattr(mode, "name", mode)).lower()
+        settings |= {"weight_decay": 0.0} if mode == "none" else {"weight_decay_mode": mode}
+    return settings

@@ -1,0 +1,139 @@
+"""`rb.offload`: check everything, open the tables together, and only then change the model."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from torch import nn
+
+from rowbank_proto.errors import InvalidInput
+
+from ..checks import check_cluster, one_of
+from ..modules.embeddings import Embedding, EmbeddingBag
+from ..optim.rules import Optimizer, check_optimizer
+from ..tables.bound import BoundTable
+from ..tables.config import Table
+from ..tables.opening import Opening, open_tables
+from .collections import OffloadedBags, OffloadedSequences
+from .describing import describe, settings_by_weight
+from .finding import BAGS, PROCESSED, Use, choose, find_uses, kind_of
+from .initial import upload
+from .processed import ProcessedBags
+from .refusals import (
+    FORWARD_HOOKS,
+    check_module,
+    check_sharing,
+    check_unwrapped,
+    check_use,
+    refusing,
+)
+
+if TYPE_CHECKING:
+    from ..cluster import Cluster
+
+Model = TypeVar("Model", bound=nn.Module)
+_Opened = dict[int, tuple[Table, BoundTable]]  # By the `id` of the weight.
+
+
+def offload(
+    model: Model,
+    cluster: "Cluster",
+    optimizer: Optimizer | None = None,
+    fused: bool = True,
+    include: str | Sequence[str] | None = None,
+    exclude: str | Sequence[str] | None = None,
+    overrides: Mapping[str, Mapping[str, Any]] | None = None,
+    if_exists: str = "attach",
+) -> Model:
+    """Move a model's embedding tables to the shards, in place, and return it.
+
+    Swaps `nn.Embedding`, `nn.EmbeddingBag` and TorchRec's collections; if the model is itself one
+    of these, the result is its replacement. A table is named as in its TorchRec config, or else by
+    its module's path. `include`, `exclude` and the keys of `overrides` are globs over those names.
+
+    A new table takes rank 0's weights, or on the meta device the module's distribution. Its
+    optimizer is the one in `overrides`, or else the one it is marked with, or else `optimizer`.
+    Call this on every rank, before wrapping the model in DDP. If it raises, the model is as it was.
+    """
+    if not isinstance(model, nn.Module):
+        raise InvalidInput(f"offload takes an nn.Module, not {type(model).__name__}")
+    check_cluster(cluster)
+    one_of(fused, "fused", True, False)
+    if optimizer is not None:
+        check_optimizer(optimizer, "optimizer")
+    check_unwrapped(model)
+    uses = find_uses(model)
+    chosen = choose(uses, include, exclude)
+    by_weight: dict[int, list[Use]] = {}
+    by_owner: dict[nn.Module, list[Use]] = {}
+    for use in chosen:
+        with refusing(use.name):
+            check_use(use)
+        by_weight.setdefault(id(use.holder.weight), []).append(use)
+        by_owner.setdefault(use.owner, []).append(use)
+    processed: list[Any] = [module for module in model.modules() if kind_of(module) == PROCESSED]
+    processed = [module for module in processed if module._embedding_bag_collection in by_owner]
+    for module in processed:
+        with refusing(by_owner[module._embedding_bag_collection][0].name):
+            check_module(module, {"_embedding_bag_collection", "_feature_processors"})
+    check_sharing(model, uses, chosen)
+
+    settings = settings_by_weight(chosen, {} if overrides is None else overrides)
+    openings = []
+    for key, own in by_weight.items():
+        with refusing(own[0].name):
+            table = describe(own, optimizer, settings[key])
+        # On the meta device too, so that such a rank waits for a rank 0 that has real weights.
+        fill = functools.partial(upload, cluster._connection, own[0].holder.weight)
+        openings.append(Opening(table, own[0].holder.padding_idx, fill))
+    bound = open_tables(cluster._catalog, openings, if_exists)
+
+    opened = dict(zip(by_weight, zip((opening.table for opening in openings), bound)))
+    swaps = {owner: _replacement(cluster, own, opened, fused) for owner, own in by_owner.items()}
+    for module in processed:
+        swaps[module] = ProcessedBags(module, swaps[module._embedding_bag_collection])
+    for old, new in swaps.items():
+        _carry_over(old, new)
+    return _swapped(model, swaps)
+
+
+def _replacement(cluster: "Cluster", uses: list[Use], opened: _Opened, fused: bool) -> Any:
+    owner, remote = uses[0].owner, {}
+    if not uses[0].config:
+        return _single(cluster, owner, *opened[id(owner.weight)], fused)
+    for use in uses:
+        table, bound = opened[id(use.holder.weight)]
+        own = {"feature_names": use.config.feature_names}
+        own["pooling"] = getattr(use.holder, "mode", "sum")
+        remote[use.config.name] = (replace(table, **own), bound)
+    kind = OffloadedBags if kind_of(owner) == BAGS else OffloadedSequences
+    return kind(cluster, owner, remote, fused)
+
+
+def _single(cluster: "Cluster", old: Any, table: Table, bound: BoundTable, fused: bool) -> Any:
+    settings = vars(table) | {"padding_idx": old.padding_idx, "fused": fused, "_bound": bound}
+    if isinstance(old, nn.EmbeddingBag):
+        settings |= {"pooling": old.mode, "include_last_offset": old.include_last_offset}
+    kind = EmbeddingBag if isinstance(old, nn.EmbeddingBag) else Embedding
+    # The model expects the type that it had, whatever the rows are stored in.
+    return kind(cluster, **settings).to(old.weight.dtype)
+
+
+def _carry_over(old: nn.Module, new: nn.Module) -> None:
+    """The mode, the forward hooks, and the plain attributes that other code may read."""
+    new.training = old.training
+    for name in FORWARD_HOOKS:
+        setattr(new, name, getattr(old, name))  # The same dicts, so that handles still work.
+    for name, value in vars(old).items():
+        if name not in vars(new) and not hasattr(type(new), name):
+            vars(new)[name] = value
+
+
+def _swapped(module: Any, swaps: dict[nn.Module, Any]) -> Any:
+    if module in swaps:
+        return swaps[module]
+    for name, child in module._modules.items():
+        if child is not None:
+            module._modules[name] = _swapped(child, swaps)
+    return module
