@@ -134,11 +134,13 @@ def judge(state: State, session: Session) -> None:
         return
     ranks = sorted(session.parts)
     parts = [session.parts[rank] for rank in ranks]
-    verdict = pb.Verdict(state=pb.Verdict.READY, note=parts[0].note if ranks[0] == 0 else "")
+    verdict = pb.Verdict(state=pb.Verdict.READY)
     doing = {part.kind: rank for rank, part in reversed(list(zip(ranks, parts)))}
     if Kind.BARRIER not in doing:
         doing.pop(Kind.SKIP, None)
-    verdict.deciders[:] = sorted(doing.values())[:1]
+    if doing:
+        decider = min(doing.values())
+        verdict.deciders[:], verdict.note = [decider], session.parts[decider].note
     if len(doing) > 1:
         places = "; ".join(f"rank {rank} is in {_ACTIVITY[kind]}" for kind, rank in doing.items())
         verdict.reason = f"the ranks are out of step: {places}"

@@ -23,12 +23,14 @@ class Contribution(NamedTuple):
     order: int  # Of the call.
     route: Route
     gradient: NDArray[np.float32]
+    unscale: float = 1.0  # From a GradScaler; applies before element-wise clipping.
+    clip: float = 1.0  # From clip_grad_norm_; applies after it.
 
 
 class Gradients:
     """One rank's part of a step. Takes the optimizers' settings as they are on construction."""
 
-    def __init__(self, contributions: Sequence[Contribution], scale: float) -> None:
+    def __init__(self, contributions: Sequence[Contribution], scale: float = 1.0) -> None:
         self._contributions = sorted(contributions, key=lambda c: c.order)
         self._scale = scale
         self._hypers = [c.route.layout.hyper() for c in self._contributions]
@@ -58,21 +60,10 @@ class Gradients:
             messages.append(frame(request, arrays)[0])
         return messages
 
-    def overrides(self) -> list[NDArray[np.generic]]:
-        """The arrays for a commit, if the optimizers' settings have changed since."""
-        before, self._hypers = self._hypers, [c.route.layout.hyper() for c in self._contributions]
-        if all(np.array_equal(old, new) for old, new in zip(before, self._hypers)):
-            return []
-        layouts = [c.route.layout for c in self._contributions]
-        handles = np.concatenate([layout.handles for layout in layouts])
-        rows = np.concatenate([h[x.table_of_piece, :-1] for x, h in zip(layouts, self._hypers)])
-        handles, first = np.unique(handles, return_index=True)
-        return [handles, rows[first]]
-
     def by_table(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         """Each table's distinct ids, ascending, and the sum of each one's gradients."""
         found: dict[str, list[tuple[torch.Tensor, torch.Tensor, int, int]]] = {}
-        for at, (_, route, _) in enumerate(self._contributions):
+        for at, (_, route, *_) in enumerate(self._contributions):
             layout = route.layout
             for link, share in route.shares.items():
                 values = np.empty(share.values, np.float32)
@@ -108,13 +99,14 @@ class Gradients:
 
     def _prepare(self, at: int) -> tuple[NDArray[np.float32], float, NDArray[np.float32]]:
         """The bags' gradient, with the scale and the lanes' bounds that it still needs."""
-        _, route, gradient = self._contributions[at]
-        layout = route.layout
+        _, route, gradient, unscale, clip = self._contributions[at]
+        layout, scale = route.layout, self._scale * unscale * clip
         bounds = self._hypers[at][layout.table_of_feature, -1].astype(np.float32)
+        bounds *= clip or 1  # Scaling after a clamp equals clamping to scaled bounds.
         if route.shape.expansion is None:
-            return gradient, self._scale, bounds[layout.feature_of_lane]
+            return gradient, scale, bounds[layout.feature_of_lane]
         unbounded = np.full(len(layout.lanes), np.inf, np.float32)
-        return route.collapse(gradient, self._scale, bounds), 1.0, unbounded
+        return route.collapse(gradient, scale, bounds), 1.0, unbounded
 
 
 def _join(shares: list[Share]) -> Share:

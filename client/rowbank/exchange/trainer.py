@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -27,33 +27,62 @@ from .layout import Feature, Layout
 from .lookup import Lookup, Request
 from .route import Route
 
+if TYPE_CHECKING:
+    from ..modules.base import RemoteModule
+
 Kind = pb.StageRequest
+Modules = Sequence["RemoteModule"]
+
+_FUSED = "fused"  # A fused step's note, which tells a skipping rank what it took part in.
 
 
-@dataclass
+@dataclass(eq=False)
 class Pending:
     """A stepped module's gradients, between backward and the optimizer's step."""
 
     contributions: list[Contribution] = field(default_factory=list)
-    unscale: float = 1.0  # From a GradScaler; applies before element-wise clipping.
-    clip: float = 1.0  # From clip_grad_norm_; applies to the sum.
-    scaled: bool = False  # A GradScaler has looked at them, and will skip an overflow.
+    version: int = 0  # Rises when they change in a way that the shards cannot follow.
+    scaled: bool = False  # A GradScaler has unscaled them, and will skip an overflow.
+    overflowed: bool = False  # They were dropped for that, and so is the step.
+    unscale = clip = 1.0
 
 
 @dataclass
 class _Backward:
     """One backward pass's gradients. Only the engine's callback holds it, so it dies with that."""
 
-    fused: list[Contribution] = field(default_factory=list)
-    stepped: list[tuple[Any, Contribution]] = field(default_factory=list)
+    calls: list[tuple["RemoteModule", Contribution]] = field(default_factory=list)
 
 
 @dataclass
 class _Staged:
-    key: list[tuple[int, float]]
-    contributions: list[Contribution]  # Kept alive, as the key holds their addresses.
-    gradients: Gradients
+    """Stepped gradients that the shards hold, so that the step needs only a commit."""
+
+    versions: dict[Pending, int]
+    hypers: dict[BoundTable, tuple[float, ...]]
     outcome: Outcome
+    skipped: bool  # This rank's part was a skip, whose end is awaited in the background.
+    scale: float = 1.0  # What they have been clipped by since.
+
+    def holds(self, modules: Modules) -> bool:
+        """Ranks that make the same calls get the same answer, whatever their gradients."""
+        bounded_alike = all(table.hyper()[-1] == old[-1] for table, old in self.hypers.items())
+        return bounded_alike and self.versions == _versions(modules)
+
+    def overrides(self) -> list[NDArray[Any]]:
+        """The cells whose optimizer's settings have changed since, and their new ones."""
+        changed = [table for table, old in self.hypers.items() if table.hyper() != old]
+        cells = [(table, at) for table in changed for at in range(len(table.record.cells))]
+        handles = np.array([table.record.generation + at for table, at in cells], np.int64)
+        return [handles, np.array([table.hyper()[:-1] for table, _ in cells])] if cells else []
+
+
+def _versions(modules: Modules) -> dict[Pending, int]:
+    return {module.pending: module.pending.version for module in modules}
+
+
+def _contributions(modules: Modules) -> list[Contribution]:
+    return [own for module in modules for own in module.pending.contributions]
 
 
 def non_finite(outcome: Outcome) -> NonFiniteGradient:
@@ -72,14 +101,16 @@ class Trainer:
         self.on_deferred: list[Callable[[], None]] = []
         self._backwards: weakref.WeakValueDictionary[int, _Backward] = weakref.WeakValueDictionary()
         self._staged: _Staged | None = None
-        self._skipped: Future[Outcome] | None = None
+        self._skip: Future[Outcome] | None = None  # Until an optimizer's call stands for it.
 
     @property
     def share(self) -> float:
         """What this rank's gradients are multiplied by."""
         return 1 / self.job.peers if self.job.connection.options.reduction == "mean" else 1.0
 
-    def deliver(self, module: Any, order: int, route: Route, gradient: torch.Tensor) -> None:
+    def deliver(
+        self, module: "RemoteModule", order: int, route: Route, gradient: torch.Tensor
+    ) -> None:
         """Take a module call's gradient, during backward."""
         task = torch._C._current_graph_task_id()
         backward = self._backwards.get(task)
@@ -90,132 +121,69 @@ class Trainer:
         kept = not module.fused or self.on_deferred
         if kept and array.ctypes.data == gradient.data_ptr():  # The caller may reuse its tensor.
             array = array.copy()
-        if module.fused:
-            backward.fused.append(Contribution(order, route, array))
-        else:
-            backward.stepped.append((module, Contribution(order, route, array)))
+        backward.calls.append((module, Contribution(order, route, array)))
 
-    def _end_backward(self, backward: _Backward) -> None:
-        for module, contribution in backward.stepped:
-            module.pending.contributions.append(contribution)
-        fused, backward.fused, backward.stepped = backward.fused, [], []
-        try:
-            if fused:
-                self._run(self._update, Kind.FUSED, Gradients(fused, self.share))
-        except Exception as error:
-            # Raised last, so that DDP's own callback runs and it is ready for another step.
-            after_backward(functools.partial(_raise, error))
-
-    def _run(self, change: Callable[..., None], *args: Any) -> None:
-        self._staged = self._skipped = None
-        if self.on_deferred:
-            self.job.defer(functools.partial(change, *args))
-            for notify in self.on_deferred:
-                notify()
-        else:
-            with self.job.changing("update rows"):
-                change(*args)
-
-    def _stage(self, kind: Any, gradients: Gradients, want_norm: bool) -> Outcome:
-        with record_function("rowbank::stage"):
-            outcome = self.job.steps.stage(kind, gradients.pack, want_norm)
-        if outcome.non_finite:
-            self.job.steps.abort()
-        return outcome
-
-    def _commit(self, scale: float = 1.0, overrides: Sequence[NDArray[Any]] = ()) -> None:
-        with record_function("rowbank::commit"):
-            self.job.steps.commit(scale, overrides)
-
-    def _update(self, kind: Any, gradients: Gradients, scale: float = 1.0) -> None:
-        outcome = self._stage(kind, gradients, want_norm=False)
-        if outcome.non_finite:
-            raise non_finite(outcome)
-        self._commit(scale)
-
-    def _sum(
-        self, pendings: Sequence[Pending]
-    ) -> tuple[list[tuple[int, float]], list[Contribution]]:
-        """The gradients of several modules, brought to the first one's factors."""
-        contributions, first = [], self._first(pendings)
-        for pending in pendings:
-            ratio = pending.unscale / first.unscale * pending.clip / (first.clip or 1)
-            for own in pending.contributions:
-                same = (pending.unscale, pending.clip) == (first.unscale, first.clip)
-                contributions.append(own if same else own._replace(gradient=own.gradient * ratio))
-        key = [(id(own), pending.unscale) for pending in pendings for own in pending.contributions]
-        return key, contributions
-
-    @staticmethod
-    def _first(pendings: Sequence[Pending]) -> Pending:
-        return max(pendings, key=lambda pending: pending.clip)
-
-    def inspect(self, pendings: Sequence[Pending]) -> Outcome:
-        """Stage stepped gradients, on every rank, to learn their norm and whether they are finite.
-
-        The norm is before any clipping of them.
-        """
-        key, contributions = self._sum(pendings)
-        if not key and self._skipped:
-            return self._skipped.result()
-        if not key and self.job.peers == 1:
-            return Outcome([], 0.0, "", idle=True)
-        staged = self._staged
-        if staged is None or staged.key != key:
-            gradients = Gradients(contributions, self.share * self._first(pendings).unscale)
-            self._staged = self._skipped = None
+    def inspect(self, modules: Modules) -> Outcome:
+        """Stage stepped gradients on every rank, to learn their norm and if they are finite."""
+        staged = self._find_staged(modules)
+        if staged is None:
+            if self._is_idle(modules):
+                return Outcome([], 0.0, "", idle=True)
+            gradients = Gradients(_contributions(modules), self.share)
+            self._staged = None
             with self.job.changing("update rows"):
                 outcome = self._stage(Kind.STEPPED, gradients, want_norm=True)
-            staged = self._staged = _Staged(key, contributions, gradients, outcome)
-        return staged.outcome
+            staged = self._note_staged(modules, outcome, skipped=False)
+        return staged.outcome._replace(squared_norm=staged.outcome.squared_norm * staged.scale**2)
 
-    def step(self, pendings: Sequence[Pending]) -> None:
+    def unscale(self, modules: Modules, factor: float) -> None:
+        for pending in _versions(modules):
+            pending.contributions[:] = [
+                own._replace(unscale=own.unscale * factor) for own in pending.contributions
+            ]
+            pending.version += 1
+            pending.scaled, pending.overflowed = True, False
+
+    def clip(self, modules: Modules, factor: float) -> None:
+        """Scale the gradients that `inspect` has just measured."""
+        for pending in _versions(modules):
+            pending.contributions[:] = [
+                own._replace(clip=own.clip * factor) for own in pending.contributions
+            ]
+        if self._staged and self._staged.holds(modules):
+            self._staged.scale *= factor
+
+    def step(self, modules: Modules) -> None:
         """Apply stepped gradients. With none, this rank still takes part in the others' step."""
-        key, contributions = self._sum(pendings)
-        first, staged, skipped = self._first(pendings), self._staged, self._skipped
-        if not key and (skipped or self.job.peers == 1):
-            self._skipped = None
-        elif staged and staged.key == key and staged.outcome.non_finite:
+        staged = self._find_staged(modules)
+        if staged and (staged.outcome.non_finite or staged.skipped):
             self._staged = None
-            raise non_finite(staged.outcome)
-        elif staged and staged.key == key and self.job.steps.is_open:
-            self._run(self._commit, first.clip, staged.gradients.overrides())
-        else:
-            self.job.claim("update rows")
-            gradients = Gradients(contributions, self.share * first.unscale)
-            self._run(self._update, Kind.STEPPED, gradients, first.clip)
+            if staged.outcome.non_finite:
+                raise non_finite(staged.outcome)
+        elif staged and self.job.steps.is_open:
+            self._run(self._commit_staged, staged.scale, staged.overrides())
+        elif not self._is_idle(modules):
+            self._run(self._update, Kind.STEPPED, Gradients(_contributions(modules), self.share))
 
     def forget(self, pending: Pending) -> None:
-        """Its module has dropped these gradients. The next step aborts them if they are staged."""
-        if self._staged and (pending.contributions or not self._staged.key):
+        """Its module has dropped these gradients."""
+        if self._staged and pending in self._staged.versions:
             self._staged = None
+            self.job.defer(self.job.steps.abandon)
 
     def skip(self) -> None:
         """Does not wait, as the other ranks may need this one for DDP before they can stage."""
         self.job.claim("skip a step")
-        if self.job.peers == 1:
-            return
-        self._staged = None
-        staging = self.job.defer(lambda: self._stage(Kind.SKIP, Gradients([], 1), False))
-        # The optimizer's calls may follow for the same step, and must not start another.
-        self._skipped = None if self.fused_modules else staging
-        self.job.defer(functools.partial(self._follow, staging, bool(self.fused_modules)))
-        for notify in self.on_deferred:
-            notify()
-
-    def _follow(self, staging: Future[Outcome], fused: bool) -> None:
-        if staging.exception() is None:
-            outcome = staging.result()
-            if outcome.non_finite and fused:
-                raise non_finite(outcome)
-            if not outcome.non_finite:
-                (self._commit if outcome.idle else self.job.steps.follow)()
+        if self.job.peers > 1:
+            staging = self.job.defer(lambda: self._stage(Kind.SKIP, Gradients([])))
+            self._staged, self._skip = None, staging
+            self._defer(self._follow, staging)
 
     def apply_gradients(
         self, table: BoundTable, ids: NDArray[np.int64], grads: NDArray[np.float32]
     ) -> None:
         with self.job.changing(f"update table {table.name!r}"):
-            self._staged = self._skipped = None
+            self._staged = self._skip = None
             table.check(training=True)
             layout = Layout(self.catalog, [Feature(table.name, table.name, table)])
             offsets, strides = np.arange(len(ids) + 1), np.array([len(ids)])
@@ -223,6 +191,82 @@ class Trainer:
             route = Lookup(self.job, layout, Request(inputs), training=True).route
             gradients = Gradients([Contribution(0, route, grads.reshape(-1))], self.share)
             self._update(Kind.STEPPED, gradients)
+
+    def _end_backward(self, backward: _Backward) -> None:
+        calls, backward.calls = backward.calls, []
+        for module, contribution in calls:
+            if not module.fused:
+                module.pending.contributions.append(contribution)
+                module.pending.version += 1
+                module.pending.overflowed = False
+        try:
+            if fused := [contribution for module, contribution in calls if module.fused]:
+                self._run(self._update, Kind.FUSED, Gradients(fused, self.share))
+        except Exception as error:
+            # Raised last, so that DDP's own callback runs and it is ready for another step.
+            after_backward(functools.partial(_raise, error))
+
+    def _is_idle(self, modules: Modules) -> bool:
+        return not _contributions(modules) and self.job.peers == 1
+
+    def _find_staged(self, modules: Modules) -> _Staged | None:
+        skip, self._skip = self._skip, None
+        if skip and not _contributions(modules) and skip.exception() is None:
+            outcome = skip.result()
+            if outcome.note != _FUSED:  # The others were in this very call.
+                return self._note_staged(modules, outcome, skipped=True)
+        return self._staged if self._staged and self._staged.holds(modules) else None
+
+    def _note_staged(self, modules: Modules, outcome: Outcome, skipped: bool) -> _Staged:
+        hypers = {table: table.hyper() for module in modules for table in module._trained_tables()}
+        self._staged = _Staged(_versions(modules), hypers, outcome, skipped)
+        return self._staged
+
+    def _run(self, change: Callable[..., None], *args: Any) -> None:
+        self._staged = self._skip = None
+        if self.on_deferred:
+            self.job.claim("update rows")
+            self._defer(change, *args)
+        else:
+            with self.job.changing("update rows"):
+                change(*args)
+
+    def _defer(self, change: Callable[..., None], *args: Any) -> None:
+        self.job.defer(functools.partial(change, *args))
+        for notify in self.on_deferred:
+            notify()
+
+    # The rest holds the job's lock, and may run on its background thread.
+
+    def _stage(self, kind: Any, gradients: Gradients, want_norm: bool = False) -> Outcome:
+        note = _FUSED if kind == Kind.FUSED else ""
+        with record_function("rowbank::stage"):
+            outcome = self.job.steps.stage(kind, gradients.pack, want_norm, note)
+        if outcome.non_finite:
+            self.job.steps.abort()
+        return outcome
+
+    def _update(self, kind: Any, gradients: Gradients) -> None:
+        outcome = self._stage(kind, gradients)
+        if outcome.non_finite:
+            raise non_finite(outcome)
+        with record_function("rowbank::commit"):
+            self.job.steps.commit()
+
+    def _commit_staged(self, scale: float, overrides: Sequence[NDArray[Any]]) -> None:
+        with record_function("rowbank::commit"):
+            self.job.steps.decide(True, scale, overrides)
+
+    def _follow(self, staging: Future[Outcome]) -> None:
+        if staging.exception() is not None:
+            return
+        outcome = staging.result()
+        if outcome.idle:
+            self.job.steps.commit()
+        elif not outcome.non_finite:
+            self.job.steps.follow()
+        elif outcome.note == _FUSED:  # Otherwise the optimizer raises, or its scaler skips.
+            raise non_finite(outcome)
 
 
 def _raise(error: Exception) -> None:

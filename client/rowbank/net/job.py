@@ -203,12 +203,16 @@ class Job:
             while self._deferred:
                 self._deferred.popleft().result()
         finally:
-            if self._heartbeats:
-                self._heartbeats.stop()
+            self._say_goodbye()
             self.background.close()
 
+    def _say_goodbye(self) -> None:
+        """So that no other rank waits for this one, which may live on."""
+        if self._heartbeats:
+            self._heartbeats.stop()
+
     def _join_team(self) -> Team:
-        self._team = team = find_team(self.connection.options.namespace)
+        self._team = team = find_team(self.connection.options.namespace, self.is_synchronous)
         if team.world > 1:
             self._heartbeats = Heartbeats(self.connection, team)
         return team
@@ -219,8 +223,8 @@ class Job:
             raise Error("the namespace has not been claimed")
         if not self._sessions:
             connection, team = self.connection, self.team
-            shared = own = Session(connection, team, f"{team.job}/{self._round}")
+            shared = own = Session(connection, team, f"{team.job}/{self._round}", self._say_goodbye)
             if not self.is_synchronous:
-                own = Session(connection, Team(team.job), connection.client)
+                own = Session(connection, Team(team.job), connection.client, self._say_goodbye)
             self._sessions = (shared, own)
         return self._sessions

@@ -42,11 +42,18 @@ def _no_arrays(link: Link, request: pb.StageRequest) -> list[bytes]:
 
 
 class Session:
-    """Not thread-safe. After `stage` returns, call `commit`, `abort` or `follow`."""
+    """Not thread-safe. After `stage` returns, call `commit`, `abort`, `decide` or `follow`.
 
-    def __init__(self, connection: Connection, team: Team, name: str) -> None:
+    `on_failure` is called if this rank can take no further step.
+    """
+
+    def __init__(
+        self, connection: Connection, team: Team, name: str, on_failure: Callable[[], None]
+    ) -> None:
         self._connection, self._team, self._name = connection, team, name
+        self._on_failure = on_failure
         self._step = 0
+        self._deciders: Sequence[int] = ()
         self.is_open = False
         self._owed: tuple[pb.FinishRequest, Sequence[NDArray[Any]]] | None = None
         self._failure: errors.Error | None = None
@@ -59,9 +66,7 @@ class Session:
         note: str = "",
     ) -> Outcome:
         """Waits for the other ranks, for as long as they are alive."""
-        if self.is_open:
-            self.abort("it was staged again")
-        self.settle()
+        self.abandon()
         sent: list[Future[pb.Verdict]] = []
         try:
             for link in self._connection.links:  # Each is on its way while the next is packed.
@@ -73,12 +78,13 @@ class Session:
                     want_norm=want_norm,
                     note=note,
                 )
-                sent.append(self._connection.workers.submit(self._send, link, pack(link, request)))
+                messages = pack(link, request)
+                sent.append(self._connection.workers.submit(_send, link, request.turn, messages))
             verdicts = results(sent)
         except BaseException as error:
             self._give_up(error, refused=len(sent) < len(self._connection.links))
             raise
-        self.is_open = True
+        self.is_open, self._deciders = True, verdicts[0].deciders
         names = sorted({name for verdict in verdicts for name in verdict.non_finite})
         for verdict in verdicts:
             if verdict.reason:
@@ -96,19 +102,41 @@ class Session:
         """Give a reason only if the other ranks cannot come to the same end by themselves."""
         self._finish(pb.FinishRequest(reason=reason[:2000]))
 
-    def follow(self) -> None:
-        """Wait for the ranks that did not skip to end the step."""
+    def decide(
+        self, commit: bool, scale: float = 1.0, overrides: Sequence[NDArray[Any]] = ()
+    ) -> None:
+        """End a step on which the ranks could disagree. One speaks for all, so shards cannot."""
+        if self._team.rank not in self._deciders:
+            if self.follow() != commit:
+                raise errors.Error(
+                    f"the ranks are out of step: rank {self._deciders[0]}"
+                    f" {'dropped' if commit else 'applied'} the gradients that all had clipped or"
+                    f" unscaled, and rank {self._team.rank} did not"
+                )
+        elif commit:
+            self.commit(scale, overrides)
+        else:
+            self.abort()
+
+    def abandon(self) -> None:
+        """Leave no step open."""
+        if self.is_open:
+            self.decide(commit=False)
+        self.settle()
+
+    def follow(self) -> bool:
+        """Wait for another rank to end the step, and say whether it committed."""
+        turn = self._turn()
         try:
-            self._connection.each(lambda link: self._wait(link, pb.Verdict(), finished=True))
+            ends = self._connection.each(lambda link: _wait(link, turn, pb.Verdict(), True))
         except BaseException as error:
             self._give_up(error, refused=False)
             raise
         self._step, self.is_open = self._step + 1, False
+        return all(end.state == pb.Verdict.COMMITTED for end in ends)
 
     def leave(self) -> None:
-        if self.is_open:
-            self.abort(f"rank {self._team.rank} left")
-        self.settle()
+        self.abandon()
         leave = pb.StageRequest.LEAVE
         self._connection.broadcast("Stage", pb.StageRequest, turn=self._turn(), kind=leave)
 
@@ -129,14 +157,14 @@ class Session:
         self._owed = None
         return verdicts
 
-    def _decide(self, request: pb.FinishRequest, arrays: Sequence[NDArray[Any]] = ()) -> None:
+    def _owe(self, request: pb.FinishRequest, arrays: Sequence[NDArray[Any]] = ()) -> None:
         request.session, request.step = self._name, self._step
         self._owed, self._step, self.is_open = (request, arrays), self._step + 1, False
 
     def _finish(
         self, request: pb.FinishRequest, arrays: Sequence[NDArray[Any]] = ()
     ) -> list[pb.Verdict]:
-        self._decide(request, arrays)
+        self._owe(request, arrays)
         return self.settle()
 
     def _give_up(self, error: BaseException, refused: bool) -> None:
@@ -145,11 +173,14 @@ class Session:
         elif refused or isinstance(error, _REFUSALS):
             self.abort(f"rank {self._team.rank} failed: {error}")
         elif self._team.world == 1:
-            self._decide(pb.FinishRequest(reason="it was interrupted"))
+            self._owe(pb.FinishRequest(reason="it was interrupted"))
         else:  # The others may yet commit, so only a new job can tell how this step ended.
             self._failure = errors.Error(
                 f"an earlier step was interrupted ({error!r}); restart the job on every rank"
             )
+        if self._failure:
+            self.is_open = False
+            self._on_failure()
 
     def _turn(self) -> pb.Turn:
         return pb.Turn(
@@ -161,19 +192,18 @@ class Session:
             rank_timeout=self._connection.options.rank_timeout,
         )
 
-    def _send(self, link: Link, messages: list[bytes]) -> pb.Verdict:
-        turn = self._turn()
-        while messages:
-            verdict = link.call("Stage", messages.pop(0))
-        return self._wait(link, verdict, finished=False, turn=turn)
 
-    def _wait(
-        self, link: Link, verdict: pb.Verdict, finished: bool, turn: pb.Turn | None = None
-    ) -> pb.Verdict:
-        turn, logged = turn or self._turn(), time.monotonic()
-        while verdict.state < (pb.Verdict.COMMITTED if finished else pb.Verdict.READY):
-            if time.monotonic() > logged + _LOG_EVERY_SECONDS:
-                ranks, logged = list(verdict.missing or verdict.deciders), time.monotonic()
-                log.warning("step %d waits for ranks %s, which are alive", turn.step, ranks)
-            verdict = link.call("Await", pb.AwaitRequest(turn=turn, finished=finished))
-        return verdict
+def _send(link: Link, turn: pb.Turn, messages: list[bytes]) -> pb.Verdict:
+    while messages:
+        verdict = link.call("Stage", messages.pop(0))
+    return _wait(link, turn, verdict, finished=False)
+
+
+def _wait(link: Link, turn: pb.Turn, verdict: pb.Verdict, finished: bool) -> pb.Verdict:
+    logged = time.monotonic()
+    while verdict.state < (pb.Verdict.COMMITTED if finished else pb.Verdict.READY):
+        if time.monotonic() > logged + _LOG_EVERY_SECONDS:
+            ranks, logged = list(verdict.missing or verdict.deciders), time.monotonic()
+            log.warning("step %d waits for ranks %s, which are alive", turn.step, ranks)
+        verdict = link.call("Await", pb.AwaitRequest(turn=turn, finished=finished))
+    return verdict

@@ -1,5 +1,6 @@
 """This process's place among the ranks of its job, and the heartbeats that show it is alive."""
 
+import logging
 import os
 import threading
 import uuid
@@ -11,6 +12,8 @@ from rowbank_proto.v1 import shard_pb2 as pb
 
 from .connection import Connection
 from .link import Link
+
+log = logging.getLogger("rowbank")
 
 
 @dataclass(frozen=True)
@@ -24,13 +27,19 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def find_team(namespace: str) -> Team:
+def find_team(namespace: str, synchronous: bool) -> Team:
     """Every rank's nth writing connection to a namespace gets the same job name.
 
     They agree through torch's key-value store, which, unlike a collective, waits for nobody.
     """
     name = uuid.uuid4().hex
     if not is_distributed():
+        if synchronous and os.environ.get("WORLD_SIZE", "1") != "1":
+            log.warning(
+                "torch.distributed is not initialised, so this rank writes to namespace %r as a"
+                " job of its own and fences the others; call init_process_group first",
+                namespace,
+            )
         return Team(name)
     store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
     # torchrun may keep its store when it restarts the ranks.

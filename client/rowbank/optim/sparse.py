@@ -1,6 +1,7 @@
 """Driving the tables' updates as torch drives dense ones."""
 
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,16 +11,16 @@ from torch import nn
 from rowbank_proto.errors import InvalidInput, NonFiniteGradient
 
 from ..checks import number
-from ..exchange.trainer import Pending, Trainer, non_finite
+from ..exchange.trainer import Trainer, non_finite
 from ..modules.base import RemoteModule, remote_modules
 from ..state.optimizer import OptimizerWithRemoteState
 from ..tables.bound import BoundTable
 
 
-def _pending_by_trainer(modules: list[RemoteModule]) -> dict[Trainer, list[Pending]]:
-    found: dict[Trainer, list[Pending]] = {}
+def _by_trainer(modules: list[RemoteModule]) -> dict[Trainer, list[RemoteModule]]:
+    found: dict[Trainer, list[RemoteModule]] = {}
     for module in modules:
-        found.setdefault(module._trainer, []).append(module.pending)
+        found.setdefault(module._trainer, []).append(module)
     return found
 
 
@@ -27,20 +28,57 @@ def _trained(model: Any) -> list[RemoteModule]:
     return [module for module in remote_modules(model) if module._trained_tables()]
 
 
-class _Sentinel(torch.Tensor):
-    """The gradient that a GradScaler finds in a SparseOptimizer. Unscaling it calls `unscale`."""
+def _require_stepped(modules: list[RemoteModule], what: str, advice: str = "") -> None:
+    for module in modules:
+        if module.fused:
+            raise InvalidInput(
+                f"{what} needs fused=False: table {module._trained_tables()[0].name!r} is updated"
+                f" during backward{advice}"
+            )
 
-    unscale: Callable[[float], bool]
+
+def _drop_overflow(modules: list[RemoteModule]) -> None:
+    """At once, since the step that would drop these gradients is going to be skipped."""
+    for module in modules:
+        module._drop_gradients()
+        module.pending.overflowed = True
+
+
+class _Sentinel(torch.Tensor):
+    """The gradient that a GradScaler finds for a table, through which it unscales the real ones.
+
+    All of a table's optimizers share it, so the one being unscaled is known by its set of tables.
+    """
+
+    optimizers: list["weakref.ref[SparseOptimizer]"]  # The newest first.
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch._amp_foreach_non_finite_check_and_unscale_:
-            gradients, found_inf, inverse_scale = args
-            if not gradients[0].unscale(float(inverse_scale)):
+            sentinels, found_inf, inverse_scale = args
+            if torch.cuda.is_initialized():  # The scaler copied those two here without waiting.
+                torch.cuda.current_stream().synchronize()
+            optimizer = next(
+                optimizer
+                for reference in sentinels[0].optimizers
+                if (optimizer := reference())
+                and [id(_sentinel(table)) for table in optimizer.tables] == list(map(id, sentinels))
+            )
+            if not optimizer._unscale(float(inverse_scale)):
                 found_inf.fill_(1)
             return None
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
+
+
+def _sentinel(table: BoundTable) -> _Sentinel:
+    """Also makes the table's settings a parameter group."""
+    if "params" not in table.group:
+        parameter = nn.Parameter(torch.zeros((), device="cpu"))
+        parameter.grad = sentinel = torch.zeros_like(parameter).as_subclass(_Sentinel)
+        sentinel.optimizers = []
+        table.group.update(params=[parameter], name=table.name)
+    return table.group["params"][0].grad
 
 
 class SparseOptimizer(OptimizerWithRemoteState):
@@ -59,36 +97,33 @@ class SparseOptimizer(OptimizerWithRemoteState):
         if not self.tables:
             raise InvalidInput("the model has no rowbank table to train")
         for table in self.tables:
-            if "params" not in table.group:
-                table.group.update(params=[nn.Parameter(torch.zeros(()))], name=table.name)
+            sentinel = _sentinel(table)
+            sentinel.optimizers = [weakref.ref(self), *(r for r in sentinel.optimizers if r())]
+            table.group.pop("initial_lr", None)  # Or a new scheduler would start from an old one's.
         defaults = {
             name: value
             for name, value in self.tables[0].optimizer().settings().items()
             if all(name in table.group for table in self.tables)
         }
         super().__init__([table.group for table in self.tables], defaults)
-        self._arm()
 
-    def _arm(self) -> None:
-        sentinel = torch.ones(()).as_subclass(_Sentinel)
-        sentinel.unscale = self._unscale
-        for table in self.tables:
-            table.group["params"][0].grad = None
-        self.tables[0].group["params"][0].grad = sentinel
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if not any(param_group is table.group for table in self.tables):
+            raise InvalidInput(
+                "a SparseOptimizer trains only rowbank tables; give other parameters to an"
+                " optimizer of torch's"
+            )
+        super().add_param_group(param_group)
 
     def _unscale(self, factor: float) -> bool:
         """Whether every rank's gradients are finite."""
-        if fused := [module for module in self._modules if module.fused]:
-            raise InvalidInput(
-                f"a GradScaler needs fused=False: table {fused[0]._tables[0].name!r} is updated"
-                " during backward, before its gradient can be unscaled"
-            )
-        finite = True
-        for trainer, pendings in _pending_by_trainer(self._stepped).items():
-            for pending in pendings:
-                pending.unscale, pending.scaled = pending.unscale * factor, True
-            finite &= not trainer.inspect(pendings).non_finite
-        return finite
+        _require_stepped(self._modules, "a GradScaler", ", before its gradient can be unscaled")
+        for trainer, modules in _by_trainer(self._modules).items():
+            trainer.unscale(modules, factor)
+            if trainer.inspect(modules).non_finite:
+                _drop_overflow(self._modules)
+                return False
+        return True
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         loss = None
@@ -96,8 +131,9 @@ class SparseOptimizer(OptimizerWithRemoteState):
             with torch.enable_grad():
                 loss = closure()
         try:
-            for trainer, pendings in _pending_by_trainer(self._stepped).items():
-                trainer.step(pendings)
+            if not any(module.pending.overflowed for module in self._stepped):
+                for trainer, modules in _by_trainer(self._stepped).items():
+                    trainer.step(modules)
         finally:
             self.zero_grad()
         return loss
@@ -107,40 +143,42 @@ class SparseOptimizer(OptimizerWithRemoteState):
             module._drop_gradients()
 
 
-def clip_grad_norm_(
-    model: nn.Module, max_norm: float, error_if_nonfinite: bool = False
-) -> torch.Tensor:
+def clip_grad_norm_(model: nn.Module | list[nn.Module], max_norm: float) -> torch.Tensor:
     """Clip a model's dense and pending sparse gradients by their joint 2-norm, and return that.
 
     The sparse part is the sum over all ranks, so in a synchronous job every rank calls this.
+    A norm that is not finite raises, unless a GradScaler has unscaled the sparse gradients.
     """
     max_norm = max_norm if max_norm == math.inf else number(max_norm, "max_norm", 0)
     modules = _trained(model)
-    if fused := [module for module in modules if module.fused]:
-        raise InvalidInput(
-            f"clipping by norm needs fused=False: table {fused[0]._tables[0].name!r} is updated"
-            " during backward. Fused modules can clip element-wise, with max_gradient"
-        )
-    dense = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
-    squares = [(g.coalesce().values() if g.is_sparse else g) for g in dense]
+    _require_stepped(modules, "clipping by norm", "; it can clip element-wise, with max_gradient")
+    root = model if isinstance(model, nn.Module) else nn.ModuleList(model)
+    dense = [parameter.grad for parameter in root.parameters() if parameter.grad is not None]
     device = dense[0].device if dense else torch.device("cpu")
-    norms = [torch.linalg.vector_norm(g.float()).to(device) for g in squares]
-    squared = float(torch.stack(norms).double().square().sum()) if norms else 0.0
-    by_trainer = _pending_by_trainer(modules)
-    for trainer, pendings in by_trainer.items():
-        outcome = trainer.inspect(pendings)
-        if outcome.non_finite and not any(pending.scaled for pending in pendings):
+    overflowed = any(module.pending.overflowed for module in modules)
+    scaled = overflowed or any(module.pending.scaled for module in modules)
+    squared = math.inf if overflowed else _squared_norm(dense, device)
+    for trainer, own in () if overflowed else _by_trainer(modules).items():
+        outcome = trainer.inspect(own)
+        if outcome.non_finite and not scaled:
             raise non_finite(outcome)
-        squared += outcome.squared_norm * max(pending.clip for pending in pendings) ** 2
+        squared += outcome.squared_norm
     total = math.sqrt(squared)
     if math.isfinite(total):
         factor = min(max_norm / (total + 1e-6), 1.0)
-    elif error_if_nonfinite or not any(p.scaled for ps in by_trainer.values() for p in ps):
-        raise NonFiniteGradient(f"the gradients' norm is {total}; no row changed")
-    else:
+        for trainer, own in _by_trainer(modules).items():
+            trainer.clip(own, factor)
+    elif scaled:
         factor = 0.0
+        _drop_overflow(modules)
+    else:
+        raise NonFiniteGradient(f"the dense gradients' norm is {total}; no row changed")
     for gradient in dense:
-        gradient.mul_(factor)
-    for module in modules:
-        module.pending.clip *= factor
+        gradient.detach().mul_(factor)
     return torch.tensor(total, device=device)
+
+
+def _squared_norm(gradients: list[torch.Tensor], device: torch.device) -> float:
+    values = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+    norms = [torch.linalg.vector_norm(v.detach().float()).to(device) for v in values]
+    return float(torch.stack(norms).cpu().double().square().sum()) if norms else 0.0
