@@ -7,6 +7,7 @@ from prometheus_client import (
     Counter,
     Histogram,
     ProcessCollector,
+    disable_created_metrics,
     start_http_server,
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -42,6 +43,7 @@ _PLAIN: dict[str, tuple[_Family, str]] = {
 
 class Metrics(Collector):
     def __init__(self) -> None:
+        disable_created_metrics()  # Each counter would have a second series that nobody reads.
         self._registry = registry = CollectorRegistry()
         self._read_stats: Callable[[], pb.ShardStats | None] = lambda: None
         self.received = self.sent = 0
