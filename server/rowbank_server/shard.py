@@ -85,8 +85,9 @@ class Shard:
             )
         if not self._remembers(header.seen):
             raise DataLost(
-                "the shard rolled back and lost updates that it had acknowledged, as a crash does"
-                " under --durability snapshot. Connect again and load a checkpoint"
+                "the shard rolled back and lost updates that it had acknowledged, as after a crash"
+                " under --durability snapshot, a loss of power under --durability log, or a return"
+                " to an older copy of its directory. Connect again and load a checkpoint"
             )
 
     def _writers(self, header: pb.Header) -> Writers:

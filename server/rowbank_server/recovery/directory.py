@@ -1,5 +1,6 @@
 """A shard's data directory: its lock, identity and layout (docs/formats.md)."""
 
+import contextlib
 import fcntl
 import json
 import os
@@ -13,6 +14,7 @@ from rowbank_proto.sizes import format_size
 from .records import damaged
 
 FORMAT = 1
+SEGMENT_SUFFIX = ".log"
 _OURS = ("log", "points", "live")
 
 
@@ -52,23 +54,32 @@ class DataDirectory:
             raise StorageError(f"cannot use the data directory {path}: {error}") from None
         disk = shutil.disk_usage(path)
         self._reserve = min(256 << 20, disk.total // 20)
+        self.free = disk.free  # As of the last `check_space`.
+
+    def segment(self, number: int) -> Path:
+        return self.log / f"{number:010}{SEGMENT_SUFFIX}"
 
     def _identify(self) -> str:
         file = self.path / "shard.json"
         if not file.exists():
             for folder in (self.log, self.points, self.live):
-                if folder.exists() and any(folder.iterdir()):
+                if any(entry.stat().st_size for entry in folder.glob("*")):
                     raise StorageError(
                         f"{file} is missing, yet {folder} has files; restore it, or use an empty"
                         " data directory"
                     )
             self.log.mkdir(exist_ok=True)
             self.points.mkdir(exist_ok=True)
+            # From here on there is always a segment, so a shard without one has lost its log.
+            self.segment(0).touch()
+            sync(self.log)
             draft = file.with_suffix(".tmp")
             draft.write_text(json.dumps({"format": FORMAT, "identity": uuid.uuid4().hex}) + "\n")
             sync(draft)
             draft.rename(file)
             sync(self.path)
+            with contextlib.suppress(PermissionError):
+                sync(self.path.parent)
         try:
             stored = json.loads(file.read_bytes())
             if stored["format"] > FORMAT:
@@ -82,7 +93,7 @@ class DataDirectory:
 
     def check_space(self, needed: int) -> None:
         """Refuse new work early, leaving room to finish steps, drop tables and restart."""
-        free = shutil.disk_usage(self.path).free
+        self.free = free = shutil.disk_usage(self.path).free
         if free < needed + self._reserve:
             raise StorageError(
                 f"the disk of {self.path} is full ({format_size(free)} left), so the update was"

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rowbank_kernels.interface import Kernels
-from rowbank_proto.errors import Error, StorageError
+from rowbank_proto.errors import Busy, Error, StorageError
 from rowbank_proto.framing import unframe
 from rowbank_proto.sizes import format_size
 from rowbank_proto.v1 import shard_pb2 as pb
@@ -38,6 +38,7 @@ _CHANGES: dict[int, tuple[Any, Callable[[State, Any, bytes], Change]]] = {
 # many seconds of changes, or ten times the last pause if that is longer.
 _REPLAY_SECONDS = 10.0
 _RETRY_SECONDS = 10.0
+_LEAST_LOG_BYTES = 1 << 20
 
 
 class Journal:
@@ -56,7 +57,7 @@ class Journal:
         catalog = Catalog(directory.identity)
         budgets = (settings.hot_bytes, settings.warm_bytes)
         self.state = State(catalog, RowStore(kernels, catalog.cells, *budgets, directory.live))
-        self.log = Log(directory.log, point.number)
+        self.log = Log(directory, point.number)
         try:
             self._recover(point)
         except BaseException:
@@ -67,6 +68,7 @@ class Journal:
         state, lost = self.state, False
         state.replaying = True
         point.restore(state)
+        first = state.sequence
         for path, (kind, sequence, data, end) in self.log.replay():
             lost = lost or kind == Kind.UNLOGGED
             if lost:
@@ -76,11 +78,17 @@ class Journal:
             if kind == Kind.BOOT:
                 state.boots.append(sequence)
                 continue
+            if kind not in _CHANGES:
+                raise damaged(path, f"the record before byte {end} is of the unknown kind {kind}")
             message, prepare = _CHANGES[kind]
             self._apply(prepare(state, unframe(message, data)[0], data), data)
             faults.reach("replay")
         state.replaying = False
+        if state.sequence > first:
+            replayed = state.sequence - first
+            log.info("replayed %d changes after recovery point %d", replayed, point.number)
         points.forget_before(self._directory, point.number)
+        self.log.forget_before(point.number)
         state.boots.append(state.sequence)
         if lost:
             log.warning("the shard crashed with --durability snapshot, and has rolled back")
@@ -98,20 +106,32 @@ class Journal:
         if kind in (Kind.STAGE, Kind.WRITE):
             self._directory.check_space(len(data))
             if failure := self.state.store.cold.failure:
-                raise StorageError(f"the update was refused, because {failure}")
+                raise StorageError(
+                    f"the update was refused, because {failure}. Free some space; if that is not"
+                    " enough, restart the shard, which loses nothing that is in its log"
+                )
         faults.reach("before-log")
-        durability, sequence = self._settings.durability, self.state.sequence + 1
-        if durability != Durability.SNAPSHOT:
-            self.log.append(kind, sequence, data, durable=durability == Durability.FSYNC)
-        elif not self._unlogged:
-            self.log.append(Kind.UNLOGGED, sequence, b"", durable=True)
-            self._unlogged = True
+        try:
+            self._record(kind, data)
+        except StorageError as error:
+            if kind == Kind.FINISH and request.commit:
+                # Other shards may have committed, so this is a delay and never a refusal.
+                raise Busy(f"a commit is waiting, because {error}") from None
+            raise StorageError(f"the update was refused, because {error}") from None
         faults.reach("after-log")
         try:
             self._apply(change, data)
         except Exception as error:
             raise faults.Broken(str(error) if isinstance(error, Error) else repr(error)) from error
         faults.reach("before-reply")
+
+    def _record(self, kind: Kind, data: bytes) -> None:
+        durability, sequence = self._settings.durability, self.state.sequence + 1
+        if durability != Durability.SNAPSHOT:
+            self.log.append(kind, sequence, data, durable=durability == Durability.FSYNC)
+        elif not self._unlogged:
+            self.log.append(Kind.UNLOGGED, sequence, b"", durable=True)
+            self._unlogged = True
 
     def _apply(self, change: Change, data: bytes) -> None:
         started = time.monotonic()
@@ -123,12 +143,15 @@ class Journal:
         self._seconds += time.monotonic() - started
 
     def is_point_due(self) -> bool:
-        slow = self._seconds > max(_REPLAY_SECONDS, 10 * self.pause)
-        slow = slow and self._settings.durability != Durability.SNAPSHOT
+        most, slow = self._settings.log_bytes, False
+        if self._settings.durability != Durability.SNAPSHOT:
+            # On a small disk, the log must not take the room of the point that would replace it.
+            most = min(most, max(self._directory.free // 2, _LEAST_LOG_BYTES))
+            slow = self._seconds > max(_REPLAY_SECONDS, 10 * self.pause)
         if self._publisher and self._publisher.is_alive():
             # If the disk is slower than the log grows, changes must wait for it.
-            return self._bytes > 2 * self._settings.log_bytes
-        due = slow or self._bytes > self._settings.log_bytes or not self._published
+            return self._bytes > 2 * most
+        due = slow or self._bytes > most or not self._published
         return due and time.monotonic() >= self._not_before
 
     def take_point(self, wait: bool = False) -> None:

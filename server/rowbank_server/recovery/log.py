@@ -1,21 +1,22 @@
 """The log of changes. Segment N holds those made after recovery point N."""
 
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from rowbank_proto.errors import StorageError
 
-from .directory import numbered, sync
+from .directory import SEGMENT_SUFFIX, DataDirectory, numbered, sync
 from .records import Kind, Record, read_records, write_record
 
-_SUFFIX = ".log"
+log = logging.getLogger(__name__)
 
 
 class Log:
-    def __init__(self, folder: Path, first: int) -> None:
+    def __init__(self, directory: DataDirectory, first: int) -> None:
         """Call `replay` to its end before anything else."""
-        self._folder = folder
+        self._folder, self._path = directory.log, directory.segment
         self._first = self.number = first
         self._fd = -1
         self._size = 0
@@ -23,18 +24,21 @@ class Log:
 
     def replay(self) -> Iterator[tuple[Path, Record]]:
         """Every record since the first segment; then the log is open, less any torn record."""
-        self.forget_before(self._first)
-        segments = numbered(self._folder, _SUFFIX)
-        self.number = max(segments, default=self._first)
-        for number in range(self._first, self.number + 1) if segments or self._first else ():
+        segments = self._segments()
+        self.number = max([self._first, *segments])
+        for number in range(self._first, self.number + 1):
             path, self._size = self._path(number), 0
             if number not in segments:
-                raise StorageError(f"{path} is missing, or else recovery point {self.number} is")
+                later = min((n for n in segments if n > number), default=None)
+                other = f", or else recovery point {later} is" if later else ""
+                raise StorageError(f"{path} is missing{other}")
             for record in read_records(path, may_be_torn=number == self.number):
                 self._size = record.end
                 yield path, record
         self._fd = self._open(self.number)
-        os.ftruncate(self._fd, self._size)
+        if torn := os.fstat(self._fd).st_size - self._size:
+            log.warning("dropped a torn record of %d bytes from the end of %s", torn, path)
+            os.ftruncate(self._fd, self._size)
 
     def append(self, kind: Kind, sequence: int, data: bytes, durable: bool) -> None:
         """Either the record is in the log, or StorageError is raised and it is not."""
@@ -49,8 +53,8 @@ class Log:
                 self._mend()
             finally:
                 raise StorageError(
-                    f"{self._path(self.number)} cannot be written ({error.strerror}), so the"
-                    " update was refused; if the disk is full, free some space and try again"
+                    f"{self._path(self.number)} cannot be written ({error.strerror});"
+                    " if the disk is full, free some space"
                 ) from None
         self._size += size
         self._torn = False
@@ -65,13 +69,13 @@ class Log:
 
     def forget_before(self, number: int) -> None:
         """May be called from another thread."""
-        for old, path in numbered(self._folder, _SUFFIX).items():
+        for old, path in self._segments().items():
             if old < number:
                 path.unlink()
 
     def disk_bytes(self) -> int:
         total = 0
-        for path in numbered(self._folder, _SUFFIX).values():
+        for path in self._segments().values():
             try:
                 total += path.stat().st_size
             except FileNotFoundError:
@@ -87,8 +91,8 @@ class Log:
             os.ftruncate(self._fd, self._size)
             self._torn = False
 
-    def _path(self, number: int) -> Path:
-        return self._folder / f"{number:010}{_SUFFIX}"
+    def _segments(self) -> dict[int, Path]:
+        return numbered(self._folder, SEGMENT_SUFFIX)
 
     def _open(self, number: int) -> int:
         fd = os.open(self._path(number), os.O_CREAT | os.O_WRONLY | os.O_APPEND, 0o644)

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import xxhash
+from numpy.typing import NDArray
 
 from rowbank_proto.errors import StorageError
 from rowbank_proto.v1 import storage_pb2
@@ -20,17 +22,18 @@ from .directory import DataDirectory, numbered, sync
 from .records import Kind, Record, damaged, read_records, write_record
 
 _DRAFT = "draft"
+_SAMPLE = 4096
 
 
 def write_draft(directory: DataDirectory, state: State) -> None:
     """Capture the state. It may change again as soon as this returns."""
     draft, store = directory.points / _DRAFT, state.store
     discard_draft(directory)
-    draft.mkdir()
+    draft.mkdir(parents=True)
     store.settle()
     store.cold.drain()
     store.cold.rocks.checkpoint(draft / "rocks")
-    files = {path.name: path.stat().st_size for path in sorted((draft / "rocks").iterdir())}
+    files = {path.name: _describe(path) for path in sorted((draft / "rocks").iterdir())}
     stored = storage_pb2.StoredShard(sequence=state.sequence, boots=state.boots, era=store.era)
     for name, writers in state.writers.items():
         namespace = writers.dump(name)
@@ -46,7 +49,7 @@ def write_draft(directory: DataDirectory, state: State) -> None:
         faults.reach("point")
         everything = np.ones(len(store.cells), bool)
         for tier in store.memory:
-            for entries, data in tier.chunks(tier.dirty(everything)):
+            for entries, data in tier.chunks(_scattered(tier.dirty(everything))):
                 write(Kind.ROWS, len(entries).to_bytes(16, "little"), entries.view(np.uint8), data)
         for writers in state.writers.values():
             for session in writers.sessions.values():
@@ -54,6 +57,25 @@ def write_draft(directory: DataDirectory, state: State) -> None:
                     for message in part.messages:
                         write(Kind.STAGE, message)
         write(Kind.END)
+
+
+def _scattered(slots: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Reorder slots so that every stretch of them is spread over the whole index.
+
+    Slot order is hash order. Restored in that order, rows would all crowd one end of an index that
+    is still growing, and linear probing would take quadratic time.
+    """
+    stride = len(slots) // _SAMPLE + 1
+    starts = np.random.default_rng(0).permutation(stride).tolist()
+    return np.concatenate([slots[start::stride] for start in starts])
+
+
+def _describe(path: Path) -> dict[str, int | str]:
+    """SST files are too large to hash, and RocksDB checks each of their blocks as it reads it."""
+    if path.suffix == ".sst":
+        return {"size": path.stat().st_size}
+    data = path.read_bytes()
+    return {"size": len(data), "xxh3": xxhash.xxh3_64_hexdigest(data)}
 
 
 def publish_draft(directory: DataDirectory, number: int) -> None:
@@ -85,14 +107,19 @@ class LatestPoint:
         points = numbered(directory.points)
         self.number = max(points, default=0)
         self._records: Iterator[Record] = iter(())
-        discard_draft(directory)
-        shutil.rmtree(directory.live, ignore_errors=True)
-        directory.live.mkdir()
+        files = []
         if points:
             self._path = points[self.number] / "memory"
             self._records = read_records(self._path)
-            for name, size in json.loads(self._expect(Kind.FILES)).items():
-                _bring(points[self.number] / "rocks" / name, size, directory.live / name)
+            for name, description in json.loads(self._expect(Kind.FILES)).items():
+                files.append(points[self.number] / "rocks" / name)
+                _verify(files[-1], description)
+        # Only now, since the live database may hold the last link to a file that the point lost.
+        discard_draft(directory)
+        shutil.rmtree(directory.live, ignore_errors=True)
+        directory.live.mkdir()
+        for file in files:
+            _bring(file, directory.live / file.name)
 
     def restore(self, state: State) -> None:
         if not self.number:
@@ -126,11 +153,17 @@ class LatestPoint:
         return record.data
 
 
-def _bring(source: Path, size: int, target: Path) -> None:
-    if not source.exists():
-        raise StorageError(f"{source} is missing")
-    if source.stat().st_size != size:
-        raise damaged(source, f"it has {source.stat().st_size} bytes, not {size}")
+def _verify(path: Path, expected: dict[str, int | str]) -> None:
+    if not path.exists():
+        raise StorageError(f"{path} is missing")
+    found = _describe(path)
+    if found["size"] != expected["size"]:
+        raise damaged(path, f"it has {found['size']} bytes, not {expected['size']}")
+    if found != expected:
+        raise damaged(path, "it fails its checksum")
+
+
+def _bring(source: Path, target: Path) -> None:
     if source.suffix == ".sst":  # RocksDB never changes these, and does change the others.
         try:
             return os.link(source, target)

@@ -52,7 +52,7 @@ def write_record(fd: int, kind: Kind, sequence: int, *parts: Any) -> int:
         digest.update(view)
     length = sum(map(len, views))
     fields = _FIELDS.pack(_MAGIC, kind, sequence, length, digest.intdigest())
-    views.insert(0, memoryview(fields + xxhash.xxh3_64_digest(fields)))
+    views.insert(0, memoryview(fields + _seal(fields)))
     while views:
         written = os.writev(fd, views)
         while views and written >= len(views[0]):
@@ -62,15 +62,21 @@ def write_record(fd: int, kind: Kind, sequence: int, *parts: Any) -> int:
     return _HEADER + length
 
 
+def _seal(fields: bytes) -> bytes:
+    return xxhash.xxh3_64_intdigest(fields).to_bytes(8, "little")
+
+
 def _parse(header: bytes) -> tuple[Any, ...] | None:
     fields = header[: _FIELDS.size]
-    if len(header) == _HEADER and header[_FIELDS.size :] == xxhash.xxh3_64_digest(fields):
+    if len(header) == _HEADER and header[_FIELDS.size :] == _seal(fields):
         return _FIELDS.unpack(fields)[1:]
     return None
 
 
 def read_records(path: Path, may_be_torn: bool = False) -> Iterator[Record]:
     """With `may_be_torn`, a bad record with no whole header after it ends the file."""
+    if not path.exists():
+        raise StorageError(f"{path} is missing")
     with open(path, "rb") as file:
         size, at = os.fstat(file.fileno()).st_size, 0
         while at < size:
@@ -86,7 +92,7 @@ def read_records(path: Path, may_be_torn: bool = False) -> Iterator[Record]:
                     continue
             if may_be_torn and not _has_header(file.fileno(), end):
                 return
-            raise damaged(path, f"the record at byte {at} fails its checksum")
+            raise damaged(path, f"the record at byte {at} is cut short or fails its checksum")
 
 
 def _has_header(fd: int, start: int) -> bool:

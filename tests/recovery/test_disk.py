@@ -1,0 +1,92 @@
+"""Disk use stays bounded, and a disk that takes no more loses nothing."""
+
+import contextlib
+import os
+import resource
+
+import pytest
+import torch
+
+import rowbank as rb
+from rowbank_proto.errors import Busy
+from rowbank_proto.v1 import shard_pb2 as pb
+from rowbank_server.recovery.directory import DataDirectory
+from tests.recovery.wire import Wire
+from tests.recovery.workload import assert_same, contents, train
+
+
+@contextlib.contextmanager
+def room_for(server, size):
+    """Let the server's log grow by only so much."""
+    (segment,) = (server.data_dir / "log").iterdir()
+    pid, kind = server.process.pid, resource.RLIMIT_FSIZE
+    before = resource.prlimit(pid, kind)
+    resource.prlimit(pid, kind, (segment.stat().st_size + size, before[1]))
+    try:
+        yield
+    finally:
+        resource.prlimit(pid, kind, before)
+
+
+def disk_bytes(folder):
+    sizes = {}
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                status = os.stat(os.path.join(parent, name))
+                sizes[status.st_ino] = status.st_size
+    return sum(sizes.values())
+
+
+def test_points_bound_the_disk_and_report_their_pause(servers, connect):
+    (server,) = servers(log_size="1MiB")
+    cluster = connect(server.address)
+    rb.Embedding(cluster, "t", 64, optimizer=rb.optim.SGD(lr=0.1))
+    peak = 0
+    for _ in range(200):  # 50 MB of updates to 256 kB of rows.
+        cluster.table("t").apply_gradients(range(1000), torch.ones(1000, 64))
+        peak = max(peak, disk_bytes(server.data_dir))
+    shard = cluster.stats()["shards"][0]
+    assert peak < 7 << 20
+    assert shard["recovery_points"] >= 20
+    assert shard["recovery_point_pause_seconds"] > 0
+    assert "paused for" in server.log
+
+
+def test_a_full_disk_refuses_updates_and_loses_nothing(servers, connect):
+    (server,) = servers()
+    calm, cluster = connect(server.address, namespace="calm"), connect(server.address)
+    train(calm, range(6))
+    train(cluster, range(3))
+    table, before = cluster.table("adam"), contents(cluster)
+    ids, ones = range(100), torch.ones(100, 8)
+    for room in (0, 1000):  # With the second, part of a record is written.
+        with room_for(server, room):
+            with pytest.raises(rb.StorageError, match=r"refused.*\.log cannot be written.*full"):
+                table.write(ids, ones)
+            assert table.read(ids).shape == (100, 8)
+            with pytest.raises(rb.StorageError, match="refused"):
+                table.apply_gradients(ids, ones)
+        assert_same(contents(cluster), before)
+    train(cluster, range(3, 6))
+
+    # A commit may already hold on other shards, so it is put off and not refused.
+    with Wire(server.address, "raw") as wire:
+        record = wire.table(1)
+        wire.create(record)
+        wire.call("Stage", *wire.stage(record, [1]))
+        with room_for(server, 10), pytest.raises(Busy, match=r"commit is waiting.*full"):
+            wire.call("Finish", wire.finish())
+        assert wire.call("Finish", wire.finish()).state == pb.Verdict.COMMITTED
+
+    server.start()
+    assert "torn" not in server.log
+    assert_same(contents(cluster), contents(calm))
+
+
+def test_updates_are_refused_while_there_is_still_room_to_recover(tmp_path):
+    directory = DataDirectory(tmp_path)
+    directory.check_space(1000)
+    with pytest.raises(rb.StorageError, match=rf"disk of {tmp_path} is full"):
+        directory.check_space(2**60)
+    directory.close()

@@ -1,0 +1,99 @@
+"""A seeded training run whose result depends on every lookup, update and write being right."""
+
+import json
+import os
+import sys
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+import rowbank as rb
+from rowbank.tables.snapshot import Snapshot
+
+IDS = 400
+BATCH = 16
+
+
+def open_modules(cluster):
+    """A fused and a stepped module, each with rows on every shard."""
+    fused = [
+        rb.Table("adam", 8, sharding=rb.sharding.RowWise(), optimizer=rb.optim.Adam(lr=0.05)),
+        rb.Table(
+            "fading",
+            6,
+            dtype=torch.bfloat16,
+            sharding=rb.sharding.RowWise(),
+            admit_after=2,
+            expire_after_steps=9,
+        ),
+    ]
+    stepped = [rb.Table("sliced", 16, num_embeddings=IDS, sharding=rb.sharding.ColumnWise(2))]
+    optimizer = rb.optim.Adagrad(lr=0.1)
+    return (
+        rb.EmbeddingBagCollection(cluster, fused, optimizer=optimizer),
+        rb.EmbeddingBagCollection(cluster, stepped, optimizer=optimizer, fused=False),
+    )
+
+
+def loss_of(module, keys, random):
+    lengths = random.integers(0, 5, BATCH * len(keys))
+    out = module(rb.JaggedBatch(keys, random.integers(0, IDS, lengths.sum()), lengths)).values()
+    return (out - torch.from_numpy(random.normal(size=out.shape)).float()).square().sum()
+
+
+def train(cluster, rounds, rank=0, writes=True):
+    """A round makes six changes on each shard of one trainer.
+
+    They are a fused step's stage and commit, a stepped one's, a write and a deletion. `rounds` is
+    an iterable of numbers, so that a caller can decide when to stop.
+    """
+    fused, stepped = open_modules(cluster)
+    optimizer, table = rb.optim.SparseOptimizer(stepped), cluster.table("adam")
+    for number in rounds:
+        random = np.random.default_rng([rank, number])
+        loss_of(fused, ["adam", "fading"], random).backward()
+        loss_of(stepped, ["sliced"], random).backward()
+        optimizer.step()
+        if writes:
+            ids = random.choice(IDS, 40, replace=False)
+            table.write(ids[:20], table.read(ids[:20]) / 2)
+            table.delete(ids[20:])
+
+
+def contents(cluster, names=None):
+    """Every table's step, ids, weights, optimizer state and row histories, as bytes."""
+    found = {}
+    with Snapshot(cluster._catalog, names) as snapshot:
+        for name, table in snapshot.tables.items():
+            found[name, "step"] = table.step
+            for block in snapshot.blocks(name):
+                weights = block.weights.view(torch.uint8).numpy()
+                arrays = {"ids": block.ids, "weights": weights, "history": block.history}
+                for part, array in (arrays | block.state).items():
+                    found[name, part] = found.get((name, part), b"") + array.tobytes()
+    for name in snapshot.tables:
+        found[name, "rows"] = len(cluster.table(name))
+    return found
+
+
+def assert_same(found, expected):
+    assert found.keys() == expected.keys()
+    assert [key for key in expected if found[key] != expected[key]] == []
+    assert any(part == "weights" for _, part in expected)
+
+
+def main():
+    """As one of two ranks, train in each namespace that arrives on standard input."""
+    rank, store, addresses = int(sys.argv[1]), sys.argv[2], sys.argv[3]
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    for line in sys.stdin:
+        namespace, rounds = json.loads(line)
+        with rb.connect(addresses, namespace, timeout=240) as cluster:
+            train(cluster, range(rounds), rank, writes=False)
+        print("done", flush=True)
+
+
+if __name__ == "__main__":
+    main()
