@@ -135,7 +135,9 @@ def judge(state: State, session: Session) -> None:
     ranks = sorted(session.parts)
     parts = [session.parts[rank] for rank in ranks]
     verdict = pb.Verdict(state=pb.Verdict.READY)
-    doing = {part.kind: rank for rank, part in reversed(list(zip(ranks, parts)))}
+    doing: dict[int, int] = {}  # Each kind's lowest rank.
+    for rank, part in zip(ranks, parts):
+        doing.setdefault(part.kind, rank)
     if Kind.BARRIER not in doing:
         doing.pop(Kind.SKIP, None)
     if doing:

@@ -44,7 +44,6 @@ class Pending:
     version: int = 0  # Rises when they change in a way that the shards cannot follow.
     scaled: bool = False  # A GradScaler has unscaled them, and will skip an overflow.
     overflowed: bool = False  # They were dropped for that, and so is the step.
-    unscale = clip = 1.0
 
 
 @dataclass
@@ -96,7 +95,6 @@ class Trainer:
     def __init__(self, catalog: Catalog) -> None:
         self.catalog, self.job = catalog, catalog.job
         self.calls = itertools.count()
-        self.fused_modules: weakref.WeakSet[Any] = weakref.WeakSet()
         # While rb.prefetch runs, updates are deferred, and it is told of each.
         self.on_deferred: list[Callable[[], None]] = []
         self._backwards: weakref.WeakValueDictionary[int, _Backward] = weakref.WeakValueDictionary()

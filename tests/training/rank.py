@@ -1,0 +1,225 @@
+"""What each rank does for test_ranks.py: many scenarios, each with its result in a file."""
+
+import os
+import signal
+import sys
+import time
+import traceback
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import rowbank as rb
+from tests.training.jobs import RUNS, train
+from tests.training.pushes import IDS, commit_on_first_shard_only, counter, push, value
+
+
+def opening(connect, rank, world):
+    cluster = connect()
+    for if_exists, expected in ("error", 1), ("attach", 2), ("reset", 1), ("reset", 1):
+        push(counter(cluster, if_exists=if_exists))
+        assert value(cluster) == expected
+        dist.barrier()
+    with pytest.raises(rb.InvalidInput, match="already exists"):
+        counter(cluster, if_exists="error")
+    rb.Embedding(cluster, "new", 2)(IDS).sum().backward()
+    assert cluster.table("new").step == 1
+
+
+def direct_changes(connect, rank, world):
+    cluster = connect()
+    rows, table = counter(cluster), cluster.table("counter")
+    table.apply_gradients(IDS, torch.full((len(IDS), 1), -2.0 * rank))
+    assert value(cluster) == pytest.approx(world - 1)
+    table.reset_optimizer(rb.optim.Adagrad(2.0))
+    push(rows, 5)
+    assert value(cluster) == pytest.approx(world + 1)
+
+
+def nan_on_one_rank(connect, rank, world):
+    cluster = connect()
+    rows = counter(cluster)
+    scale = torch.nn.Linear(1, 1, bias=False)
+    scale.forward = lambda factor: -rows(IDS).sum() * factor + scale.weight.sum()
+    model = torch.nn.parallel.DistributedDataParallel(scale)
+    with pytest.raises(rb.NonFiniteGradient):
+        model(float("nan") if rank == 1 else 1.0).backward()
+    model(1.0).backward()
+    assert value(cluster) == 1
+
+
+def clipping_sequences(connect, rank, world):
+    """Rank 0, which speaks for all, never has a gradient."""
+    cluster = connect(reduction="sum")
+    rows = counter(cluster, fused=False)
+    sparse, size = rb.optim.SparseOptimizer(rows), len(IDS) ** 0.5
+    for lr in range(1, 6):
+        before = value(cluster)
+        for end in rows.zero_grad, sparse.zero_grad, sparse.step:
+            if rank == 1:
+                push(rows, 4)
+            assert rb.optim.clip_grad_norm_(rows, 2 * size) == pytest.approx(4 * size)
+            assert rb.optim.clip_grad_norm_(rows, size) == pytest.approx(2 * size)
+            sparse.param_groups[0]["lr"] = lr
+            end()
+        push(rows)
+        rb.optim.clip_grad_norm_(rows, size)
+        push(rows)
+        sparse.step()
+        assert value(cluster) - before == pytest.approx(lr * (2 + world), 1e-5)
+
+
+def disagreement(connect, rank, world):
+    cluster = connect()
+    rows = counter(cluster, fused=False)
+    push(rows)
+    rb.optim.clip_grad_norm_(rows, 100)
+    if rank:
+        with pytest.raises(rb.Error, match="out of step: rank 0 dropped"):
+            rb.optim.SparseOptimizer(rows).step()
+    rows.zero_grad()
+    fused = counter(cluster)
+    with pytest.raises(rb.Error, match="rank 0 is in an optimizer step; rank 1 is in a backward"):
+        push(fused) if rank else rb.optim.SparseOptimizer(rows).step()
+    push(fused)
+    assert value(cluster) == 1
+
+
+def both_kinds_of_module(connect, rank, world):
+    cluster = connect(reduction="sum")
+    fused, stepped = counter(cluster), counter(cluster, fused=False)
+    sparse = rb.optim.SparseOptimizer(stepped)
+    for modules in [fused, stepped], [stepped]:
+        if rank:
+            sum(-module(IDS).sum() for module in modules).backward()
+        else:
+            cluster.skip_step()
+        sparse.step()
+    assert value(cluster) == 3 * (world - 1)
+
+
+def long_evaluation(connect, rank, world):
+    cluster = connect(rank_timeout=3)
+    rows = counter(cluster)
+    push(rows)
+    end = time.monotonic() + 4
+    while rank == 0 and time.monotonic() < end:
+        with torch.no_grad():
+            assert rows(IDS).eq(1).all()
+        time.sleep(0.2)
+    push(rows)
+    assert value(cluster) == 2
+
+
+def asynchronous(connect, rank, world):
+    """The ranks take different numbers of steps, and nothing is averaged."""
+    cluster = connect(mode="async")
+    rows = counter(cluster, if_exists="reset")
+    with cluster.join():
+        for _ in range(rank + 1):
+            push(rows)
+    assert value(cluster) == world * (world + 1) / 2
+
+
+def leaving_early(connect, rank, world):
+    cluster = connect()
+    rows = counter(cluster)
+    push(rows)
+    if rank == 1:
+        cluster.close()
+    else:
+        with pytest.raises(rb.RankLost, match=r"rank 1 .*cluster.join"):
+            push(rows)
+
+
+def pause(connect, rank, world):
+    pids = [None] * world
+    dist.all_gather_object(pids, os.getpid())
+    cluster = connect(rank_timeout=3)
+    rows = counter(cluster)
+    push(rows)
+    dist.barrier()
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGSTOP)
+        push(rows)  # The step that the other had staged is whole.
+    try:
+        for _ in range(2):
+            with pytest.raises(rb.RankLost, match=f"rank {1 - rank} "):
+                push(rows)
+    finally:
+        os.kill(pids[1], signal.SIGCONT)
+    dist.barrier()  # Rank 0 lives on with its connection open, and rank 1 does not wait for it.
+
+
+def restart(connect, rank, world):
+    """After one process died between its commits."""
+    cluster = connect()
+    rows = counter(cluster)
+    assert value(cluster) == 1
+    push(rows)
+    assert value(cluster) == 2
+
+
+def half_commit(connect, rank, world):
+    cluster = connect()
+    rows = counter(cluster)
+    push(rows)
+    commit_on_first_shard_only(cluster, rows)
+
+
+def death(connect, rank, world):
+    cluster = connect(rank_timeout=3)
+    rows = counter(cluster)
+    push(rows)
+    dist.barrier()
+    if rank == world - 1:
+        os._exit(0)  # Any other status would make torchrun end the rest.
+    with pytest.raises(rb.RankLost, match=f"rank {world - 1} is dead"):
+        push(rows, 100)
+
+
+def training(run, connect, rank, world):
+    return train(run, connect(reduction=run.reduction), world, rank)
+
+
+CHECKS = [
+    opening,
+    direct_changes,
+    nan_on_one_rank,
+    clipping_sequences,
+    disagreement,
+    both_kinds_of_module,
+    asynchronous,
+    restart,
+    half_commit,
+]
+SCENARIOS = {name: partial(training, run) for name, run in RUNS.items()} | {
+    check.__name__: check for check in [*CHECKS, long_evaluation, leaving_early, pause, death]
+}
+
+
+def main(directory, addresses, prefix, *names):
+    dist.init_process_group("gloo")
+    rank, world, clusters = dist.get_rank(), dist.get_world_size(), []
+
+    def connect(name, **options):
+        clusters.append(rb.connect(addresses, f"{prefix}-{name}", timeout=60, **options))
+        return clusters[-1]
+
+    for name in names:
+        dist.barrier()
+        try:
+            result = SCENARIOS[name](partial(connect, name), rank, world)
+        except BaseException:
+            result = traceback.format_exc()
+            print(f"{name} failed on rank {rank}:", result, flush=True)
+        torch.save(result, Path(directory, f"{name}.{rank}"))
+        clusters.pop().close()
+    os._exit(0)  # The process group cannot be shut down once a rank has gone.
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
