@@ -10,8 +10,11 @@ import torch
 
 from rowbank_proto.errors import Error, InvalidInput
 from rowbank_proto.specs import check_name
+from rowbank_proto.tokens import token_from_environment
 from rowbank_proto.transport import check_token, split_address
 
+from .checkpoint.load import load
+from .checkpoint.save import save
 from .checks import ROW_TYPES, number, one_of
 from .exchange.trainer import Trainer
 from .net.connection import Connection, Options
@@ -30,7 +33,9 @@ def parse_addresses(addresses: str | Sequence[str] | None) -> list[str]:
     if not isinstance(addresses, Sequence) or not all(isinstance(a, str) for a in addresses):
         raise InvalidInput(f"addresses must be a string or a list of strings, not {addresses!r}")
     if not addresses:
-        raise InvalidInput("no shard addresses: pass 'host:7400,host:7401' or set ROWBANK_SHARDS")
+        raise InvalidInput(
+            "no shard addresses: set ROWBANK_SHARDS, or give them as host:7400,host:7401"
+        )
     return ["{}:{}".format(*split_address(address, "shard address")) for address in addresses]
 
 
@@ -50,11 +55,11 @@ def make_options(
     one_of(reduction, "reduction", "mean", "sum")
     timeout = min(number(timeout, "timeout", positive=True), 1e8)
     if token is None:
-        token = os.environ.get("ROWBANK_TOKEN") or None
+        token = token_from_environment()
     if not isinstance(token, str | None) or not isinstance(tls, TLS | bool | None):
         raise InvalidInput("token must be a string, and tls an rb.TLS, True or False")
     if not isinstance(tls, TLS):
-        tls = tls_from_environment() if tls is None else TLS() if tls else None
+        tls = None if tls is False else tls_from_environment() or (TLS() if tls else None)
     return Options(
         namespace,
         timeout,
@@ -157,6 +162,32 @@ class Cluster:
         """Drop all of a namespace's tables, and fence any other job that writes to it."""
         check_name(name, "namespace")
         self._catalog.drop_namespace(name)
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        base: str | os.PathLike[str] | None = None,
+        extra: Any = None,
+    ) -> None:
+        """Write this namespace's tables, all from one step, and `extra` to a folder, atomically.
+
+        With `base`, an earlier checkpoint, only what changed since then is written. `extra` may
+        hold tensors and plain values. In a job every rank calls this, and rank 0 writes.
+        """
+        save(self._catalog, path, base, extra)
+
+    def load(
+        self,
+        path: str | os.PathLike[str],
+        tables: Sequence[str] | None = None,
+        weights_only: bool = False,
+    ) -> Any:
+        """Replace tables by a checkpoint's, or by its named `tables`, and return its `extra`.
+
+        Nothing changes unless every file is whole. `weights_only` starts the optimizers from zero
+        state. In a job every rank calls this, and must be able to read the folder.
+        """
+        return load(self._catalog, path, tables, weights_only)
 
     def skip_step(self) -> None:
         """Take part in the other ranks' step, having used no rowbank module in it."""

@@ -85,7 +85,8 @@ def local_cluster(
     """
     shards = integer(shards, "shards", 1, 256)
     names = inspect.signature(make_options).parameters
-    client = make_options(**{k: v for k, v in ({"tls": False} | options).items() if k in names})
+    options = {"tls": False, **options}
+    client = make_options(**{k: v for k, v in options.items() if k in names})
     flags = {k: v for k, v in options.items() if k not in names and v is not None}
     flags["hot_memory"] = hot_memory
     for name, value in flags.items():

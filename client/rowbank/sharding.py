@@ -22,10 +22,15 @@ class Sharding:
             if value is None:
                 continue
             if name == "shards":
-                if not isinstance(value, Sequence) or not value or len(set(value)) < len(value):
+                listed = value if isinstance(value, Sequence) else ()
+                numbers = tuple(integer(shard, "a shard number", 0) for shard in listed)
+                if not numbers or len(set(numbers)) < len(numbers):
                     raise InvalidInput(f"shards must list different shard numbers, not {value!r}")
-                value = tuple(integer(shard, "a shard number", 0) for shard in value)
-            elif name != "host":
+                value = numbers
+            elif name == "host":
+                if not isinstance(value, str):
+                    raise InvalidInput(f"host must be a server's --host-label, not {value!r}")
+            else:
                 value = integer(value, name, 1 if name == "slices" else 0)
             object.__setattr__(self, name, value)
 

@@ -14,7 +14,6 @@ import torch
 import xxhash
 
 import rowbank as rb
-from rowbank_kernels.cpu.hashes import bucket
 from rowbank_proto.routing import buckets_of
 from rowbank_proto.v1 import storage_pb2
 from tests.recovery.sample_maker import ADAGRAD_IDS, SAMPLE, describe
@@ -55,10 +54,12 @@ def test_the_vectors_follow_from_the_definitions(page):
         assert page.rounding_bits(key, 3, 2) == int(bits, 16)
 
 
-def test_buckets(page):
+def test_buckets(page, cluster):
     expected = list(map(page.bucket, IDS))
     assert buckets_of(np.int64(IDS)).tolist() == expected
-    assert list(map(bucket.py_func, np.int64(IDS))) == expected
+    # A shard works the buckets out again, and refuses an id that is not its own.
+    rb.Embedding(cluster, "items", 1, sharding=rb.sharding.RowWise(), optimizer=rb.optim.SGD())
+    assert not cluster.table("items").contains(IDS).any()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

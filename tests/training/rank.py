@@ -39,6 +39,25 @@ def direct_changes(connect, rank, world):
     assert value(cluster) == pytest.approx(world + 1)
 
 
+def checkpoints(connect, rank, world):
+    cluster, folder = connect(), Path(sys.argv[1], "checkpoint")
+    rows = counter(cluster)
+    for _ in rb.prefetch([IDS] * 3, rows):
+        push(rows)
+    cluster.save(folder, extra={"from": rank})
+    push(rows)
+    assert (cluster.load(folder), value(cluster)) == ({"from": 0}, 3)
+    push(rows)
+    assert (value(cluster), cluster.table("counter").step) == (4, 4)
+    with pytest.raises(rb.CheckpointError, match="manifest.json"):
+        cluster.save(folder / "manifest.json")
+    # Ranks that only look at the tables do not fence the job by saving them.
+    with connect() as onlookers:
+        onlookers.save(folder)
+    push(rows)
+    assert value(cluster) == 5
+
+
 def nan_on_one_rank(connect, rank, world):
     cluster = connect()
     rows = counter(cluster)
@@ -188,6 +207,7 @@ def training(run, connect, rank, world):
 CHECKS = [
     opening,
     direct_changes,
+    checkpoints,
     nan_on_one_rank,
     clipping_sequences,
     disagreement,
@@ -217,7 +237,8 @@ def main(directory, addresses, prefix, *names):
             result = traceback.format_exc()
             print(f"{name} failed on rank {rank}:", result, flush=True)
         torch.save(result, Path(directory, f"{name}.{rank}"))
-        clusters.pop().close()
+        while clusters:
+            clusters.pop().close()
     os._exit(0)  # The process group cannot be shut down once a rank has gone.
 
 

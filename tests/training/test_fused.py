@@ -156,6 +156,26 @@ def test_a_sum_that_overflows_is_refused(cluster):
     assert len(cluster.table("t")) == 0
 
 
+@pytest.mark.parametrize(("method", "applied"), [("Stage", []), ("Finish", [0])])
+def test_an_interrupted_step_reaches_all_shards_or_none(cluster, monkeypatch, method, applied):
+    bags, twin = pair(cluster)
+    link = cluster._connection.links[1]
+    call = link.call
+
+    def interrupted(name, *args):
+        if name == method:
+            raise KeyboardInterrupt
+        return call(name, *args)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(link, "call", interrupted)
+        loss(bags, samples(0)).backward()
+    loss(bags, samples(1)).backward()
+    for seed in *applied, 1:
+        twin.train(samples(seed))
+    twin.check(cluster)
+
+
 @both_modes
 def test_compile(cluster, fused):
     bags, twin = pair(cluster, fused=fused)

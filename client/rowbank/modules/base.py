@@ -2,8 +2,9 @@
 
 import functools
 import sys
+import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -19,7 +20,10 @@ from ..exchange.layout import Feature, Layout
 from ..exchange.lookup import Lookup, Request
 from ..exchange.trainer import Pending
 from ..optim.rules import Optimizer, check_optimizer
+from ..state.arrays import TableArray
+from ..state.views import TableView
 from ..tables.bound import BoundTable
+from ..tables.catalog import Catalog
 from ..tables.config import Table
 from ..tables.opening import Opening, open_tables
 from ..tables.plan import Plan
@@ -28,6 +32,9 @@ if TYPE_CHECKING:
     from ..cluster import Cluster
 
 _ZERO_GRAD = nn.Module.zero_grad.__code__
+_COLLECTIONS = ("embedding_bags", "embeddings")
+
+_alive: "weakref.WeakSet[RemoteModule]" = weakref.WeakSet()
 
 
 def with_optimizer(tables: Sequence[Table], optimizer: Optimizer | None) -> list[Table]:
@@ -39,6 +46,21 @@ def with_optimizer(tables: Sequence[Table], optimizer: Optimizer | None) -> list
     if optimizer is not None:
         check_optimizer(optimizer, "optimizer")
     return [replace(table, optimizer=table.optimizer or optimizer) for table in tables]
+
+
+@dataclass(frozen=True)
+class _Bag:
+    """One table of a collection, where TorchRec has an nn.EmbeddingBag or nn.Embedding."""
+
+    weight: TableView
+
+    @property
+    def num_embeddings(self) -> int | None:
+        return self.weight._array.rows or None
+
+    @property
+    def embedding_dim(self) -> int:
+        return self.weight._array.width
 
 
 class RemoteModule(nn.Module):
@@ -84,8 +106,7 @@ class RemoteModule(nn.Module):
         self._layouts: dict[tuple[str, ...] | None, Layout] = {}
         self._ahead: list[Ahead] = []  # For the current batch of rb.prefetch.
         self._selections: dict[tuple[str, ...] | None, None] = {}  # Used since it last asked.
-        if fused and self._trained_tables():
-            trainer.fused_modules.add(self)
+        _alive.add(self)
 
     @property
     def plan(self) -> Plan:
@@ -96,20 +117,18 @@ class RemoteModule(nn.Module):
         """This rank's pending gradient: for each table, ascending ids and their summed rows."""
         if self.fused:
             raise InvalidInput("a fused module keeps no gradient; build it with fused=False")
-        pending = self.pending
-        found = Gradients(pending.contributions, pending.unscale).by_table()
+        found = Gradients(self.pending.contributions).by_table()
         sums = {}
         for table in self._trained_tables():
             empty = (torch.empty(0, dtype=torch.int64), torch.empty(0, table.spec.dim))
-            ids, rows = found.get(table.name, empty)
-            sums[table.name] = (ids, rows * pending.clip)
+            sums[table.name] = found.get(table.name, empty)
         return sums
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
         # A parent's zero_grad() calls nothing on its children but this, on its way to their
         # parameters. A parameter to watch would not do: a dense optimizer would take it, and
         # its own zero_grad() would then drop sparse gradients that are yet to be applied.
-        frame = sys._getframe(1) if self.pending.contributions else None
+        frame = None if self.fused else sys._getframe(1)
         while frame and frame.f_code is not _ZERO_GRAD:
             frame = frame.f_back
         if frame:
@@ -124,6 +143,75 @@ class RemoteModule(nn.Module):
             f"a rowbank {type(self).__name__} cannot be copied or pickled: the copy would share"
             " its tables. Use cluster.save, or build a second module with other table names"
         )
+
+    def __getattr__(self, name: str) -> Any:
+        """`weight`, `embedding_bags` or `embeddings`: whichever the tables' keys start with."""
+        if tables := self._tables_under(name):
+            if name == "weight":
+                return self._weight(tables[0])
+            if name not in self._modules:  # A partly offloaded collection has a real one.
+                inner = slice(len(name) + 1, -len(".weight"))
+                return {self._weight_key(t)[inner]: _Bag(self._weight(t)) for t in tables}
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._tables_under(name) and not isinstance(value, nn.ModuleDict):
+            raise InvalidInput(
+                f"the {name} of a rowbank {type(self).__name__} cannot be replaced or tied to a"
+                " parameter; to write rows, use weight.copy_(rows)"
+            )
+        super().__setattr__(name, value)
+
+    def _tables_under(self, name: str) -> list[BoundTable]:
+        tables = vars(self).get("_tables", ()) if name == "weight" or name in _COLLECTIONS else ()
+        return [table for table in tables if self._weight_key(table).split(".")[0] == name]
+
+    def _weight(self, table: BoundTable) -> TableView:
+        return TableView(TableArray(self._trainer, table), guarded=True)
+
+    def _views(self, prefix: str) -> dict[str, TableView]:
+        return {
+            prefix + self._weight_key(table): TableView(TableArray(self._trainer, table))
+            for table in self._tables
+        }
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update(self._views(prefix))
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+        views, writes = self._views(prefix), []
+        unexpected_keys[:] = [key for key in unexpected_keys if key not in views]
+        for key, view in views.items():
+            # torch hands each module a copy, from which it then takes the children's entries.
+            if (given := state_dict.pop(key, None)) is None:
+                missing_keys.append(key)
+            elif not isinstance(given, torch.Tensor):
+                error_msgs.append(f"{key} must be a tensor, not {type(given).__name__}")
+            elif isinstance(given, TableView) and view._array.is_same(given._array):
+                continue
+            elif given.shape != view.shape:
+                error_msgs.append(
+                    f"size mismatch for {key}: the state_dict has {tuple(given.shape)}, and the"
+                    f" table {tuple(view.shape)}"
+                )
+            else:
+                writes.append((view, given))
+        # torch is about to raise those errors, and a table is not easily put back.
+        for view, given in () if error_msgs else writes:
+            view.copy_(given)
 
     def _weight_key(self, table: BoundTable) -> str:
         """The table's key in `state_dict`, as torch or TorchRec has it."""
@@ -220,6 +308,11 @@ def _reentrant() -> Error:
 def _refuse(gradient: torch.Tensor) -> None:
     """For a lookup that was recomputed during backward and then differentiated."""
     raise _reentrant()
+
+
+def open_modules(catalog: Catalog) -> list[RemoteModule]:
+    """Those of one connection that still exist."""
+    return [module for module in _alive if module._trainer.catalog is catalog]
 
 
 def remote_modules(model: Any) -> list[RemoteModule]:

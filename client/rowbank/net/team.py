@@ -66,7 +66,8 @@ class Heartbeats:
     def stop(self) -> None:
         self._stop.set()
         for thread in self._threads:
-            thread.join()
+            if thread is not threading.current_thread():  # The collector may close a cluster.
+                thread.join()
 
     def _beat(self, link: Link) -> None:
         request = pb.HeartbeatRequest(job=self._team.job, rank=self._team.rank)

@@ -1,6 +1,6 @@
 """What takes the place of TorchRec's collections."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -26,14 +26,10 @@ _Output = tuple[str, str, Any]  # Its name, its feature, and its table's module 
 class _RemoteEntry(nn.Module):
     """Stands among the local tables for one on the shards, whose state the collection handles."""
 
-    def __init__(self, config: Any, weight: Callable[[], Any]) -> None:
+    def __init__(self, table: Any) -> None:
         super().__init__()
-        self.num_embeddings, self.embedding_dim = config.num_embeddings, config.embedding_dim
-        self._weight = weight
-
-    @property
-    def weight(self) -> Any:
-        return self._weight()
+        self.num_embeddings, self.embedding_dim = table.num_embeddings, table.embedding_dim
+        self.weight = table.weight
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         """Its key is expected, and has been loaded."""
@@ -61,19 +57,18 @@ class _Offloaded(RemoteModule):
         names = [name for name, _, holder in self._outputs if holder is None]
         self._features = [f._replace(name=name) for f, name in zip(self._features, names)]
         self._partly_local = len(remote) < len(tables)
-        if self._partly_local:
-            self._modules[self._HOLDERS] = nn.ModuleDict(
-                {config.name: self._entry(config, holder, remote) for config, holder in tables}
-            )
+        stored, holders = super().__getattr__(self._HOLDERS), nn.ModuleDict()
+        for config, holder in tables:
+            if config.name in remote:
+                holder = _RemoteEntry(stored[remote[config.name][1].name])
+            elif holder.weight.is_meta:
+                with torch.no_grad():
+                    config.init_fn(holder.to_empty(device=self._device).weight)
+            holders[config.name] = holder
+        self._modules[self._HOLDERS] = holders
 
-    def _entry(
-        self, config: Any, holder: Any, remote: Mapping[str, tuple[Table, BoundTable]]
-    ) -> nn.Module:
-        if config.name in remote:
-            return _RemoteEntry(config, lambda: self._weight(remote[config.name][1]))
-        if holder.weight.is_meta:
-            config.init_fn(holder.to_empty(device=self._device).weight)
-        return holder
+    def __getattr__(self, name: str) -> Any:
+        return self._modules[name] if name == self._HOLDERS else super().__getattr__(name)
 
     @property
     def device(self) -> torch.device:

@@ -9,7 +9,7 @@ from rowbank_proto.errors import InvalidInput
 from ..optim.rules import Optimizer
 from ..tables.config import Table
 from .finding import Use, matching
-from .initial import distribution_of, torch_distribution
+from .initial import initialiser_of
 from .marks import marked_optimizer
 
 # The rest of the model depends on these.
@@ -38,10 +38,7 @@ def describe(uses: Sequence[Use], optimizer: Optimizer | None, overrides: dict[s
     """For all the uses of one weight; the first gives it its name."""
     first, weight = uses[0], uses[0].holder.weight
     rows, width = weight.shape
-    if first.config:
-        init = distribution_of(first.config.init_fn, weight)
-    else:
-        init = torch_distribution(first.holder)
+    init = initialiser_of(first)
     settings = {
         "name": first.name,
         "num_embeddings": rows,

@@ -12,6 +12,7 @@ from torch import nn
 from rowbank_proto.errors import InvalidInput
 
 from ..checks import names_in
+from ..modules.base import RemoteModule
 
 BAGS, SEQUENCES = "EmbeddingBagCollection", "EmbeddingCollection"
 PROCESSED = "FeatureProcessedEmbeddingBagCollection"
@@ -45,9 +46,9 @@ def tables_in(collection: Any) -> list[tuple[Any, Any]]:
 
 
 def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Every path to every module, but for those inside TorchRec's collections."""
+    """Every path to every module, but for those inside collections."""
     yield path, module
-    if kind_of(module) not in (BAGS, SEQUENCES):
+    if kind_of(module) not in (BAGS, SEQUENCES) and not isinstance(module, RemoteModule):
         for name, child in module._modules.items():
             if child is not None:
                 # A table has the same name whether or not the model is compiled.

@@ -8,13 +8,13 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rowbank_proto.errors import InvalidInput
 from rowbank_proto.v1 import table_pb2
 
 from ..checks import ROW_TYPES
 from ..init import Constant, Initialiser, Normal, Uniform
 from ..net.connection import Connection
-from ..tables.rows import RowBlock, write_rows
+from ..tables.rows import RowBlock, check_finite, write_rows
+from .finding import Use, base_of
 
 _CHUNK_BYTES = 32 << 20
 
@@ -42,7 +42,7 @@ class _Watch(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def distribution_of(
+def _distribution_of(
     init_fn: Callable[[torch.Tensor], Any], like: torch.Tensor
 ) -> Initialiser | None:
     """What a TorchRec `init_fn` draws from, if the shards can draw from it too."""
@@ -55,14 +55,17 @@ def distribution_of(
     return watch.found
 
 
-def torch_distribution(module: nn.Embedding | nn.EmbeddingBag) -> Initialiser | None:
-    """Torch's default, unless something else was drawn on the meta device, which forgets what."""
-    defaults = (nn.Embedding.reset_parameters, nn.EmbeddingBag.reset_parameters)
-    if type(module).reset_parameters not in defaults:
+def initialiser_of(use: Use) -> Initialiser | None:
+    """The distribution that the module draws its weight from, if that is known."""
+    base: Any = base_of(use.owner)
+    weight = use.holder.weight
+    if type(use.owner).reset_parameters is not base.reset_parameters:
         return None
-    if module.weight.is_meta:
-        padding = None if module.padding_idx is None else 0
-        if module.weight._version > nn.Embedding(1, 1, padding, device="meta").weight._version:
+    if use.config:
+        return _distribution_of(use.config.init_fn, weight)
+    if weight.is_meta:  # It forgets what was drawn, but not that something more was.
+        padding = None if use.holder.padding_idx is None else 0
+        if weight._version > nn.Embedding(1, 1, padding, device="meta").weight._version:
             return None
     return Normal()
 
@@ -73,10 +76,6 @@ def upload(connection: Connection, weight: torch.Tensor, record: table_pb2.Table
     dtype, step = ROW_TYPES[record.spec.row_type], _CHUNK_BYTES // (4 * weight.shape[1] + 24)
     for start in range(0, len(weight), step):
         rows = weight.detach()[start : start + step].to("cpu", dtype)
-        finite = rows.isfinite().all(1).numpy()
-        if not finite.all():
-            raise InvalidInput(
-                f"cannot offload table {record.spec.name!r}: row {start + finite.argmin()} has a"
-                f" NaN, or a value that {dtype} cannot hold"
-            )
-        write_rows(connection, record, RowBlock(np.arange(start, start + len(rows)), rows))
+        ids = np.arange(start, start + len(rows))
+        check_finite(record.spec.name, ids, rows)
+        write_rows(connection, record, RowBlock(ids, rows))

@@ -112,7 +112,8 @@ def _replacement(cluster: "Cluster", uses: list[Use], opened: _Opened, fused: bo
 
 
 def _single(cluster: "Cluster", old: Any, table: Table, bound: BoundTable, fused: bool) -> Any:
-    settings = vars(table) | {"padding_idx": old.padding_idx, "fused": fused, "_bound": bound}
+    settings: dict[str, Any] = {"padding_idx": old.padding_idx, "fused": fused, "_bound": bound}
+    settings |= vars(table)
     if isinstance(old, nn.EmbeddingBag):
         settings |= {"pooling": old.mode, "include_last_offset": old.include_last_offset}
     kind = EmbeddingBag if isinstance(old, nn.EmbeddingBag) else Embedding

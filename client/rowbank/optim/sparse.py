@@ -74,11 +74,12 @@ class _Sentinel(torch.Tensor):
 def _sentinel(table: BoundTable) -> _Sentinel:
     """Also makes the table's settings a parameter group."""
     if "params" not in table.group:
-        parameter = nn.Parameter(torch.zeros((), device="cpu"))
-        parameter.grad = sentinel = torch.zeros_like(parameter).as_subclass(_Sentinel)
-        sentinel.optimizers = []
-        table.group.update(params=[parameter], name=table.name)
-    return table.group["params"][0].grad
+        table.group.update(params=[nn.Parameter(torch.zeros((), device="cpu"))], name=table.name)
+    parameter = table.group["params"][0]
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter).as_subclass(_Sentinel)
+        parameter.grad.optimizers = []
+    return parameter.grad
 
 
 class SparseOptimizer(OptimizerWithRemoteState):

@@ -62,6 +62,8 @@ class Table:
             if (value := getattr(self, name)) is not None or not optional:
                 object.__setattr__(self, name, integer(value, f"{name} {of}", low, high))
         one_of(self.pooling, f"pooling {of}", "sum", "mean")
+        one_of(self.frozen, f"frozen {of}", True, False)
+        one_of(self.resident, f"resident {of}", True, False)
         one_of(self.dtype, f"dtype {of}", *ROW_TYPES)
         for name, kind, module in (
             ("sharding", shardings.Sharding, "rb.sharding"),

@@ -15,8 +15,9 @@ from ..checks import ROW_TYPES, float_array, integer, integer_array, one_of
 from ..exchange.trainer import Trainer
 from ..optim.rules import Optimizer, check_optimizer
 from .bound import BoundTable
-from .config import Table, from_spec, optimizer_spec
-from .rows import RowBlock, delete_rows, read_rows, write_rows
+from .config import Table, from_spec
+from .rebuild import rebuilding
+from .rows import RowBlock, check_finite, delete_rows, read_rows, write_rows
 from .snapshot import Snapshot
 from .survey import Found
 
@@ -89,12 +90,7 @@ class TableHandle:
         """Store rows with zero optimizer state, bypassing admission. An id's last row wins."""
         flat, values = self._with_rows(ids, rows, "rows")
         weights = torch.from_numpy(values).to(ROW_TYPES[self._bound.spec.row_type])
-        finite = weights.isfinite().all(1).numpy()
-        if not finite.all():
-            raise InvalidInput(
-                f"the row for id {flat[finite.argmin()]} of table {self.name!r} has a NaN, or a"
-                f" value that {weights.dtype} cannot hold"
-            )
+        check_finite(self.name, flat, weights)
         distinct, last = np.unique(flat[::-1], return_index=True)
         if len(distinct) < len(flat):
             flat, weights = distinct, weights[torch.from_numpy(len(flat) - 1 - last)]
@@ -144,17 +140,10 @@ class TableHandle:
         self._bound.use(optimizer)
 
     def _copy_for(self, optimizer: Optimizer) -> None:
-        action = f"change the optimizer of table {self.name!r}"
-        with self._job.changing(action), Snapshot(self._catalog, [self.name]) as snapshot:
-            found = snapshot.tables[self.name]
-            record = self._catalog.renew(found.table)
-            record.spec.optimizer.CopyFrom(optimizer_spec(optimizer))
-            record.optimizer_start = found.step
-            creation = pb.Creation(table=record, step=found.step, horizon=found.horizon)
-            with self._catalog.creating([creation], replace=True):
-                for block in snapshot.blocks(self.name):
-                    block.state = {}
-                    write_rows(self._connection, record, block)
+        with rebuilding(self._catalog, self.name, optimizer) as (snapshot, write):
+            for block in snapshot.blocks(self.name):
+                block.state = {}
+                write(block)
 
     def _find(self) -> Found:
         self._job.drain()

@@ -1,5 +1,6 @@
 """Rows outside a training step: reading, writing and deleting them, cell by cell."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,9 @@ from numpy.typing import NDArray
 
 from rowbank_kernels.layout import STATE, Rule, record_words, state_columns
 from rowbank_proto.arrays import ROWS_FORM, SEGMENT
+from rowbank_proto.errors import InvalidInput
 from rowbank_proto.framing import Blank, frame, unpack
+from rowbank_proto.routing import table_key
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
@@ -34,9 +37,61 @@ class RowBlock:
     state: dict[str, NDArray[np.float32]] = field(default_factory=dict)
     history: NDArray[np.void] | None = None  # rowbank_proto.arrays.HISTORY.
 
+    def select(self, wanted: NDArray[np.bool_]) -> "RowBlock":
+        """The block itself, if every row is wanted."""
+        if wanted.all():
+            return self
+        return RowBlock(
+            self.ids[wanted],
+            self.weights[torch.from_numpy(wanted)],
+            {name: values[wanted] for name, values in self.state.items()},
+            None if self.history is None else self.history[wanted],
+        )
+
 
 def column_slices(record: table_pb2.Table) -> list[Columns]:
     return list(dict.fromkeys((cell.column_start, cell.column_end) for cell in record.cells))
+
+
+def state_widths(spec: table_pb2.TableSpec, slices: Sequence[Columns]) -> dict[str, int]:
+    """The columns that each piece of state has in a RowBlock."""
+    state = STATE[Rule(spec.optimizer.rule)]
+    return dict.fromkeys(state.vectors, spec.dim) | dict.fromkeys(state.scalars, len(slices))
+
+
+def reslice(
+    statistic: NDArray[np.float32], old: Sequence[Columns], new: Sequence[Columns]
+) -> NDArray[np.float32]:
+    """A per-row statistic for other column slices: the mean over each new slice's columns."""
+    if list(old) == list(new):
+        return statistic
+    result = np.zeros((len(statistic), len(new)))
+    for target, (start, end) in enumerate(new):
+        for source, (first, last) in enumerate(old):
+            if (shared := min(end, last) - max(start, first)) > 0:
+                result[:, target] += statistic[:, source] * np.array([shared / (end - start)])
+    return result.astype(np.float32)
+
+
+def initial_weights(spec: table_pb2.TableSpec, ids: NDArray[np.int64]) -> torch.Tensor:
+    """What the ids read as while they have no row, in the table's type."""
+    from rowbank_kernels.cpu.initial import initial_rows  # Loads Numba.
+
+    weights, init = np.empty((len(ids), spec.dim), np.float32), spec.init
+    key = table_key(spec.name, spec.seed)
+    initial_rows(key, init.kind, init.a, init.b, ids, spec.dim, weights.reshape(-1))
+    if spec.HasField("padding_id"):
+        weights[ids == spec.padding_id] = 0
+    return torch.from_numpy(weights).to(ROW_TYPES[spec.row_type])
+
+
+def check_finite(name: str, ids: NDArray[np.int64], rows: torch.Tensor) -> None:
+    finite = rows.isfinite().all(1).numpy()
+    if not finite.all():
+        raise InvalidInput(
+            f"the row for id {ids[finite.argmin()]} of table {name!r} has a NaN, or a value that"
+            f" {rows.dtype} cannot hold"
+        )
 
 
 def words_of(spec: table_pb2.TableSpec, columns: Columns) -> int:
@@ -50,18 +105,15 @@ def weight_bits(spec: table_pb2.TableSpec, array: Any) -> NDArray[Any]:
     return array.view(np.int16 if spec.row_type else np.int32)
 
 
-def state_places(record: table_pb2.Table, columns: Columns) -> dict[str, tuple[slice, slice, int]]:
-    """For each piece of state: its words in this slice's records, and its columns and whole width
-    in a RowBlock."""
+def state_places(record: table_pb2.Table, columns: Columns) -> dict[str, tuple[slice, slice]]:
+    """Each piece of state's words in this slice's records, and its columns in a RowBlock."""
     spec, slices = record.spec, column_slices(record)
-    index, places = slices.index(columns), {}
+    index, scalars = slices.index(columns), STATE[Rule(spec.optimizer.rule)].scalars
     layout = state_columns(columns[1] - columns[0], spec.row_type, spec.optimizer.rule)
-    for name, words in layout.items():
-        if name in STATE[Rule(spec.optimizer.rule)].scalars:
-            places[name] = (words, slice(index, index + 1), len(slices))
-        else:
-            places[name] = (words, slice(*columns), spec.dim)
-    return places
+    return {
+        name: (words, slice(index, index + 1) if name in scalars else slice(*columns))
+        for name, words in layout.items()
+    }
 
 
 def _calls(
@@ -70,6 +122,7 @@ def _calls(
     """For each shard, its calls: a cell's handle, its columns, and positions in `ids`."""
     calls: dict[Link, list[tuple[int, Columns, NDArray[np.intp]]]] = {}
     for index, positions in partition(record, ids).items():
+        positions = np.sort(positions)  # Rows are then copied, and spilled, in their own order.
         cell = record.cells[index]
         columns = (cell.column_start, cell.column_end)
         words = max(words_of(record.spec, columns), columns[1] - columns[0])
@@ -115,11 +168,11 @@ def write_rows(connection: Connection, record: table_pb2.Table, block: RowBlock)
             data, views = frame(_request(connection, link, handle), arrays)
             records = views[1].reshape(-1, words)
             records[:] = 0
-            own = bits[:, slice(*columns)].take(positions, 0)
+            own = bits[positions, slice(*columns)]
             weight_bits(spec, records)[:, : own.shape[1]] = own
-            for name, (place, source, _) in state_places(record, columns).items():
+            for name, (place, source) in state_places(record, columns).items():
                 if name in block.state:
-                    records[:, place] = block.state[name][:, source].take(positions, 0)
+                    records[:, place] = block.state[name][positions, source]
             link.call("Write", data)
 
     with connection.write_lock:

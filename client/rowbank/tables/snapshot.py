@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rowbank_proto.arrays import HISTORY
-from rowbank_proto.errors import SnapshotLost, TableNotFound
+from rowbank_proto.arrays import HISTORY, STORED
+from rowbank_proto.errors import LimitExceeded, SnapshotLost, TableNotFound
 from rowbank_proto.framing import unpack
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
@@ -22,15 +22,28 @@ from ..net.connection import Connection
 from ..net.job import unfinished_steps
 from ..net.link import Link
 from .catalog import Catalog
-from .rows import Columns, RowBlock, column_slices, state_places, weight_bits, words_of
+from .rows import (
+    Columns,
+    RowBlock,
+    column_slices,
+    initial_weights,
+    state_places,
+    state_widths,
+    weight_bits,
+    words_of,
+)
 from .survey import Found, Survey
 
 _LAST_ID = 2**64 - 1
-_PAGE_BYTES = 32 << 20  # Of one page from each of a table's cells together.
+_PAGE_BYTES = 16 << 20  # Of one page from each of a table's cells together.
 _PATIENCE_SECONDS = 1.0  # For a half-committed step, before its trainer is taken for dead.
 
 # Given a table and a shard's identity: the position after which rows are wanted, or None for all.
 Since = Callable[[table_pb2.Table, str], pb.Position | None]
+
+
+class TornRow(SnapshotLost):
+    """A row has changed in only some of its column slices, so the changes do not describe it."""
 
 
 class Snapshot:
@@ -41,7 +54,7 @@ class Snapshot:
     ) -> None:
         """`names` defaults to every table."""
         self._connection = connection = catalog.connection
-        self._name = ""
+        self._name, self._since = "", since
         catalog.job.drain()
         started = time.monotonic()
         while True:
@@ -50,28 +63,35 @@ class Snapshot:
             records = [found.table for found in catalog.find(wanted, survey)]
             waited = time.monotonic() - started
             try:
-                listings = self._take(records, since, waited > _PATIENCE_SECONDS)
+                listings = self._take(records, waited > _PATIENCE_SECONDS)
+                survey = Survey(connection, listings)
+                self.tables: dict[str, Found] = {name: survey.find(name) for name in wanted}
+                for record in records:
+                    if self.tables[record.spec.name].table.generation != record.generation:
+                        raise SnapshotLost(f"table {record.spec.name!r} keeps being replaced")
                 break
             except BaseException as error:
                 self.close()
-                passing = isinstance(error, SnapshotLost | TableNotFound)
+                # The limit is that on open snapshots, which other readers will release.
+                passing = isinstance(error, SnapshotLost | TableNotFound | LimitExceeded)
                 if not passing or waited > connection.options.timeout:
                     raise
                 time.sleep(min(0.01 + waited / 4, 0.5))
-        survey = Survey(connection, listings)
-        self.tables: dict[str, Found] = {name: survey.find(name) for name in wanted}
         self.positions = {k.identity: v.position for k, v in zip(connection.links, listings)}
+        self.epoch = max(listing.epoch for listing in listings)
 
-    def _take(
-        self, records: list[table_pb2.Table], since: Since, overdue: bool
-    ) -> list[pb.Listing]:
+    def _take(self, records: list[table_pb2.Table], overdue: bool) -> list[pb.Listing]:
         """While every shard is held, none can commit; so if they agree, they stay agreed."""
         connection = self._connection
         self._name = name = uuid.uuid4().hex
+        # A shard that joined the list after the tables were placed has nothing to hold.
+        placed = {identity for record in records for identity in record.shards}
+        links = [link for link in connection.links if link.identity in placed]
         # One at a time and in a fixed order, or two readers could each hold the other's shard.
-        links = sorted(connection.links, key=lambda link: link.identity)
+        links.sort(key=lambda link: link.identity)
         replies = [link.call("Hold", pb.SnapshotRequest(name=name)) for link in links]
-        owed = unfinished_steps(links, replies) if replies[0].job != "async" else []
+        synchronous = all(reply.job != "async" for reply in replies)
+        owed = unfinished_steps(links, replies) if synchronous else []
         if owed:
             self.close()
             for link, request in owed if overdue else ():
@@ -83,11 +103,13 @@ class Snapshot:
             )
 
         def take(link: Link) -> pb.Listing:
+            if link not in links:
+                return link.call("List", pb.ListRequest())
             request = pb.SnapshotRequest(name=name)
             for record in records:
                 if any(cell.shard == link.identity for cell in record.cells):
                     request.tables.add(
-                        generation=record.generation, since=since(record, link.identity)
+                        generation=record.generation, since=self._since(record, link.identity)
                     )
             return link.call("Snapshot", request)
 
@@ -96,9 +118,8 @@ class Snapshot:
     def blocks(self, name: str) -> Iterator[RowBlock]:
         """The table in unsigned id order, ids without a stored row included (see their flags)."""
         record = self.tables[name].table
-        row_bytes = 4 * sum(words_of(record.spec, columns) + 6 for columns in column_slices(record))
         parts = max(len(record.cells) // len(column_slices(record)), 1)
-        limit = max(_PAGE_BYTES // (row_bytes * parts), 16)
+        limit = max(_PAGE_BYTES // (_row_bytes(record) * parts), 16)
         streams = [
             _Stream(self._connection, self._name, record, index, limit)
             for index in range(len(record.cells))
@@ -109,9 +130,34 @@ class Snapshot:
             slices: dict[Columns, list[list[NDArray[Any]]]] = {}
             for stream in streams:
                 slices.setdefault(stream.columns, []).append(stream.take(last))
-            block = _assemble(record, slices)
-            if len(block.ids):
-                yield block
+            block, whole = _assemble(record, slices)
+            # Only asynchronous trainers, or a write under way, leave a row in some slices alone.
+            if not whole.all() and self._since(record, record.cells[0].shard) is not None:
+                raise TornRow(f"a row of table {name!r} was being changed")
+            if whole.any():
+                yield block.select(whole)
+
+    def dense_blocks(self, name: str) -> Iterator[RowBlock]:
+        """Every id of a bounded table in order; one without a row has its initial weights."""
+        record, blocks = self.tables[name].table, self.blocks(name)
+        block = next(blocks, None)
+        for ids in id_ranges(record):
+            dense = _blank(record, ids, np.zeros)
+            assert dense.history is not None
+            while block:
+                assert block.history is not None
+                own = slice(*np.searchsorted(block.ids, [ids[0], ids[-1] + 1]).tolist())
+                rows = block.ids[own] - ids[0]
+                dense.weights[torch.from_numpy(rows)] = block.weights[own]
+                dense.history[rows] = block.history[own]
+                for part, values in block.state.items():
+                    dense.state[part][rows] = values[own]
+                if own.stop < len(block.ids):
+                    break
+                block = next(blocks, None)
+            absent = dense.history["flags"] & STORED == 0
+            dense.weights[torch.from_numpy(absent)] = initial_weights(record.spec, ids[absent])
+            yield dense
 
     def close(self) -> None:
         name, self._name = self._name, ""
@@ -166,31 +212,45 @@ class _Stream:
         return taken
 
 
-def _assemble(record: table_pb2.Table, slices: dict[Columns, list[list[NDArray[Any]]]]) -> RowBlock:
+def _assemble(
+    record: table_pb2.Table, slices: dict[Columns, list[list[NDArray[Any]]]]
+) -> tuple[RowBlock, NDArray[np.bool_]]:
+    """Also says which rows are in every slice."""
     spec, pages = record.spec, [page for pages in slices.values() for page in pages]
-    ids, seen = np.unique(np.concatenate([page[0] for page in pages]), return_counts=True)
-    weights = torch.empty(len(ids), spec.dim, dtype=ROW_TYPES[spec.row_type])
-    block = RowBlock(ids.view(np.int64), weights, {}, np.empty(len(ids), HISTORY))
+    # Each page is in order already, which the stable sort turns to account.
+    every = np.sort(np.concatenate([page[0] for page in pages]), kind="stable")
+    starts = np.flatnonzero(np.append(True, every[1:] != every[:-1])[: len(every)])
+    ids = every[starts]
+    block = _blank(record, ids.view(np.int64), np.empty)
     assert block.history is not None
+    bits = weight_bits(spec, block.weights)
     for (start, end), own in slices.items():
         for page_ids, records, history in own:
             rows = slice(None) if len(page_ids) == len(ids) else np.searchsorted(ids, page_ids)
             block.history[rows] = history
-            weight_bits(spec, weights)[rows, start:end] = weight_bits(spec, records)[
-                :, : end - start
-            ]
-            for name, (words, target, width) in state_places(record, (start, end)).items():
-                if name not in block.state:
-                    block.state[name] = np.empty((len(ids), width), np.float32)
+            bits[rows, start:end] = weight_bits(spec, records)[:, : end - start]
+            for name, (words, target) in state_places(record, (start, end)).items():
                 block.state[name][rows, target] = records[:, words]
-    # Only asynchronous trainers, or an interrupted write, leave a row in some slices alone.
-    return block if (seen == len(slices)).all() else select(block, seen == len(slices))
+    return block, np.diff(starts, append=len(every)) == len(slices)
 
 
-def select(block: RowBlock, wanted: NDArray[np.bool_]) -> RowBlock:
+def _blank(record: table_pb2.Table, ids: NDArray[np.int64], make: Callable[..., Any]) -> RowBlock:
+    """`make` allocates the state and the histories."""
+    spec, widths = record.spec, state_widths(record.spec, column_slices(record))
     return RowBlock(
-        block.ids[wanted],
-        block.weights[torch.from_numpy(wanted)],
-        {name: values[wanted] for name, values in block.state.items()},
-        None if block.history is None else block.history[wanted],
+        ids,
+        torch.empty(len(ids), spec.dim, dtype=ROW_TYPES[spec.row_type]),
+        {name: make((len(ids), width), np.float32) for name, width in widths.items()},
+        make(len(ids), HISTORY),
     )
+
+
+def _row_bytes(record: table_pb2.Table) -> int:
+    return 4 * sum(words_of(record.spec, columns) + 6 for columns in column_slices(record))
+
+
+def id_ranges(record: table_pb2.Table) -> Iterator[NDArray[np.int64]]:
+    """A bounded table's ids, a page's worth at a time."""
+    count, most = record.spec.num_embeddings, _PAGE_BYTES // _row_bytes(record)
+    for start in range(0, count, most):
+        yield np.arange(start, min(start + most, count))

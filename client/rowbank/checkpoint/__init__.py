@@ -1,0 +1,1 @@
+"""Saving tables to a folder, and loading them onto any shards (docs/checkpoints.md)."""

@@ -1,0 +1,225 @@
+"""Loading: check every file, fill hidden tables, and switch to them all at once."""
+
+import gc
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rowbank_kernels.layout import STATE, Rule
+from rowbank_proto.arrays import DELETED, STORED
+from rowbank_proto.errors import CheckpointError, DataLost, InvalidInput, TableNotFound
+from rowbank_proto.limits import MAX_ADMIT_AFTER
+from rowbank_proto.v1 import shard_pb2 as pb
+from rowbank_proto.v1 import table_pb2
+
+from ..checks import one_of
+from ..modules.base import open_modules
+from ..net.connection import Connection
+from ..optim.rules import BY_RULE
+from ..tables.catalog import Catalog, shape_of
+from ..tables.planner import plan
+from ..tables.rows import RowBlock, column_slices, delete_rows, reslice, write_rows
+from ..tables.survey import Survey
+from .extra import read_extra
+from .files import as_folder
+from .manifest import File, Layers, Manifest, SavedTable, read_layers, read_manifest
+from .parts import read_part
+from .progress import progress
+from .ranks import together
+
+log = logging.getLogger("rowbank")
+
+# What a module that trains a table decides, as it does when it attaches.
+_MODULE_SETTINGS = ("resident", "admit_after", "expire_after_steps", "pooling", "frozen")
+
+
+def load(catalog: Catalog, path: Any, names: Sequence[str] | None, weights_only: bool) -> Any:
+    one_of(weights_only, "weights_only", True, False)
+    catalog.connection.check_writable("load a checkpoint")
+    manifest = read_manifest(as_folder(path))
+    layers = read_layers(manifest, _chosen(manifest, names))
+    extra = read_extra(manifest)
+    together(catalog.job, _Load(catalog, manifest, layers, weights_only).run)
+    catalog.refresh()
+    for module in open_modules(catalog):
+        # They were taken at the old rows.
+        if module.pending.contributions and any(t.name in layers for t in module._tables):
+            module._drop_gradients()
+    return extra
+
+
+def _chosen(manifest: Manifest, names: Sequence[str] | None) -> Sequence[str]:
+    if names is None:
+        return list(manifest.tables)
+    if not isinstance(names, list | tuple | set) or not all(isinstance(n, str) for n in names):
+        raise InvalidInput(f"tables must be a list of table names, not {names!r}")
+    if missing := set(names) - manifest.tables.keys():
+        raise TableNotFound(
+            f"the checkpoint at {manifest.folder} has no table {min(missing)!r};"
+            f" it has {list(manifest.tables)[:20]}"
+        )
+    return sorted(set(names))
+
+
+class _Load:
+    def __init__(
+        self, catalog: Catalog, manifest: Manifest, layers: dict[str, Layers], weights_only: bool
+    ) -> None:
+        self._catalog, self._connection = catalog, catalog.connection
+        self._manifest, self._layers, self._weights_only = manifest, layers, weights_only
+        self._rows = sum(
+            part.rows for own in layers.values() for _, table in own for part in table.parts
+        )
+
+    def run(self) -> None:
+        if not self._layers:
+            return
+        catalog = self._catalog
+        # All of this comes before the claim, so that a mistake fences no running job.
+        catalog.refresh()
+        if self._objection():
+            gc.collect()  # The module may be one that nobody uses any more.
+            if objection := self._objection():
+                raise InvalidInput(objection)
+        self._verify()
+        with catalog.job.changing("load a checkpoint"):
+            creations = self._design(catalog.survey())
+            with catalog.creating(creations, True), progress("loading", self._rows) as advance:
+                for creation in creations:
+                    for rows in self._fill(creation):
+                        advance(rows)
+
+    def _objection(self) -> str | None:
+        """What an open module could not follow."""
+        for module in open_modules(self._catalog):
+            for table in module._tables:
+                if table.gone or table.name not in self._layers:
+                    continue
+                saved, own = self._manifest.tables[table.name].spec, table.spec
+                start = f"the checkpoint at {self._manifest.folder} has table {table.name!r}"
+                if shape_of(saved) != shape_of(own):
+                    return f"{start} as {shape_of(saved)}, and an open module as {shape_of(own)}"
+                old, new = (BY_RULE[spec.optimizer.rule].__name__ for spec in (saved, own))
+                if old != new and not self._weights_only and table in module._trained_tables():
+                    return (
+                        f"{start} with the state of {old}, and an open module trains it with {new};"
+                        " pass weights_only=True to leave that state out"
+                    )
+        return None
+
+    def _verify(self) -> None:
+        with progress("verifying", self._rows) as advance:
+            for manifest, table in (layer for own in self._layers.values() for layer in own):
+                last = -1
+                for part, block in _read_ahead(self._connection, manifest, table):
+                    if fault := _fault(table, block, last):
+                        raise CheckpointError(f"{manifest.folder / part.file} {fault}")
+                    last = int(block.ids[-1]) % 2**64
+                    advance(part.rows)
+
+    def _design(self, survey: Survey) -> list[pb.Creation]:
+        catalog, names = self._catalog, list(self._layers)
+        trained = {t.name for m in open_modules(catalog) for t in m._trained_tables() if not t.gone}
+        olds = {name: _existing(survey, name) for name in names}
+        specs = {name: self._spec(name, olds[name], name in trained) for name in names}
+        records, shards = {}, self._connection.by_identity.keys()
+        for name, old in olds.items():
+            if old and set(old.shards) == shards and shape_of(old.spec) == shape_of(specs[name]):
+                records[name] = catalog.renew(old)
+                records[name].spec.CopyFrom(specs[name])
+            else:
+                _drop_unmet_sharding(survey, specs[name])
+        if moving := [spec for name, spec in specs.items() if name not in records]:
+            records |= {record.spec.name: record for record in catalog.design(survey, moving)}
+        creations = []
+        for name, record in records.items():
+            saved, old = self._manifest.tables[name], olds[name]
+            if old and shape_of(old.spec) == shape_of(record.spec):
+                record.lineage = old.lineage
+            record.optimizer_start = saved.step if self._weights_only else saved.optimizer_start
+            record.origin = "" if self._weights_only else self._manifest.id
+            lifetime = record.spec.expire_after_steps
+            horizon = max(saved.horizon, saved.step - lifetime + 1 if lifetime else 0)
+            creations.append(pb.Creation(table=record, step=saved.step, horizon=horizon))
+        return creations
+
+    def _spec(self, name: str, old: table_pb2.Table | None, trained: bool) -> table_pb2.TableSpec:
+        spec = table_pb2.TableSpec()
+        spec.CopyFrom(self._manifest.tables[name].spec)
+        if old:
+            spec.sharding = old.spec.sharding
+            if trained or self._weights_only:
+                spec.optimizer.CopyFrom(old.spec.optimizer)
+            if trained:
+                for setting in _MODULE_SETTINGS:
+                    setattr(spec, setting, getattr(old.spec, setting))
+                spec.feature_names[:] = old.spec.feature_names
+        return spec
+
+    def _fill(self, creation: pb.Creation) -> Iterator[int]:
+        """Write the base and then each increment over it, yielding the rows done."""
+        record = creation.table
+        layers = self._layers[record.spec.name]
+        # Statistics pass through the slices of each later layer, as they did when it was loaded.
+        slices = [*(table.slices for _, table in layers), column_slices(record)]
+        for index, (manifest, table) in enumerate(layers):
+            for part, block in _read_ahead(self._connection, manifest, table):
+                assert block.history is not None
+                if self._weights_only:
+                    block.state = {}
+                for name in block.state.keys() & STATE[Rule(table.spec.optimizer.rule)].scalars:
+                    for old, new in zip(slices[index:], slices[index + 1 :]):
+                        block.state[name] = reslice(block.state[name], old, new)
+                # Any earlier version of an expired row has expired too.
+                live = block.history["step"] >= creation.horizon
+                deleted = block.history["flags"] & DELETED > 0
+                write_rows(self._connection, record, block.select(live & ~deleted))
+                delete_rows(self._connection, record, block.ids[live & deleted])
+                yield part.rows
+
+
+def _read_ahead(
+    connection: Connection, manifest: Manifest, table: SavedTable
+) -> Iterator[tuple[File, RowBlock]]:
+    """The next part is read while the caller uses this one."""
+    reads = (connection.workers.submit(read_part, manifest.folder, table, p) for p in table.parts)
+    reading = next(reads, None)
+    for part in table.parts:
+        assert reading
+        block = reading.result()
+        reading = next(reads, None)
+        yield part, block
+
+
+def _fault(table: SavedTable, block: RowBlock, last: int) -> str | None:
+    """What checksums cannot show about a part that follows the id `last`."""
+    ids, history = block.ids.view(np.uint64), block.history
+    assert history is not None
+    if int(ids[0]) <= last or not (ids[1:] > ids[:-1]).all():
+        return "is out of order"
+    if (
+        0 < table.spec.num_embeddings <= int(ids[-1])
+        or history["step"].max() > table.step
+        or history["count"].max() > MAX_ADMIT_AFTER
+        or history["flags"].max() > (DELETED if table.incremental else STORED)
+    ):
+        return f"has rows that table {table.spec.name!r} cannot have"
+    return None
+
+
+def _existing(survey: Survey, name: str) -> table_pb2.Table | None:
+    """The table that is to be replaced, even if parts of it are lost."""
+    try:
+        return survey.record(survey.newest(name)) if name in survey.published else None
+    except DataLost:
+        return None
+
+
+def _drop_unmet_sharding(survey: Survey, spec: table_pb2.TableSpec) -> None:
+    try:
+        plan([spec], survey.loads({spec.name}))
+    except InvalidInput as error:
+        log.warning("%s; it is placed by the planner instead", error)
+        spec.sharding = ""

@@ -1,0 +1,210 @@
+"""`manifest.json`, which says what a checkpoint holds. A format (docs/checkpoints.md)."""
+
+import dataclasses
+import itertools
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from google.protobuf import json_format
+
+from rowbank_proto.errors import CheckpointError, Error
+from rowbank_proto.limits import HASH_VERSION, MAX_STEP
+from rowbank_proto.specs import check_spec
+from rowbank_proto.v1 import shard_pb2 as pb
+from rowbank_proto.v1 import table_pb2
+
+from ..checks import integer
+from ..tables.config import from_spec
+from ..tables.rows import Columns
+
+NAME = "manifest.json"
+CHECKPOINT, EXPORT = "rowbank-checkpoint", "rowbank-export"
+VERSION = 1
+DATA_FOLDER = re.compile(r"data-[0-9a-f]{32}")
+DATA_FILE = re.compile(r"table\d+-part\d+\.safetensors|extra\.pt|manifest\.tmp")
+
+
+@dataclass(frozen=True)
+class File:
+    file: str  # Relative to the manifest.
+    bytes: int
+    xxh3: str
+    rows: int = 0
+
+
+@dataclass(frozen=True)
+class SavedTable:
+    spec: table_pb2.TableSpec
+    generation: int
+    step: int
+    horizon: int
+    optimizer_start: int
+    slices: list[Columns]
+    incremental: bool  # Its parts hold only the changes since the base.
+    parts: list[File]
+
+
+@dataclass(frozen=True)
+class Base:
+    path: str  # Relative to the checkpoint's folder.
+    id: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    folder: Path
+    id: str
+    base: Base | None
+    positions: dict[str, pb.Position]  # By shard identity.
+    extra: File | None
+    tables: dict[str, SavedTable]
+
+    def encode(self) -> bytes:
+        return seal(
+            CHECKPOINT,
+            id=self.id,
+            base=self.base,
+            hash_version=HASH_VERSION,
+            positions={shard: [at.boot, at.sequence] for shard, at in self.positions.items()},
+            extra=self.extra,
+            tables=[vars(t) | {"generation": f"{t.generation:x}"} for t in self.tables.values()],
+        )
+
+
+# A table's entries, from the one that is whole to the latest increment.
+Layers = list[tuple[Manifest, SavedTable]]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, table_pb2.TableSpec):
+        return json_format.MessageToDict(
+            value, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+        )
+    return dataclasses.asdict(value)
+
+
+def _checksum(body: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(
+        json.dumps(body, sort_keys=True, separators=(",", ":")).encode()
+    )
+
+
+def seal(kind: str, **fields: Any) -> bytes:
+    body = json.loads(json.dumps({"format": kind, "version": VERSION, **fields}, default=_plain))
+    return json.dumps(body | {"checksum": _checksum(body)}, indent=1).encode() + b"\n"
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / NAME
+    try:
+        data = path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        raise CheckpointError(f"there is no checkpoint at {folder}: {path} is missing") from None
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error.strerror}") from None
+    try:
+        return _decode(folder, json.loads(data))
+    except CheckpointError:
+        raise
+    except (
+        Error,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+        json_format.Error,
+    ) as error:
+        raise CheckpointError(f"{path} is damaged: {type(error).__name__}: {error}") from None
+
+
+def _decode(folder: Path, body: dict[str, Any]) -> Manifest:
+    path = folder / NAME
+    if body.get("format") != CHECKPOINT:
+        what = "an export, which is for serving" if body.get("format") == EXPORT else "another kind"
+        raise CheckpointError(f"{path} is not the manifest of a rowbank checkpoint, but of {what}")
+    for name, known in (("version", VERSION), ("hash_version", HASH_VERSION)):
+        if integer(body[name], name, 1) > known:
+            raise CheckpointError(
+                f"{path} has {name} {body[name]}, and this rowbank reads up to {known};"
+                " upgrade rowbank"
+            )
+    if body.pop("checksum") != _checksum(body):
+        raise CheckpointError(f"{path} is damaged: it does not match its checksum")
+    tables = {table.spec.name: table for table in map(_table, body["tables"])}
+    base = body["base"] and Base(str(body["base"]["path"]), str(body["base"]["id"]))
+    if not base and any(table.incremental for table in tables.values()):
+        raise ValueError("an increment has no base")
+    positions = {
+        shard: pb.Position(boot=boot, sequence=sequence)
+        for shard, (boot, sequence) in body["positions"].items()
+    }
+    extra = body["extra"] and _file(body["extra"])
+    return Manifest(folder, str(body["id"]), base, positions, extra, tables)
+
+
+def _file(entry: dict[str, Any]) -> File:
+    folder, name = entry["file"].split("/")
+    if not DATA_FOLDER.fullmatch(folder) or not DATA_FILE.fullmatch(name):
+        raise ValueError(f"{entry['file']!r} is not the name of a checkpoint's file")
+    size, rows = (integer(entry[field], field, 0) for field in ("bytes", "rows"))
+    return File(entry["file"], size, entry["xxh3"], rows)
+
+
+def _table(entry: dict[str, Any]) -> SavedTable:
+    spec = json_format.ParseDict(entry["spec"], table_pb2.TableSpec())
+    check_spec(spec)
+    from_spec(spec)  # Checks the settings that are stored as JSON.
+    edges = [0, *(integer(end, "a column", 1) for _, end in entry["slices"])]
+    slices = list(itertools.pairwise(edges))
+    if slices != list(map(tuple, entry["slices"])) or sorted({*edges, spec.dim}) != edges:
+        raise ValueError(f"the slices of table {spec.name!r} do not cover it")
+    step = integer(entry["step"], "step", 0, MAX_STEP)
+    return SavedTable(
+        spec,
+        int(entry["generation"], 16),
+        step,
+        integer(entry["horizon"], "horizon", 0, step),
+        integer(entry["optimizer_start"], "optimizer_start", 0, step),
+        slices,
+        bool(entry["incremental"]),
+        list(map(_file, entry["parts"])),
+    )
+
+
+def read_layers(manifest: Manifest, names: Iterable[str]) -> dict[str, Layers]:
+    """Follows bases only as far back as the named tables need."""
+    layers = {name: [(manifest, manifest.tables[name])] for name in names}
+    seen = {manifest.id}
+    while unfinished := [name for name, own in layers.items() if own[0][1].incremental]:
+        assert manifest.base
+        link, child = manifest.base, manifest.folder / NAME
+        try:
+            manifest = read_manifest((manifest.folder / link.path).resolve())
+        except (CheckpointError, OSError, ValueError, RuntimeError) as error:
+            raise CheckpointError(f"{child} is an increment and needs its base: {error}") from None
+        fits = all(_continues(layers[n][0][1], manifest.tables.get(n)) for n in unfinished)
+        if manifest.id != link.id or manifest.id in seen or not fits:
+            raise CheckpointError(
+                f"{manifest.folder / NAME} is not the base that {child} was saved on;"
+                " it has been saved over or exchanged since"
+            )
+        seen.add(manifest.id)
+        for name in unfinished:
+            layers[name].insert(0, (manifest, manifest.tables[name]))
+    return layers
+
+
+def _continues(table: SavedTable, base: SavedTable | None) -> bool:
+    fields = ("dim", "num_embeddings", "row_type")
+    return (
+        base is not None
+        and base.step <= table.step
+        and base.spec.optimizer.rule == table.spec.optimizer.rule
+        and all(getattr(base.spec, name) == getattr(table.spec, name) for name in fields)
+    )
