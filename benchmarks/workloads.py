@@ -44,6 +44,9 @@ class Workload:
         values = torch.from_numpy(scatter[(ranks + shifts) % self.rows].ravel())
         return values, torch.full((self.tables * self.batch,), self.bag)
 
+    def ids_by_popularity(self, table: int) -> NDArray[np.int64]:
+        return np.roll(_scatter(self.rows, self.seed), -table * (self.rows // self.tables))
+
     def initial_rows(self, table: int) -> torch.Tensor:
         """Weights [rows, dim] within ±0.1.
 

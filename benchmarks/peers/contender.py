@@ -1,15 +1,13 @@
-"""What the benchmark asks of a system, and how to give one a process of its own."""
+"""What the benchmark asks of a system, and how a system times its steps."""
 
 from __future__ import annotations
 
 import os
 import time
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import torch
-
-from benchmarks.peers.worker import Worker, started, stop
 
 Batch = TypeVar("Batch")
 
@@ -29,23 +27,6 @@ class Contender(Protocol):
 
     def close(self) -> None:
         """Stop every process that the system started."""
-
-
-class Spawned:
-    """The contender `build(*args, **kwargs)`, built and timed in a process with tuned malloc."""
-
-    def __init__(self, build: Callable[..., Contender], /, *args: Any, **kwargs: Any) -> None:
-        self._worker = Worker(build, *args, **kwargs)
-        started([self._worker])
-
-    def run(self, first_step: int, steps: int) -> list[float]:
-        return self._worker.call("run", first_step, steps)
-
-    def rows(self, table: int, ids: torch.Tensor) -> torch.Tensor:
-        return self._worker.call("rows", table, ids)
-
-    def close(self) -> None:
-        stop([self._worker])
 
 
 def time_steps(

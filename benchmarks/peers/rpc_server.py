@@ -26,7 +26,7 @@ _Request = tuple[torch.Tensor, torch.Tensor]  # Ids and bag offsets, one row for
 class RpcPeer:
     """Deals tables out to `servers` processes, and calls them all at once, not once a table.
 
-    This process is the trainer. torch allows one RPC agent a process, so run it under `Spawned`.
+    This process is the trainer. torch allows one RPC agent a process, so run it in a `Worker`.
     """
 
     def __init__(self, workload: Workload, servers: int = 2) -> None:

@@ -1,0 +1,45 @@
+"""`make bench`. docs/performance.md explains each part. It needs 20 GB of memory."""
+
+import argparse
+import os
+from pathlib import Path
+
+from benchmarks import durability, steps, tiers
+from benchmarks.chart import draw
+from benchmarks.harness import Report, Scale
+
+PARTS = {
+    part.__name__: part
+    for part in (
+        steps.peers,
+        steps.modes,
+        steps.tables,
+        tiers.spill,
+        tiers.memory,
+        durability.restart,
+        durability.checkpoints,
+    )
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; all by default")
+    parser.add_argument("--tiny", action="store_true", help="only check that the harness works")
+    parser.add_argument("--chart", type=Path, help="draw the peers' figures into this file")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(PARTS):
+        parser.error(f"there is no part {min(unknown)!r}")
+    report, scale = Report(), Scale(1, 3, 16) if arguments.tiny else Scale()
+    cpu = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0]
+    cpu = cpu.partition(": ")[2] or "an unnamed processor"
+    print(f"{len(os.sched_getaffinity(0))} cores of {cpu}")
+    for name in arguments.parts or PARTS:
+        PARTS[name](report, scale)
+    report.conclude()
+    if arguments.chart:
+        draw(report, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""Restarting after a kill, and saving and loading checkpoints."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+import rowbank as rb
+from benchmarks.harness import Report, Scale
+from benchmarks.ours import fill, tables_of
+from benchmarks.steps import scaled
+from benchmarks.tiers import PeakMemory
+from benchmarks.workloads import MULTI_HOT
+from tests.servers import Server
+
+
+def restart(report: Report, scale: Scale) -> None:
+    """The kill comes at the worst moment: just before the next recovery point is due."""
+    workload = scaled(MULTI_HOT, scale)
+    gradient, names = workload.gradient(), workload.table_names
+    with tempfile.TemporaryDirectory() as folder:
+        log_size = (2 << 30) // scale.shrink**2
+        server = Server(Path(folder, "shard"), hot_memory="4GiB", log_size=log_size).start()
+        try:
+            with rb.connect(server.address) as cluster:
+                bags = rb.EmbeddingBagCollection(
+                    cluster, tables_of(workload, 1), rb.optim.RowWiseAdagrad()
+                )
+                fill(cluster, workload)
+                step, points = 0, []  # The steps at which recovery points were taken.
+                taken = cluster.stats()["shards"][0]["recovery_points"]
+                while len(points) < 2 or step - points[1] < 0.9 * (points[1] - points[0]) - 10:
+                    for _ in range(10):
+                        bags(rb.JaggedBatch(names, *workload.batch_at(step))).values().backward(
+                            gradient
+                        )
+                        step += 1
+                    shard = cluster.stats()["shards"][0]
+                    if shard["recovery_points"] > taken:
+                        taken, points = shard["recovery_points"], [*points[-1:], step]
+                expected = cluster.table(names[0]).read(torch.arange(workload.rows))
+                started = time.perf_counter()
+                server.start()
+                table = cluster.table(names[0])
+                seconds = time.perf_counter() - started
+                if table.step != step or not torch.equal(
+                    table.read(torch.arange(workload.rows)), expected
+                ):
+                    raise SystemExit("the restarted shard lost updates")
+        finally:
+            server.kill()
+    figures = {
+        "GB of rows": 4 * (workload.dim + 1) * shard["hot_rows"] / 1e9,
+        "steps between recovery points": points[1] - points[0],
+        "s of pause for a recovery point": shard["recovery_point_pause_seconds"],
+        "steps replayed": step - points[1],
+        "s from kill -9 to serving": seconds,
+    }
+    report.show("restart of one shard", figures)
+    report.at_most("restart of a shard with 2 GB", seconds, 20, "s")
+
+
+def checkpoints(report: Report, scale: Scale) -> None:
+    workload = scaled(replace(MULTI_HOT, tables=20), scale)
+    flags = {"hot_memory": "8GiB", "device": "cpu"}
+    with tempfile.TemporaryDirectory() as folder, rb.local_cluster(2, **flags) as cluster:
+        rb.EmbeddingBagCollection(cluster, tables_of(workload, 2), rb.optim.RowWiseAdagrad())
+        fill(cluster, workload)
+        path, seconds, growth = Path(folder, "checkpoint"), {}, {}
+        for name in ("save", "load"):
+            if name == "load":
+                for table in workload.table_names:
+                    cluster.drop_table(table)
+            os.sync()
+            watch, started = PeakMemory(os.getpid()), time.perf_counter()
+            getattr(cluster, name)(path)
+            seconds[name] = time.perf_counter() - started
+            watch.stop()
+            growth[name] = (watch.peak - watch.first) * 2**20 / 1e6
+        last = cluster.table(workload.table_names[-1]).read(torch.arange(workload.rows))
+        if not torch.equal(last, workload.initial_rows(workload.tables - 1)):
+            raise SystemExit("the loaded rows are not the saved ones")
+        size = sum(part.stat().st_size for part in path.rglob("*")) / 1e6
+    rates = {f"MB/s to {name}": size / time for name, time in seconds.items()}
+    grown = {f"MB of client memory to {name}": value for name, value in growth.items()}
+    report.show("checkpoint of hot rows on two shards", {"MB": size} | rates | grown)
+    for name in seconds:
+        report.at_least(f"checkpoint: {name}", size / seconds[name], 200, "MB/s")
+    report.at_most("checkpoint: growth of the client's memory", max(growth.values()), 512, "MB")
