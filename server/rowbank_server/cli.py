@@ -49,9 +49,7 @@ def _size(text: str, flag: str, least: int) -> int:
     except InvalidInput as error:
         raise InvalidInput(f"{flag}: {error}") from None
     if not least <= size < 2**60:
-        raise InvalidInput(
-            f"{flag} cannot be {text}; it must be from {least} B to 1 EiB"
-        )
+        raise InvalidInput(f"{flag} cannot be {text}; it must be from {least} B to 1 EiB")
     return size
 
 

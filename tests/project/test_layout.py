@@ -1,0 +1,75 @@
+"""What holds the packages together."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from rowbank_kernels import layout
+from rowbank_kernels.cpu import grouping
+from rowbank_proto import arrays, limits
+from rowbank_proto.errors import InvalidInput
+from rowbank_proto.framing import frame, unframe, unpack
+from rowbank_proto.sizes import parse_size
+from rowbank_proto.v1 import shard_pb2, table_pb2
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_generated_code_is_current(tmp_path):
+    sources = sorted(ROOT.glob("proto/rowbank_proto/v1/*.proto"))
+    outputs = [f"--python_out={tmp_path}", f"--pyi_out={tmp_path}"]
+    compiler = [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT / 'proto'}"]
+    subprocess.run([*compiler, *outputs, *sources], check=True)
+    generated = sorted(tmp_path.rglob("*_pb2.py*"))
+    assert len(generated) == 2 * len(sources) > 0
+    for path in generated:
+        committed = ROOT / "proto" / path.relative_to(tmp_path)
+        assert path.read_text() == committed.read_text(), "run make proto"
+
+
+def test_importing_the_client_loads_nothing_heavy():
+    script = "import sys, rowbank; print(*{name.partition('.')[0] for name in sys.modules})"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+    heavy = {"rocksdict", "triton", "torchrec", "fbgemm_gpu", "numba", "rowbank_server"}
+    assert "rowbank" in loaded.split() and not heavy & set(loaded.split())
+
+
+def test_kernels_and_protocol_agree_on_their_numbers():
+    assert dict(table_pb2.RowType.items()) == {kind.name: kind for kind in layout.RowType}
+    assert dict(table_pb2.Optimizer.Rule.items()) == {rule.name: rule for rule in layout.Rule}
+    assert (limits.MAX_DIM, arrays.ROWS_FORM) == (layout.MAX_DIM, grouping.ROWS_FORM)
+
+
+def test_a_frame_is_ordinary_protobuf():
+    sent = [np.arange(3), np.empty(0, np.float32), np.arange(5, dtype=np.uint8)]
+    data = frame(shard_pb2.LookupRequest(training=True), sent)[0]
+    reencoded = shard_pb2.LookupRequest.FromString(data).SerializeToString()
+    for encoded in (data, reencoded):
+        message, payload = unframe(shard_pb2.LookupRequest, encoded)
+        found = unpack(message, payload, np.int64, np.float32, np.uint8)
+        assert message.training and all(map(np.array_equal, found, sent))
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        ("512MiB", 512 << 20),
+        ("8g", 8 << 30),
+        ("8 GB", 8 * 10**9),
+        ("1.5Gi", 3 << 29),
+        (" 64kib ", 65536),
+        ("100", 100),
+        (4096, 4096),
+    ],
+)
+def test_sizes(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize("text", ["", "lots", "-1GiB", "1.5", "1,5GB", "8 GBs"])
+def test_what_is_not_a_size(text):
+    with pytest.raises(InvalidInput, match="512MiB"):
+        parse_size(text)
