@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP_INSTALL := -m pip install --quiet --constraint requirements/pins.txt
 PYTEST := $(BIN)/pytest
 
-.PHONY: demo test lint test-gpu test-deploy chaos soak bench bench-gpu proto clean
+.PHONY: demo test lint test-gpu test-deploy chaos soak fuzz bench bench-gpu proto clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/rowbank demo $(ARGS)
@@ -30,6 +30,9 @@ chaos: .venv/installed
 
 soak: .venv/installed
 	$(PYTEST) -m long -s tests/security/test_soak.py
+
+fuzz: .venv/installed
+	$(PYTEST) -m long tests/security/test_fuzz.py
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks $(ARGS)

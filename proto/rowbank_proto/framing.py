@@ -79,7 +79,8 @@ def unframe(kind: type[M], data: bytes) -> tuple[M, memoryview]:
     message: Any = kind()
     bulk = "payload" in kind.DESCRIPTOR.fields_by_name
     try:
-        if bulk and len(data) >= _START and data.startswith(_PREFIX) and min(data[11:15]) >= 0x80:
+        framed = bulk and len(data) >= _START and data.startswith(_PREFIX)
+        if framed and min(data[11:15]) >= 0x80 > data[15]:
             end = _START + sum((byte & 0x7F) << 7 * i for i, byte in enumerate(data[11:_START]))
             if end <= len(data):
                 message.ParseFromString(data[end:])

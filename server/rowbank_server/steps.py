@@ -176,13 +176,17 @@ def prepare_finish(state: State, request: pb.FinishRequest, data: bytes) -> Chan
         if not 0 <= request.scale <= 1:
             raise InvalidInput(f"a commit's scale must be from 0 to 1, not {request.scale}")
 
+    decision = pb.FinishRequest()  # Whole, so that another client can send it to other shards.
+    decision.CopyFrom(request)
+    decision.payload = bytes(payload)
+
     def change() -> None:
         session = known or writers.session(request.session, request.step)
         if request.commit and session.update:
             if len(numbers):
                 session.update.override(numbers, hyper)
             session.update.apply(state.store, state.sequence, request.scale)
-        session.end(pb.FinishRequest.FromString(data))
+        session.end(decision)
 
     return change
 

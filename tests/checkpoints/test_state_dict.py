@@ -294,7 +294,9 @@ def test_a_wrong_optimizer_state_changes_nothing(cluster, tmp_path):
 
 def test_dense_state_covers_everything_but_the_tables(cluster, elsewhere, roomy, tmp_path):
     def build(cluster):
-        model = nn.ModuleDict({"bags": make_bags(cluster), "head": model_of(nn.Embedding(3, 6))})
+        whole = {"sharding": rb.sharding.TableWise()}  # So that sums keep their order.
+        bags = make_bags(cluster, items=whole, users=whole)
+        model = nn.ModuleDict({"bags": bags, "head": model_of(nn.Embedding(3, 6))})
         return model, rb.optim.SparseOptimizer(model)
 
     model, optimizer = build(cluster)

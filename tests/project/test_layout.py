@@ -51,6 +51,8 @@ def test_a_frame_is_ordinary_protobuf():
         message, payload = unframe(shard_pb2.LookupRequest, encoded)
         found = unpack(message, payload, np.int64, np.float32, np.uint8)
         assert message.training and all(map(np.array_equal, found, sent))
+    with pytest.raises(InvalidInput, match="not a valid"):  # The length runs into the arrays.
+        unframe(shard_pb2.LookupRequest, data[:15] + b"\x80" + data[16:])
 
 
 @pytest.mark.parametrize(

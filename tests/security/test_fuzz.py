@@ -5,7 +5,6 @@ namespace of its own, one at a time, and only a refusal counts as malformed.
 """
 
 import collections
-import os
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +21,6 @@ from tests.recovery.wire import METHODS, Wire, encode, hyper
 from tests.recovery.workload import assert_same, contents, train
 from tests.security.mutations import mutate
 
-REFUSALS = int(os.environ.get("ROWBANK_FUZZ_REQUESTS", "20000"))  # Of each method.
 CLIENTS = 4
 IDS = np.flatnonzero(buckets_of(np.arange(60)) < BUCKETS // 2)[:6]
 WRITING = ["Write", "Stage", "Finish", "Alter"]
@@ -158,13 +156,13 @@ class Fuzzer(Wire):
         if method in ("Claim", "Alter", "Stage", "Finish", "Snapshot"):
             self.prepare(method)
 
-    def fuzz(self, method):
+    def fuzz(self, method, count):
         """Returns the reasons for the refusals."""
         self.prepare(method)
         # Two methods change rows when they succeed, which would hide an earlier refusal's harm.
         watch = self.rows if method in ("Write", "Finish") else lambda: None
         reasons, rows = [], watch()
-        while len(reasons) < REFUSALS / CLIENTS:
+        while len(reasons) < count:
             data = mutate(self.chance, *self.valid(method))
             reply = self.send(method, data)  # Raises on a crash, a hang or an internal error.
             assert not isinstance(reply, errors.Busy | errors.StorageError), (method, data, reply)
@@ -182,7 +180,8 @@ class Fuzzer(Wire):
 
 
 @pytest.mark.timeout(1800)
-def test_malformed_requests_do_no_harm(servers, connect):
+@pytest.mark.parametrize("each", [5_000, pytest.param(20_000, marks=pytest.mark.long)])
+def test_malformed_requests_do_no_harm(servers, connect, each):
     (server,) = servers(env={"NUMBA_BOUNDSCHECK": "1"}, hot_memory="16KiB")
     bystander = connect(server.address)
     train(bystander, range(10))
@@ -192,7 +191,8 @@ def test_malformed_requests_do_no_harm(servers, connect):
     refusals = collections.Counter()
 
     def fuzz(method):
-        reasons = [r for own in pool.map(lambda fuzzer: fuzzer.fuzz(method), fuzzers) for r in own]
+        found = pool.map(lambda fuzzer: fuzzer.fuzz(method, each / CLIENTS), fuzzers)
+        reasons = [reason for own in found for reason in own]
         text = "\n".join(set(reasons))
         assert [check for check in DEEP.get(method, []) if check not in text] == [], method
         refusals[method] = len(reasons)
@@ -204,7 +204,7 @@ def test_malformed_requests_do_no_harm(servers, connect):
         assert list(map(contents, readers)) == before
         for method in WRITING:
             fuzz(method)
-    assert min(refusals[method] for method in METHODS) >= REFUSALS
+    assert min(refusals[method] for method in METHODS) >= each
     assert "Traceback" not in server.log
 
     # The log has only what was accepted, so replaying it would undo anything that a refusal did.

@@ -60,7 +60,7 @@ class _Offloaded(RemoteModule):
         stored, holders = super().__getattr__(self._HOLDERS), nn.ModuleDict()
         for config, holder in tables:
             if config.name in remote:
-                holder = _RemoteEntry(stored[remote[config.name][1].name])
+                holder = _RemoteEntry(stored[config.name])
             elif holder.weight.is_meta:
                 with torch.no_grad():
                     config.init_fn(holder.to_empty(device=self._device).weight)

@@ -69,11 +69,11 @@ class ProcessedBags(nn.Module):
             return keyed(
                 out.keys(), values=out.values(), lengths=out.lengths(), weights=out.weights()
             )
-        given, parts = batch.to_dict(), []
+        parts = []
         for key, processor in processors.items():
             inputs.place_of(key)  # Raises, by name, if the batch lacks it.
             check_lengths(inputs, _positions_of(processor, key) or {})
-            parts.append(processor(given[key]))
+            parts.append(processor(batch[key]))  # Its `to_dict` fails on an empty batch.
         return keyed(
             list(processors),
             values=torch.cat([part.values() for part in parts]),

@@ -3,43 +3,16 @@
 Both are formats (docs/formats.md). They are computed on the host for every device.
 """
 
-from typing import Any
-
 import numpy as np
 
-from rowbank_kernels.cpu.hashes import GOLDEN32, GOLDEN64, column_bits, mix32, mix64
-from rowbank_kernels.cpu.jit import I64, U16, OutF32, OutU32, inline, kernel
+from rowbank_kernels.cpu.hashes import GOLDEN32, GOLDEN64, mix64
+from rowbank_kernels.cpu.initial import draw
+from rowbank_kernels.cpu.jit import I64, U16, OutF32, OutU32, kernel
 from rowbank_kernels.cpu.rows import FP16, FP32
 from rowbank_kernels.cpu.simd import LANES, load, splat, store, store_bf16, store_fp16
 from rowbank_proto.arrays import STORED
-from rowbank_proto.v1.table_pb2 import Initialiser
 
 from .entries import GRAIN, Cells, Entries
-
-_UNIFORM, _NORMAL = int(Initialiser.UNIFORM), int(Initialiser.NORMAL)
-
-
-@inline
-def _draw(cell: Any, row_id: Any, row: Any) -> None:
-    key = mix64(np.uint64(row_id) ^ np.uint64(cell["key"]))
-    low, high = np.uint32(key & np.uint64(0xFFFFFFFF)), np.uint32(key >> np.uint64(32))
-    a, b, first, dim = cell["a"], cell["b"], cell["column"], cell["dim"]
-    if cell["has_padding"] and row_id == cell["padding"]:
-        for column in range(dim):
-            row[column] = 0
-    elif cell["init"] == _UNIFORM:
-        for column in range(dim):
-            bits = mix32(column_bits(low, first + column) ^ high)
-            row[column] = a + (b - a) * ((np.float64(bits) + 0.5) * 2.0**-32)
-    elif cell["init"] == _NORMAL:
-        for column in range(dim):
-            bits = mix32(column_bits(low, first + column) ^ high)
-            turn = mix32(column_bits(high, first + column) ^ low)
-            radius = np.sqrt(-2 * np.log((np.float64(bits) + 0.5) * 2.0**-32))
-            row[column] = a + b * radius * np.cos(np.float64(turn) * (2 * np.pi * 2.0**-32))
-    else:
-        for column in range(dim):
-            row[column] = a
 
 
 @kernel
@@ -52,7 +25,9 @@ def fill_initial(cells: Cells, entries: Entries, data: OutF32, row: OutF32) -> N
         dim = cell["dim"]
         for word in range(0, cell["words"], LANES):
             store(data, at + word, cell["words"] - word, splat(0.0))
-        _draw(cell, entry["id"], row)
+        if cell["has_padding"] and entry["id"] == cell["padding"]:
+            continue
+        draw(cell["key"], cell["init"], cell["a"], cell["b"], entry["id"], cell["column"], dim, row)
         for column in range(0, dim, LANES):
             values = load(row, column, dim - column)
             if cell["row_type"] == FP32:
