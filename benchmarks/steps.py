@@ -34,8 +34,10 @@ def scaled(workload: Workload, scale: Scale) -> Workload:
     )
 
 
-def _check_agreement(workload: Workload, contenders: dict[str, Worker]) -> float:
-    """The largest difference from FBGEMM, on the rows of the first batch."""
+def _check_agreement(workload: Workload, contenders: dict[str, Worker], steps: int) -> float:
+    """Train all alike. Returns the largest difference from FBGEMM on the first batch's rows."""
+    for contender in contenders.values():
+        contender.call("run", 0, steps)
     ids, worst = workload.batch_at(0)[0].view(workload.tables, -1), 0.0
     for table in (0, workload.tables - 1):
         expected = contenders[FBGEMM].call("rows", table, ids[table])
@@ -60,9 +62,10 @@ def peers(report: Report, scale: Scale) -> None:
                 TORCHREC: start(TorchRecPeer, workload),
                 RPC: start(RpcPeer, workload),
             }
-            contenders[FBGEMM_TWO] = start(FbgemmPeer, workload, threads=2)
-            times = interleave({name: method(own) for name, own in contenders.items()}, scale)
-            error = _check_agreement(workload, contenders)
+            error = _check_agreement(workload, contenders, scale.steps)
+            runs = {name: method(own) for name, own in contenders.items()}
+            runs[FBGEMM_TWO] = method(contenders[FBGEMM], "run", 2)
+            times = interleave(runs, scale)
         report.show(f"{workload.name}, ms a step", times)
         print(f"  Rows agree with FBGEMM's within {error:.1e}.")
         for peer, target in _TARGETS[workload.name].items():

@@ -10,8 +10,7 @@ from benchmarks.workloads import Workload
 
 
 class FbgemmPeer:
-    def __init__(self, workload: Workload, threads: int = 1) -> None:
-        torch.set_num_threads(threads)
+    def __init__(self, workload: Workload) -> None:
         self._workload = workload
         self._gradient = workload.gradient()
         spec = (
@@ -31,7 +30,8 @@ class FbgemmPeer:
         for table, weights in enumerate(self._bags.split_embedding_weights()):
             weights.copy_(workload.initial_rows(table))
 
-    def run(self, first_step: int, steps: int) -> list[float]:
+    def run(self, first_step: int, steps: int, threads: int = 1) -> list[float]:
+        torch.set_num_threads(threads)
         return time_steps(self._prepare, self._step, first_step, steps)
 
     def rows(self, table: int, ids: torch.Tensor) -> torch.Tensor:

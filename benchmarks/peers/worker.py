@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import multiprocessing
 import os
 import pickle
@@ -21,6 +22,7 @@ TUNED_MALLOC = {
     "MALLOC_TOP_PAD_": str(64 << 20),
 }
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "TP_SOCKET_IFNAME": "lo"}
+_QUIET = {"PYTHONWARNINGS": "ignore"}
 _REPLY_SECONDS = 600
 _EXIT_SECONDS = 20
 
@@ -43,7 +45,7 @@ class Worker:
         self._pipe, theirs = context.Pipe()
         # Not a daemon, because those may not start processes of their own.
         self._process = context.Process(target=_serve, args=(theirs, build, args, kwargs))
-        with mock.patch.dict(os.environ, TUNED_MALLOC | _LOOPBACK):
+        with mock.patch.dict(os.environ, TUNED_MALLOC | _LOOPBACK | _QUIET):
             self._process.start()
         theirs.close()
         # At exit, multiprocessing waits for children, which wait for this pipe to close.
@@ -112,6 +114,7 @@ def _serve(
     except Exception:
         _send(pipe, (traceback.format_exc(), None))
         return
+    ctypes.CDLL(None).malloc_trim(0)  # What building freed would otherwise stay, in every worker.
     reply: tuple[str | None, Any] = (None, None)
     with suppress(EOFError, ConnectionError, KeyboardInterrupt):
         while True:

@@ -1,18 +1,29 @@
 """The Kernels interface on the CPU."""
 
 import mmap
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..interface import Bags, Buffer, Gradients, Store
-from ..layout import MAX_DIM, Rule, record_words
+from ..layout import MAX_DIM, RowType, Rule
 from . import rows, update
 
-# How many state words each rule has for every padded column, and for every row.
-_PER_COLUMN = np.array([(record_words(8, 0, r) - record_words(4, 0, r)) // 4 - 1 for r in Rule])
-_PER_ROW = np.array([record_words(0, 0, rule) for rule in Rule])
+# FP32 rows of these widths get kernels of their own, whose loops unroll. The rest share one set.
+_OWN_KERNELS = (32, 64, 128, 256)
+_WIDTH = np.zeros((len(RowType), MAX_DIM + 1), np.int64)
+_WIDTH[RowType.FP32, _OWN_KERNELS] = _OWN_KERNELS
+
+
+def _by_kernel(segments: NDArray[np.void], rules: bool) -> Iterator[tuple[int, int, Any]]:
+    """The width and rule that each needed kernel is compiled for, and an index of its segments."""
+    widths = _WIDTH[segments["row_type"], segments["dim"]]
+    keys = widths * len(Rule) + segments["rule"] * (widths > 0) if rules else widths * len(Rule)
+    kinds = set(keys.tolist())
+    for key in kinds:
+        yield *divmod(key, len(Rule)), slice(None) if len(kinds) == 1 else keys == key
 
 
 def aligned_empty(words: int) -> NDArray[np.float32]:
@@ -43,7 +54,9 @@ class CpuKernels:
         return np.asarray(buffer)
 
     def prepare(self, dim: int, row_type: int, rule: int) -> None:
-        """One compiled kernel serves every kind of row, and importing it compiled it."""
+        width = int(_WIDTH[row_type, dim])
+        rows.lookup_kernels(width)
+        update.update_kernel(width, int(rule) if width else 0)
 
     copy = staticmethod(rows.copy)
 
@@ -56,8 +69,10 @@ class CpuKernels:
         bags: Bags,
         out: NDArray[np.float32],
     ) -> None:
-        rows.gather(*store, addresses, gathered, out)
-        rows.pool(*store, addresses, pooled, bags.starts, bags.lengths, bags.weights, out)
+        for width, _, own in _by_kernel(gathered, rules=False):
+            rows.lookup_kernels(width)[0](*store, addresses, gathered[own], out)
+        for width, _, own in _by_kernel(pooled, rules=False):
+            rows.lookup_kernels(width)[1](*store, addresses, pooled[own], *bags, out)
 
     def update(
         self,
@@ -68,8 +83,6 @@ class CpuKernels:
         gradients: Gradients,
         noise: NDArray[np.uint32],
     ) -> None:
-        # Only prefetching uses these sizes, so 16-bit rows may be overestimated.
-        rule = segments["rule"]
-        words = segments["dim"] * (1 + _PER_COLUMN[rule]) + _PER_ROW[rule]
-        work: Any = (addresses, segments, words, hyper, *gradients, noise)
-        update.update(*store, *work, self._gradient, self._wide)  # type: ignore[call-arg]
+        for width, rule, own in _by_kernel(segments, rules=True):
+            work = (addresses, segments[own], hyper[own], *gradients, noise)
+            update.update_kernel(width, rule)(*store, *work, self._gradient, self._wide)

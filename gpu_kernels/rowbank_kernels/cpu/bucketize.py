@@ -120,8 +120,8 @@ def choose_forms(
             first, entries = piece["first_entry"], piece["entries"]
             if room >= 0:
                 bits = open_table(table, min(entries, room + 1))
-                own_ids, end = ids[first : first + entries], first + room
-                end = number_ids(own_ids, table, bits, distinct, first, end, inverse[first:])
+                stop = first + entries
+                end = number_ids(ids, first, stop, table, bits, distinct, first, room, inverse)
                 piece["ids"] = end - first
                 room -= piece["ids"]
         for number in numbers:

@@ -7,6 +7,10 @@ from numpy.typing import NDArray
 
 from .hashes import spread
 from .jit import inline
+from .simd import prefetch
+
+_FREE = 2**31 - 1
+_AHEAD = 16
 
 
 def table_for(ids: int) -> NDArray[np.int32]:
@@ -21,32 +25,47 @@ def open_table(table: Any, ids: int) -> int:
     while (1 << bits) < 3 * ids:
         bits += 1
     for at in range(1 << bits):
-        table[at] = -1
+        table[at] = _FREE
     return bits
 
 
 @inline
 def number_ids(
-    ids: Any, table: Any, bits: int, distinct: Any, end: int, limit: int, inverse: Any
+    ids: Any,
+    begin: int,
+    stop: int,
+    table: Any,
+    bits: int,
+    distinct: Any,
+    end: int,
+    room: int,
+    inverse: Any,
 ) -> int:
-    """Append unseen ids to `distinct[end:]`, note each id's place, and return the new end.
+    """Append the unseen ones of `ids[begin:stop]` to `distinct[end:]`, and return the new end.
 
-    Stops as soon as the end passes `limit`.
+    `inverse`, which parallels `ids`, gets each one's place there. Calls that share a table go
+    through `ids` in order. With more than `room` unseen ids, only the returned end is of use.
     """
-    mask = (1 << bits) - 1
-    for at in range(len(ids)):
-        row_id = ids[at]
-        slot = spread(row_id, bits)
-        place = table[np.uint64(slot)]
-        while place >= 0 and distinct[np.uint32(place)] != row_id:
+    # Whether an id is new cannot be predicted, so nothing branches on it. The table holds the
+    # position at which each id first appeared, and a free slot stands for the current one.
+    mask, unseen, slots = (1 << bits) - 1, 0, inverse[begin:stop]
+    own = ids[begin:stop]
+    for at in range(len(own)):
+        slots[at] = spread(own[at], bits)
+    for at in range(len(own)):
+        prefetch(table, slots[np.uint64(min(at + _AHEAD, len(own) - 1))])
+        slot = slots[at]
+        first = min(table[np.uint32(slot)], begin + at)
+        while ids[np.uint64(first)] != own[at]:
             slot = (slot + 1) & mask
-            place = table[np.uint64(slot)]
-        if place < 0:
-            place = end
-            table[np.uint64(slot)] = place
-            distinct[np.uint64(place)] = row_id
-            end += 1
-            if end > limit:
-                break
-        inverse[at] = place
+            first = min(table[np.uint32(slot)], begin + at)
+        table[np.uint32(slot)] = slots[at] = first
+        unseen += first == begin + at
+        if unseen > room:
+            return end + unseen
+    for at in range(len(own)):
+        first = slots[at]
+        slots[at], distinct[np.uint64(end)] = end, own[at]
+        slots[at] = inverse[np.uint32(first)]
+        end += first == begin + at
     return end

@@ -74,8 +74,8 @@ def _number(
     for cell in range(len(sizes)):
         bits, begin = open_table(table, sizes[cell]), end
         for run in runs[edges[cell] : edges[cell + 1]]:
-            own = ids[run["first_id"] : run["first_id"] + run["ids"]]
-            end = number_ids(own, table, bits, distinct, end, len(ids), inverse[run["first_id"] :])
+            first, count = run["first_id"], run["ids"]
+            end = number_ids(ids, first, first + count, table, bits, distinct, end, count, inverse)
         sizes[cell] = end - begin
     return end
 

@@ -56,6 +56,15 @@ def kernel(function: Function) -> Function:
         numba.config.CACHE_DIR = theirs
 
 
+def variant(function: Function, *constants: int) -> Function:
+    """`kernel` for a closure over `constants`.
+
+    Each gets cache files of its own: processes that add to one index at once can mix up its code.
+    """
+    function.__qualname__ = "_".join([function.__name__, *map(str, constants)])
+    return kernel(function)
+
+
 def inline(function: Function) -> Function:
     """Compile into the kernels that call it."""
     options = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True}

@@ -1,5 +1,6 @@
 """Reading, summing and copying rows: the pieces of the CPU lookup."""
 
+import functools
 from typing import Annotated, Any, cast
 
 import numpy as np
@@ -7,15 +8,25 @@ from numpy.typing import NDArray
 
 from ..interface import SEGMENT
 from ..layout import RowType
-from .jit import F32, I32, I64, OutF32, inline, kernel, reads
+from .jit import F32, I32, I64, OutF32, inline, kernel, reads, variant
 from .simd import LANES, load, load_bf16, load_fp16, prefetch, splat, store
 
 Segments = Annotated[NDArray[np.void], reads(SEGMENT)]
 
 # As NumPy integers, because Numba compiles a function anew for each plain constant passed to it.
 FP32, FP16, BF16 = (cast(int, np.int64(kind)) for kind in RowType)
-AHEAD = 16  # Rows between a prefetch and its use: enough to cover a trip to main memory.
+# Rows are prefetched this many at a time, a burst ahead of their use. Most prefetches miss the TLB,
+# and hold up the instructions behind them; only in a tight loop do their page walks overlap.
+BURST = 48
 _PREFETCH_WORDS = 160  # The processor streams the rest of a longer row by itself.
+
+
+@inline
+def kind_of(segment: Any, width: int) -> tuple[int, int]:
+    """Its width and row type, which are constants to the compiler unless `width` is zero."""
+    if width:
+        return width, FP32
+    return segment["dim"], segment["row_type"]
 
 
 @inline
@@ -27,17 +38,25 @@ def locate(arena: Any, scratch: Any, address: int) -> tuple[Any, int]:
 
 @inline
 def fetch(buffer: Any, at: int, words: int) -> None:
-    words = min(words, _PREFETCH_WORDS)
-    for word in range(0, words, 16):
-        prefetch(buffer, at + word)
-    prefetch(buffer, at + words - 1)
+    last = min(words, _PREFETCH_WORDS) - 1
+    for line in range(5):  # Unrolled, and enough for 64 weights and a statistic.
+        prefetch(buffer, at + min(16 * line, last))
+    for line in range(5, (last + 31) >> 4):
+        prefetch(buffer, at + min(16 * line, last))
 
 
 @inline
-def fetch_address(arena: Any, scratch: Any, addresses: I64, index: int, words: int) -> None:
-    if index < len(addresses):
-        buffer, at = locate(arena, scratch, addresses[index])
+def fetch_ahead(
+    arena: Any, scratch: Any, addresses: I64, fetched: int, needed: int, words: int
+) -> int:
+    """Stay a burst ahead of the `needed` addresses. Takes and returns how many are fetched."""
+    if fetched >= needed + BURST:
+        return fetched
+    end = min(needed + 2 * BURST, len(addresses))
+    for index in range(fetched, min(end, fetched + 8 * BURST)):
+        buffer, at = locate(arena, scratch, addresses[np.uint64(index)])
         fetch(buffer, at, words)
+    return end
 
 
 @inline
@@ -51,7 +70,12 @@ def load_weights(buffer: Any, at: int, column: int, dim: int, row_type: int) -> 
 
 @inline
 def read_row(buffer: Any, at: int, dim: int, row_type: int, out: Any, out_at: int) -> None:
-    for column in range(0, dim, LANES):
+    wide = dim & -4 * LANES if row_type == FP32 else 0
+    for column in range(0, wide, 4 * LANES):
+        for part in range(4):  # Unrolled, and with no masks.
+            offset = column + part * LANES
+            store(out, out_at + offset, LANES, load(buffer, at + offset, LANES))
+    for column in range(wide, dim, LANES):
         store(out, out_at + column, dim - column, load_weights(buffer, at, column, dim, row_type))
 
 
@@ -70,17 +94,20 @@ def sum_rows(
     out_at: int,
     ahead: int,
 ) -> None:
-    """Store `scale` times the weighted sum of rows `begin` to `end`, prefetching `ahead` words."""
-    weighted = len(weights) > 0
+    """Store `scale` times the weighted sum of rows `begin` to `end`.
+
+    Unless `ahead` is zero, it prefetches the rows that many places later, all from `arena`.
+    """
+    weighted, last = len(weights) > 0, len(addresses) - 1
     column = 0
     # Four sums at once keep the adder busy, and read each address once for 64 columns.
     while row_type == FP32 and column + 4 * LANES <= dim:
         a = b = c = d = splat(0.0)
         for entry in range(begin, end):
             if ahead:
-                fetch_address(arena, scratch, addresses, entry + AHEAD, ahead)
-            buffer, at = locate(arena, scratch, addresses[entry])
-            weight = splat(weights[entry] if weighted else np.float32(1))
+                fetch(arena, addresses[np.uint64(min(entry + ahead, last))] + column, 4 * LANES)
+            buffer, at = locate(arena, scratch, addresses[np.uint64(entry)])
+            weight = splat(weights[np.uint64(entry)] if weighted else np.float32(1))
             at += column
             a = a + weight * load(buffer, at, LANES)
             b = b + weight * load(buffer, at + LANES, LANES)
@@ -91,61 +118,63 @@ def sum_rows(
         store(out, out_at + column + 2 * LANES, LANES, c * scale)
         store(out, out_at + column + 3 * LANES, LANES, d * scale)
         column += 4 * LANES
-        ahead = 0
     while column < dim:
         a = splat(0.0)
         for entry in range(begin, end):
             if ahead:
-                fetch_address(arena, scratch, addresses, entry + AHEAD, ahead)
-            buffer, at = locate(arena, scratch, addresses[entry])
-            weight = splat(weights[entry] if weighted else np.float32(1))
+                prefetch(arena, addresses[np.uint64(min(entry + ahead, last))] + column)
+            buffer, at = locate(arena, scratch, addresses[np.uint64(entry)])
+            weight = splat(weights[np.uint64(entry)] if weighted else np.float32(1))
             a = a + weight * load_weights(buffer, at, column, dim, row_type)
         store(out, out_at + column, dim - column, a * scale)
         column += LANES
-        ahead = 0
 
 
-@kernel
-def gather(arena: F32, scratch: F32, addresses: I64, segments: Segments, out: OutF32) -> None:
-    for segment in segments:
-        dim, row_type, first = segment["dim"], segment["row_type"], segment["first"]
-        words = dim if row_type == FP32 else (dim + 1) // 2
-        for row in range(segment["count"]):
-            fetch_address(arena, scratch, addresses, first + row + AHEAD, words)
-            buffer, at = locate(arena, scratch, addresses[first + row])
-            read_row(buffer, at, dim, row_type, out, segment["out"] + row * dim)
+@functools.cache
+def lookup_kernels(width: int) -> tuple[Any, Any]:
+    """`gather` and `pool` for FP32 rows of one width or, with zero, for rows of any kind."""
 
+    def gather(arena: F32, scratch: F32, addresses: I64, segments: Segments, out: OutF32) -> None:
+        for segment in segments:
+            dim, row_type = kind_of(segment, width)
+            words = dim if row_type == FP32 else (dim + 1) // 2
+            first = fetched = segment["first"]
+            for row in range(segment["count"]):
+                fetched = fetch_ahead(arena, scratch, addresses, fetched, first + row, words)
+                buffer, at = locate(arena, scratch, addresses[np.uint64(first + row)])
+                read_row(buffer, at, dim, row_type, out, segment["out"] + row * dim)
 
-@kernel
-def pool(
-    arena: F32,
-    scratch: F32,
-    addresses: I64,
-    segments: Segments,
-    starts: I64,
-    lengths: I32,
-    weights: F32,
-    out: OutF32,
-) -> None:
-    for segment in segments:
-        dim, row_type, first = segment["dim"], segment["row_type"], segment["first"]
-        words = dim if row_type == FP32 else (dim + 1) // 2
-        for bag in range(segment["count"]):
-            begin = starts[first + bag]
-            end = begin + lengths[first + bag]
-            at = segment["out"] + bag * dim
-            one = np.float32(1)
-            sum_rows(
-                arena, scratch, addresses, weights, begin, end, dim, row_type, one, out, at, words
-            )
+    def pool(
+        arena: F32,
+        scratch: F32,
+        addresses: I64,
+        segments: Segments,
+        starts: I64,
+        lengths: I32,
+        weights: F32,
+        out: OutF32,
+    ) -> None:
+        one = np.float32(1)
+        for segment in segments:
+            dim, kind = kind_of(segment, width)
+            words = dim if kind == FP32 else (dim + 1) // 2
+            first, fetched = segment["first"], 0
+            for bag in range(segment["count"]):
+                begin = starts[first + bag]
+                end = begin + lengths[first + bag]
+                fetched = fetch_ahead(arena, scratch, addresses, max(fetched, begin), end, words)
+                at = segment["out"] + bag * dim
+                sum_rows(arena, scratch, addresses, weights, begin, end, dim, kind, one, out, at, 0)
+
+    return variant(gather, width), variant(pool, width)
 
 
 @kernel
 def copy(source: F32, source_at: I64, target: OutF32, target_at: I64, words: I64) -> None:
+    read = written = 0
     for row in range(len(words)):
-        if row + AHEAD < len(words):
-            fetch(source, source_at[row + AHEAD], words[row + AHEAD])
-            fetch(target, target_at[row + AHEAD], words[row + AHEAD])
         size, read_at, write_at = words[row], source_at[row], target_at[row]
+        read = fetch_ahead(source, source, source_at, read, row, size)
+        written = fetch_ahead(target, target, target_at, written, row, size)
         for word in range(0, size, LANES):
             store(target, write_at + word, size - word, load(source, read_at + word, size - word))

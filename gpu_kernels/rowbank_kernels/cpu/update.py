@@ -1,18 +1,31 @@
 """The fused backward: sum each row's gradient, apply its rule, round, and store."""
 
+import functools
 from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..interface import HYPER, SKIP
+from ..layout import STATE, Rule
 from .hashes import column_bits
-from .jit import F32, I64, U32, OutF32, inline, kernel, reads
-from .rows import AHEAD, BF16, FP32, Segments, fetch_address, locate, read_row, sum_rows
+from .jit import F32, I64, U32, OutF32, inline, kernel, reads, variant
+from .rows import BF16, FP32, Segments, fetch_ahead, kind_of, locate, read_row, sum_rows
 from .rules import apply_rule
 from .simd import LANES, load, store_bf16, store_fp16
 
 Hypers = Annotated[NDArray[np.void], reads(HYPER)]
+
+_AHEAD = 24  # Gradients between a prefetch and its use.
+_PER_COLUMN = np.array([len(STATE[rule].vectors) for rule in Rule])
+_PER_ROW = np.array([len(STATE[rule].scalars) for rule in Rule])
+
+
+@inline
+def _sum(
+    values: F32, sources: I64, weights: F32, begin: int, end: int, dim: int, scale: Any, out: Any
+) -> None:
+    sum_rows(values, values, sources, weights, begin, end, dim, FP32, scale, out, 0, _AHEAD)
 
 
 @inline
@@ -41,45 +54,51 @@ def _round(row: Any, dim: int, row_type: int, noise: Any, buffer: Any, at: int) 
             store_fp16(buffer, 2 * at + column, dim - column, exact)
 
 
-@kernel
-def update(
-    arena: OutF32,
-    scratch: OutF32,
-    addresses: I64,
-    segments: Segments,
-    record_words: I64,
-    hyper: Hypers,
-    starts: I64,
-    sources: I64,
-    weights: F32,
-    values: F32,
-    scale: float,
-    noise: U32,
-    gradient: OutF32,
-    wide: OutF32,
-) -> None:
-    """`gradient` and `wide` are work space for one row each."""
-    factor = np.float32(scale)
-    for index in range(len(segments)):
-        segment, h, words = segments[index], hyper[index], record_words[index]
-        dim, row_type, rule = segment["dim"], segment["row_type"], segment["rule"]
-        state = ((dim if row_type == FP32 else (dim + 1) // 2) + 3) & ~3
-        for row in range(segment["first"], segment["first"] + segment["count"]):
-            fetch_address(arena, scratch, addresses, row + AHEAD, words)
-            if addresses[row] == SKIP:
-                continue
-            begin, end = starts[row], starts[row + 1]
-            sum_rows(
-                values, values, sources, weights, begin, end, dim, FP32, factor, gradient, 0, 0
-            )
-            buffer, at = locate(arena, scratch, addresses[row])
-            w, w_at = buffer, at
-            if row_type != FP32:
-                read_row(buffer, at, dim, row_type, wide, 0)
-                w, w_at = wide, 0
-            apply_rule(rule, w, w_at, buffer, at + state, gradient, dim, h)
-            if row_type != FP32:
-                _round(wide, dim, row_type, noise[row], buffer, at)
+@functools.cache
+def update_kernel(width: int, only_rule: int) -> Any:
+    """For FP32 rows of one width and rule or, with zeros, for rows of any kind."""
+
+    def update(
+        arena: OutF32,
+        scratch: OutF32,
+        addresses: I64,
+        segments: Segments,
+        hyper: Hypers,
+        starts: I64,
+        sources: I64,
+        weights: F32,
+        values: F32,
+        scale: float,
+        noise: U32,
+        gradient: OutF32,
+        wide: OutF32,
+    ) -> None:
+        """`gradient` and `wide` are work space for one row each."""
+        factor = np.float32(scale)
+        for index in range(len(segments)):
+            segment, h = segments[index], hyper[index]
+            dim, row_type = kind_of(segment, width)
+            rule = only_rule if width else segment["rule"]
+            state = ((dim if row_type == FP32 else (dim + 1) // 2) + 3) & ~3
+            words = state + dim * _PER_COLUMN[rule] + _PER_ROW[rule]  # Near enough for prefetching.
+            fetched = segment["first"]
+            for row in range(segment["first"], segment["first"] + segment["count"]):
+                address = addresses[np.uint64(row)]
+                begin, end = starts[np.uint64(row)], starts[np.uint64(row + 1)]
+                fetched = fetch_ahead(arena, scratch, addresses, fetched, row, words)
+                if address == SKIP:
+                    continue
+                _sum(values, sources, weights, begin, end, dim, factor, gradient)
+                buffer, at = locate(arena, scratch, address)
+                w, w_at = buffer, at
+                if row_type != FP32:
+                    read_row(buffer, at, dim, row_type, wide, 0)
+                    w, w_at = wide, 0
+                apply_rule(rule, w, w_at, buffer, at + state, gradient, dim, h)
+                if row_type != FP32:
+                    _round(wide, dim, row_type, noise[row], buffer, at)
+
+    return variant(update, width, only_rule)
 
 
 @kernel
@@ -92,7 +111,7 @@ def squared_norm(
         dim = segment["dim"]
         for row in range(segment["first"], segment["first"] + segment["count"]):
             begin, end, one = starts[row], starts[row + 1], np.float32(1)
-            sum_rows(values, values, sources, weights, begin, end, dim, FP32, one, gradient, 0, 0)
+            _sum(values, sources, weights, begin, end, dim, one, gradient)
             for column in range(dim):
                 result += np.float64(gradient[column]) ** 2
     return result
