@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from benchmarks.harness import Report
-from benchmarks.steps import FBGEMM, LOGGED, OURS, RPC, TORCHREC
+from benchmarks.steps import FBGEMM, OURS, RPC, TORCHREC
 from benchmarks.workloads import WORKLOADS
 
 
@@ -13,7 +13,7 @@ def draw(report: Report, path: Path) -> None:
     from matplotlib import pyplot, rcParams
 
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "rowbank"})
-    names = [OURS, LOGGED, FBGEMM, TORCHREC, RPC]
+    names = [OURS, FBGEMM, TORCHREC, RPC]
     figure, panels = pyplot.subplots(1, 2, figsize=(9, 2.4), sharey=True, layout="constrained")
     for panel, workload in zip(panels, WORKLOADS):
         times = report.figures[f"{workload}, ms a step"]

@@ -24,7 +24,7 @@ def restart(report: Report, scale: Scale) -> None:
     workload = scaled(MULTI_HOT, scale)
     gradient, names = workload.gradient(), workload.table_names
     with tempfile.TemporaryDirectory() as folder:
-        log_size = (2 << 30) // scale.shrink**2
+        log_size = "auto" if scale.shrink == 1 else "8MiB"
         server = Server(Path(folder, "shard"), hot_memory="4GiB", log_size=log_size).start()
         try:
             with rb.connect(server.address) as cluster:

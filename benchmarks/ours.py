@@ -99,6 +99,23 @@ class Remote:
             marks.append(time.perf_counter() - slept)
         return [after - before for before, after in itertools.pairwise(marks[2:-1])]
 
+    def run_through_points(self, count: int) -> float:
+        """Train through that many more recovery points.
+
+        Returns the percentage of the time between the last two that shard 0 paused for the last.
+        """
+        step, seconds = 10_000, []
+        points = [shard["recovery_points"] for shard in self.stats()["shards"]]
+        for done in range(1, count + 1):
+            seconds.append(0.0)
+            while any(
+                shard["recovery_points"] < before + done
+                for shard, before in zip(self.stats()["shards"], points)
+            ):
+                seconds[-1] += sum(self.run(step, 10))
+                step += 10
+        return 100 * self.stats()["shards"][0]["recovery_point_pause_seconds"] / seconds[-1]
+
     def stats(self) -> dict[str, Any]:
         return self._cluster.stats()
 

@@ -56,7 +56,6 @@ def peers(report: Report, scale: Scale) -> None:
         with workers() as start:
             contenders = {
                 OURS: start(Remote, workload),
-                LOGGED: start(Remote, workload, durability="log"),
                 KERNELS: start(CpuKernelsAlone, workload),
                 FBGEMM: start(FbgemmPeer, workload),
                 TORCHREC: start(TorchRecPeer, workload),
@@ -75,9 +74,23 @@ def peers(report: Report, scale: Scale) -> None:
         report.at_least(
             f"{workload.name}: kernels against FBGEMM's", times[FBGEMM] / times[KERNELS], 2
         )
-        report.at_most(
-            f"{workload.name}: time with the default log", times[LOGGED] / times[OURS], 1.25
-        )
+        _default_durability(report, scale, workload)
+
+
+def _default_durability(report: Report, scale: Scale, workload: Workload) -> None:
+    """Apart from the peers, whose tables would leave the log no page cache."""
+    with workers() as start:
+        ours, logged = start(Remote, workload), start(Remote, workload, durability="log")
+        runs = {OURS: method(ours), LOGGED: method(logged)}
+        new = interleave(runs, scale)
+        paused = {}
+        if scale.shrink == 1:
+            paused["time paused for recovery points, %"] = logged.call("run_through_points", 3)
+        steady = interleave(runs, scale)
+    for state, times in (("a new shard", new), ("steady state", steady | paused)):
+        report.show(f"{workload.name} by durability, {state}, ms a step", times)
+        ratio = times[LOGGED] / times[OURS]
+        report.at_most(f"{workload.name}: time with the default log, {state}", ratio, 1.25)
 
 
 def modes(report: Report, scale: Scale) -> None:

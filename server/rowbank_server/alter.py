@@ -90,5 +90,6 @@ def _remove(state: State, tables: list[LocalTable]) -> None:
         for number in numbers:
             state.note_freed(number, int(state.catalog.cells["rows"][number]))
         state.store.drop(wanted)
+        state.recent.clear()
     for local in tables:
         state.catalog.remove(local)

@@ -72,7 +72,7 @@ def serve(
     device: Annotated[str, _option("auto, cpu, cuda or cuda:N.")] = "auto",
     kernels: Annotated[KernelChoice, _option("triton on a CPU is for tests.")] = KernelChoice.AUTO,
     durability: Annotated[Durability, _option("What a crash may lose.")] = Durability.LOG,
-    log_size: Annotated[str, _option("Changes between recovery points.", "SIZE")] = "2GiB",
+    log_size: Annotated[str, _option("Changes between recovery points.", "SIZE")] = "auto",
     host_label: Annotated[str, _option("Groups shards by machine; the host name if empty.")] = "",
     metrics: Annotated[str | None, _option("Serve Prometheus metrics.", "HOST:PORT")] = None,
     health: Annotated[
@@ -108,7 +108,7 @@ def serve(
             _size(hot_memory, "--hot-memory", 1),
             _size(warm_memory, "--warm-memory", 0),
             durability,
-            _size(log_size, "--log-size", 1),
+            None if log_size == "auto" else _size(log_size, "--log-size", 1),
             host_label or socket.gethostname(),
         )
         endpoints = Endpoints(

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from .state import State
 from .tiers.entries import has_history
+from .tiers.store import Keys
 
 _SLOTS = 1 << 17  # Of a memory tier's index, in one slice of work.
 _PAGE = 4096  # Rows of RocksDB, likewise.
@@ -81,4 +82,4 @@ class Sweeper:
         """Leasing finds each id's latest version, and resets it only if that one has expired."""
         if len(ids):
             store = self._state.store
-            store.discard(store.lease(numbers, ids, expiring=True))
+            store.discard(store.lease(Keys(numbers, ids), expiring=True))

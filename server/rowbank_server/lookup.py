@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rowbank_kernels.cpu.grouping import Groups, group
 from rowbank_kernels.cpu.wire import narrow
 from rowbank_kernels.interface import SEGMENT, Bags
 from rowbank_proto import limits
@@ -14,45 +13,33 @@ from rowbank_proto.errors import LimitExceeded
 from rowbank_proto.framing import Blank, frame, unpack
 from rowbank_proto.v1 import shard_pb2 as pb
 
-from .catalog import Catalog
-from .tiers.store import Lease, RowStore
-from .work import WORK_TYPES, Work, check_work
-
-
-def lease_groups(
-    store: RowStore, groups: Groups, use: bool, training: bool
-) -> tuple[Lease, NDArray[np.uint16]]:
-    numbers = np.repeat(groups.cells.astype(np.uint16), groups.counts)
-    expiring = bool(store.cells["horizon"][groups.cells].any())
-    return store.lease(numbers, groups.ids, use, training, expiring), numbers
+from .state import State
+from .work import WORK_TYPES, Work
 
 
 def look_up(
-    catalog: Catalog,
-    store: RowStore,
-    request: pb.LookupRequest,
-    payload: memoryview,
-    position: pb.Position,
+    state: State, request: pb.LookupRequest, payload: memoryview, position: pb.Position
 ) -> bytes:
     wire = np.dtype(value_type(request.wire_type))
-    work = check_work(catalog, request.header.namespace, *unpack(request, payload, *WORK_TYPES))
-    cells, runs = catalog.cells, work.runs
+    given = unpack(request, payload, *WORK_TYPES)
+    work = state.recent.check(request.header.namespace, given, keep=request.training)
+    store, cells, runs = state.store, state.catalog.cells, work.runs
     for what, size, limit in (
         ("reply", work.values * wire.itemsize, limits.MAX_MESSAGE_BYTES),
         ("rows", 4 * int(cells["words"][runs["cell"]] @ runs["ids"]), limits.MAX_LOOKUP_BYTES),
     ):
         if size > limit:
             raise LimitExceeded(f"a lookup needs {size} bytes for its {what}; the limit is {limit}")
-    groups = group(runs, work.ids)
-    refresh = request.HasField("since")
-    lease, numbers = lease_groups(store, groups, not refresh, request.training)
+    groups, numbers, refresh = work.groups, work.keys.numbers, request.HasField("since")
+    expiring = bool(cells["horizon"][groups.cells].any())
+    lease = store.lease(work.keys, not refresh, request.training, expiring)
     addresses = lease.addresses.take(groups.inverse)
     changed, presence = np.empty(0, np.int32), np.empty(0, np.uint8)
     if request.presence:
         presence = (lease.field("flags") & STORED).take(groups.inverse)
     if refresh:
         stale = lease.field("sequence") > min(request.since, position.sequence)
-        if cells["horizon"][groups.cells].any():
+        if expiring:
             # Expiry is no change, and leaves no trace: a row that is not there may have been.
             stale |= (cells["horizon"][numbers] > 0) & (lease.field("flags") & STORED == 0)
         changed, work, kept = _only_stale(work, stale.take(groups.inverse))

@@ -17,5 +17,5 @@ class Settings:
     hot_bytes: int = 1 << 30
     warm_bytes: int = 0
     durability: Durability = Durability.LOG
-    log_bytes: int = 2 << 30  # Between recovery points. More means fewer pauses, slower restarts.
+    log_bytes: int | None = None  # Between recovery points; by default it follows the tiers' size.
     host: str = ""

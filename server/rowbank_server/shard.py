@@ -151,7 +151,7 @@ class Shard:
     def _lookup(self, request: pb.LookupRequest, payload: memoryview, _: bytes) -> bytes:
         if request.training:
             self._writers(request.header)
-        return look_up(self._state.catalog, self._state.store, request, payload, self._position())
+        return look_up(self._state, request, payload, self._position())
 
     def _claim(self, request: pb.ClaimRequest, _: memoryview, data: bytes) -> pb.Sessions:
         self._change(Kind.CLAIM, request, data)

@@ -11,6 +11,7 @@ from rowbank_proto.sizes import format_size
 
 from .catalog import Catalog
 from .jobs import Writers
+from .recent import RecentWork
 from .tiers.store import RowStore
 
 # A change is made in two parts. A `prepare_*` function checks the request and changes nothing. It
@@ -31,6 +32,9 @@ class State:
     # Set while replaying, when checks that depend on this run's flags must not refuse anything.
     replaying: bool = False
     freed: dict[int, int] = field(default_factory=dict)  # Deleted bytes, by cell handle.
+
+    def __post_init__(self) -> None:
+        self.recent = RecentWork(self.catalog)
 
     def staged_bytes(self) -> int:
         sessions = (s for writers in self.writers.values() for s in writers.sessions.values())

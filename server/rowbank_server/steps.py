@@ -84,7 +84,7 @@ def prepare_stage(state: State, request: pb.StageRequest, data: bytes) -> Change
             f"rank {turn.rank} sent piece {request.piece} of step {turn.step} out of order;"
             f" the shard is at step {known.step}"
         )
-    piece = read_piece(state.catalog, request, unframe(pb.StageRequest, data)[1])
+    piece = read_piece(state.catalog, state.recent, request, unframe(pb.StageRequest, data)[1])
     if len(piece.work.runs) and request.kind not in (Kind.FUSED, Kind.STEPPED):
         raise InvalidInput(f"a {Kind.Kind.Name(request.kind)} step cannot carry gradients")
     state.check_resident_rows(piece.work.runs, piece.work.ids)
@@ -124,7 +124,7 @@ def restore_part(state: State, data: bytes) -> None:
     request, payload = unframe(pb.StageRequest, data)
     session = state.writers[request.header.namespace].sessions[request.turn.session]
     part = session.parts.get(request.turn.rank, Part(request.kind))
-    part.pieces.append(read_piece(state.catalog, request, payload))
+    part.pieces.append(read_piece(state.catalog, state.recent, request, payload))
     _add(session, part, request, data)
 
 

@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowbank_kernels import interface
-from rowbank_kernels.cpu.grouping import contributions, group
+from rowbank_kernels.cpu.grouping import contributions
 from rowbank_kernels.cpu.jit import I64, U16, OutI64, kernel
+from rowbank_kernels.cpu.rows import BURST
 from rowbank_kernels.cpu.simd import prefetch
 from rowbank_kernels.cpu.update import squared_norm
 from rowbank_kernels.cpu.wire import largest_pattern, widen
@@ -20,10 +21,11 @@ from rowbank_proto.limits import MAX_ADMIT_AFTER
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from .catalog import Catalog
+from .recent import RecentWork
 from .tiers.entries import DIRTY, OutCells, OutEntries
 from .tiers.initial import fill_noise
-from .tiers.store import RowStore
-from .work import WORK_TYPES, Work, check_work
+from .tiers.store import Keys, RowStore
+from .work import WORK_TYPES, Work
 
 _LEASE_WORDS = 64 << 20  # A larger update is applied in parts, to bound the scratch buffer.
 _SAFE = 1e38
@@ -39,11 +41,13 @@ class Piece(NamedTuple):
     reach: float  # No sum of its gradients is larger; NaN if one of them is.
 
 
-def read_piece(catalog: Catalog, request: pb.StageRequest, payload: memoryview) -> Piece:
+def read_piece(
+    catalog: Catalog, recent: RecentWork, request: pb.StageRequest, payload: memoryview
+) -> Piece:
     *arrays, values, hyper = unpack(
         request, payload, *WORK_TYPES, value_type(request.wire_type), HYPER
     )
-    work = check_work(catalog, request.header.namespace, *arrays)
+    work = recent.check(request.header.namespace, arrays, keep=False)
     if len(values) != work.values:
         raise InvalidInput(f"the ids need {work.values} gradient values, not {len(values)}")
     check_hyper(catalog, work.runs["cell"], hyper)
@@ -108,7 +112,8 @@ class Update:
     def __init__(self, catalog: Catalog, pieces: list[Piece]) -> None:
         self._catalog = catalog
         work, values, hyper, self._reach = _join(pieces)
-        self._groups = groups = group(work.runs, work.ids)
+        self._groups = groups = work.groups
+        self._keys = work.keys
         self._gradients = Gradients(*contributions(groups, work.lengths, work.weights), values, 1.0)
         self._hyper = hyper[groups.leaders]
         self._segments = segments = np.zeros(len(groups.cells), interface.SEGMENT)
@@ -142,7 +147,7 @@ class Update:
         cells["step"][groups.cells] += 1
         steps = cells["step"][groups.cells] - cells["optimizer_start"][groups.cells]
         hyper = kernel_hyper(self._hyper, steps)
-        all_numbers = np.repeat(groups.cells.astype(np.uint16), groups.counts)
+        all_numbers = self._keys.numbers
         expiring = bool(cells["horizon"][groups.cells].any())
         words = cells["words"][groups.cells]
         most = len(all_numbers) + 1
@@ -150,11 +155,13 @@ class Update:
             most = _LEASE_WORDS // int(words.max())
         for start in range(0, len(all_numbers), most):
             numbers, ids = all_numbers[start : start + most], groups.ids[start : start + most]
-            part = segments.copy()
-            part["first"] = (segments["first"] - start).clip(0, len(ids))
-            ends = (segments["first"] + segments["count"] - start).clip(0, len(ids))
-            part["count"] = ends - part["first"]
-            lease = store.lease(numbers, ids, expiring=expiring)
+            keys, part = self._keys, segments
+            if len(ids) < len(all_numbers):
+                keys, part = Keys(numbers, ids), segments.copy()
+                part["first"] = (segments["first"] - start).clip(0, len(ids))
+                ends = (segments["first"] + segments["count"] - start).clip(0, len(ids))
+                part["count"] = ends - part["first"]
+            lease = store.lease(keys, expiring=expiring)
             _stamp(cells, lease.hot, lease.guests, lease.places, numbers, sequence, lease.addresses)
             noise = np.empty(len(ids) if segments["row_type"].any() else 0, np.uint32)
             fill_noise(cells, numbers, ids[: len(noise)], noise)
@@ -187,8 +194,9 @@ def _stamp(
 ) -> None:
     """Record the update in each row's history, and skip the ids that are not yet admitted."""
     for row in range(len(places)):
-        if row + 16 < len(places):
-            prefetch(hot, max(places[row + 16], 0))
+        if row % BURST == 0:
+            for place in places[row + BURST : row + 2 * BURST]:
+                prefetch(hot, max(place, 0))
         entry = hot[places[row]] if places[row] >= 0 else guests[~places[row]]
         cell = cells[numbers[row]]
         entry["sequence"], entry["step"], entry["tick"] = sequence, cell["step"], 0

@@ -31,7 +31,7 @@ class Upkeep:
     def do_urgent(self) -> None:
         self._state.store.settle()
         if self._journal.is_point_due():
-            self._journal.take_point()
+            self._journal.take_point(routine=True)
 
     def do_periodic(self) -> bool:
         """Returns whether more work is waiting."""

@@ -1,11 +1,13 @@
 """A request's ids and bags, checked so thoroughly that kernels can trust them."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rowbank_kernels.cpu.grouping import RUN, Runs
+from rowbank_kernels.cpu.grouping import RUN, Groups, Runs, group
 from rowbank_kernels.cpu.hashes import bucket
 from rowbank_kernels.cpu.jit import I64, kernel
 from rowbank_proto import limits
@@ -15,16 +17,31 @@ from rowbank_proto.routing import BUCKETS
 
 from .catalog import Catalog
 from .tiers.entries import Cells
+from .tiers.store import Keys
 
 WORK_TYPES = (SEGMENT, np.int64, np.int32, np.float32)
 
 
-class Work(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Work:
     runs: NDArray[np.void]
     ids: NDArray[np.int64]
     lengths: NDArray[np.int32]
     weights: NDArray[np.float32]
     values: int  # In its reply, or in its gradient.
+
+    def arrays(self) -> tuple[NDArray[Any], ...]:
+        return self.ids, self.lengths, self.weights
+
+    @cached_property
+    def groups(self) -> Groups:
+        return group(self.runs, self.ids)
+
+    @cached_property
+    def keys(self) -> Keys:
+        """Of its distinct rows."""
+        groups = self.groups
+        return Keys(np.repeat(groups.cells.astype(np.uint16), groups.counts), groups.ids)
 
 
 def check_work(

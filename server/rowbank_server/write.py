@@ -16,6 +16,7 @@ from rowbank_proto.v1 import shard_pb2 as pb
 
 from .state import Change, State
 from .tiers.entries import ENTRY, has_history, take
+from .tiers.store import Keys
 from .work import check_ids
 
 _EXPONENT = {RowType.FP32: 0x7F800000, RowType.FP16: 0x7C00, RowType.BF16: 0x7F80}
@@ -67,7 +68,8 @@ def prepare_write(state: State, request: pb.WriteRequest, data: bytes) -> Change
         # Rows that a table starts with are not changes to it.
         history["sequence"] = 0 if owner.hidden else state.sequence
         store = state.store
-        lease = store.lease(np.full(len(ids), number, np.uint16), ids, initialise=request.delete)
+        keys = Keys(np.full(len(ids), number, np.uint16), ids)
+        lease = store.lease(keys, initialise=request.delete)
         if request.delete:
             which = np.flatnonzero(has_history(lease.entries()))
             store.overwrite(lease, which, take(history, which))

@@ -11,6 +11,7 @@ import rowbank as rb
 from rowbank_proto.errors import Busy
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_server.recovery.directory import DataDirectory
+from rowbank_server.recovery.records import read_records
 from tests.recovery.wire import Wire
 from tests.recovery.workload import assert_same, contents, train
 
@@ -90,3 +91,31 @@ def test_updates_are_refused_while_there_is_still_room_to_recover(tmp_path):
     with pytest.raises(rb.StorageError, match=rf"disk of {tmp_path} is full"):
         directory.check_space(2**60)
     directory.close()
+
+
+def test_a_reused_log_file_replays_only_its_new_records(servers, connect):
+    """Writes of one size make an old, whole record start just where the new ones end."""
+    (server,) = servers(log_size="64KiB")
+    cluster, ids = connect(server.address), range(100)
+    rb.Embedding(cluster, "t", 8)
+    table, value = cluster.table("t"), 0
+
+    def ends_in_an_old_record():
+        *_, path = sorted((server.data_dir / "log").iterdir())
+        with contextlib.suppress(rb.StorageError):
+            numbers = [record.sequence for record in read_records(path)]
+            return numbers != sorted(numbers)
+
+    for _ in range(2):
+        for _ in range(1000):
+            value += 1
+            table.write(ids, torch.full((100, 8), value))
+            if cluster.stats() and ends_in_an_old_record():  # By then any point has begun.
+                break
+        else:
+            pytest.fail("no log file was reused")
+        server.start()
+        assert table.read(ids).unique().tolist() == [value]
+    assert server.log.count("unused space") == 2
+    server.stop()
+    assert not (server.data_dir / "points/spare").exists()

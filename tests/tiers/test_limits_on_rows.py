@@ -1,6 +1,8 @@
 """Admission, expiry, deleting and dropping."""
 
+import os
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -50,7 +52,8 @@ def test_a_row_expires_after_n_steps_and_for_good(cluster):
 
 def disk_bytes(server):
     sizes = {}
-    for path in server.data_dir.rglob("*"):
+    # Unlike rglob, this passes over a folder that the server removes meanwhile.
+    for path in (Path(at, name) for at, _, names in os.walk(server.data_dir) for name in names):
         try:
             sizes[path.stat().st_ino] = path.stat().st_size
         except FileNotFoundError:

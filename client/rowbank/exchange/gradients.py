@@ -35,21 +35,26 @@ class Gradients:
         self._scale = scale
         self._hypers = [c.route.layout.hyper() for c in self._contributions]
         self._prepared: list[tuple[NDArray[np.float32], float, NDArray[np.float32]]] = []
+        self._ready: dict[Link, NDArray[np.float32]] = {}
+
+    def detach(self) -> None:
+        """Work out every shard's values now, after which the given gradients may change."""
+        for link in dict.fromkeys(link for c in self._contributions for link in c.route.shares):
+            self._ready[link] = self._values(link, self._sharing(link))
 
     def pack(self, link: Link, request: pb.StageRequest) -> list[bytes]:
         """All modules' gradients travel together, in as few messages as the limits allow."""
-        own = [at for at, c in enumerate(self._contributions) if link in c.route.shares]
+        own = self._sharing(link)
         if not own:
             return [request.SerializeToString()]
         share = _join([self._contributions[at].route.shares[link] for at in own])
         hyper = np.concatenate([self._segment_hyper(at, link) for at in own])
         parts, wire = list(cuts(share)), value_type(request.wire_type)
-        if len(parts) == 1 and not request.wire_type:
+        if len(parts) == 1 and not request.wire_type and not self._ready:
             data, views = frame(request, [*share[:4], Blank(wire, share.values), hyper])
             self._fill(link, own, views[4])
             return [data]
-        values = np.empty(share.values, np.float32)
-        self._fill(link, own, values)
+        values = self._ready[link] if self._ready else self._values(link, own)
         if request.wire_type:
             values, wide = np.empty(share.values, np.uint16), values  # type: ignore[assignment]
             kernels().narrow(wide, request.wire_type, values)
@@ -66,8 +71,7 @@ class Gradients:
         for at, (_, route, *_) in enumerate(self._contributions):
             layout = route.layout
             for link, share in route.shares.items():
-                values = np.empty(share.values, np.float32)
-                self._fill(link, [at], values)
+                values = self._values(link, [at])
                 lanes = route.pieces["lane"][layout.shards[link]]
                 for lane, (ids, rows) in zip(lanes, _rows_by_segment(share, values)):
                     spec = layout.features[layout.feature_of_lane[lane]].table.spec
@@ -82,6 +86,15 @@ class Gradients:
                 own.index_add_(0, torch.searchsorted(distinct, ids), rows)
             sums[name] = (distinct, total)
         return sums
+
+    def _sharing(self, link: Link) -> list[int]:
+        return [at for at, own in enumerate(self._contributions) if link in own.route.shares]
+
+    def _values(self, link: Link, own: list[int]) -> NDArray[np.float32]:
+        size = sum(self._contributions[at].route.shares[link].values for at in own)
+        values = np.empty(size, np.float32)
+        self._fill(link, own, values)
+        return values
 
     def _segment_hyper(self, at: int, link: Link) -> NDArray[np.float64]:
         layout = self._contributions[at].route.layout

@@ -116,9 +116,8 @@ class Trainer:
             backward = self._backwards[task] = _Backward()
             after_backward(functools.partial(self._end_backward, backward))
         array = float_array(gradient, "a gradient").reshape(-1)
-        kept = not module.fused or self.on_deferred
-        if kept and array.ctypes.data == gradient.data_ptr():  # The caller may reuse its tensor.
-            array = array.copy()
+        if not module.fused and array.ctypes.data == gradient.data_ptr():
+            array = array.copy()  # The caller may reuse its tensor.
         backward.calls.append((module, Contribution(order, route, array)))
 
     def inspect(self, modules: Modules) -> Outcome:
@@ -199,7 +198,10 @@ class Trainer:
                 module.pending.overflowed = False
         try:
             if fused := [contribution for module, contribution in calls if module.fused]:
-                self._run(self._update, Kind.FUSED, Gradients(fused, self.share))
+                gradients = Gradients(fused, self.share)
+                if self.on_deferred:
+                    gradients.detach()
+                self._run(self._update, Kind.FUSED, gradients)
         except Exception as error:
             # Raised last, so that DDP's own callback runs and it is ready for another step.
             after_backward(functools.partial(_raise, error))

@@ -12,6 +12,7 @@ from rowbank_proto.errors import StorageError
 from rowbank_proto.sizes import format_size
 
 from .records import damaged
+from .spares import Spares
 
 FORMAT = 1
 SEGMENT_SUFFIX = ".log"
@@ -52,6 +53,7 @@ class DataDirectory:
             raise StorageError(f"the data directory {path} is in use by another server") from None
         except OSError as error:
             raise StorageError(f"cannot use the data directory {path}: {error}") from None
+        self.spares = Spares(self.points / "spare")
         disk = shutil.disk_usage(path)
         self._reserve = min(256 << 20, disk.total // 20)
         self.free = disk.free  # As of the last `check_space`.
@@ -94,6 +96,9 @@ class DataDirectory:
     def check_space(self, needed: int) -> None:
         """Refuse new work early, leaving room to finish steps, drop tables and restart."""
         self.free = free = shutil.disk_usage(self.path).free
+        if free < needed + self._reserve:
+            self.spares.clear()
+            self.free = free = shutil.disk_usage(self.path).free
         if free < needed + self._reserve:
             raise StorageError(
                 f"the disk of {self.path} is full ({format_size(free)} left), so the update was"

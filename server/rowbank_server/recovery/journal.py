@@ -39,6 +39,7 @@ _CHANGES: dict[int, tuple[Any, Callable[[State, Any, bytes], Change]]] = {
 _REPLAY_SECONDS = 10.0
 _RETRY_SECONDS = 10.0
 _LEAST_LOG_BYTES = 1 << 20
+_USUAL_LOG_BYTES = 2 << 30
 
 
 class Journal:
@@ -69,7 +70,7 @@ class Journal:
         state.replaying = True
         point.restore(state)
         first = state.sequence
-        for path, (kind, sequence, data, end) in self.log.replay():
+        for path, (kind, sequence, data, end) in self.log.replay(first):
             lost = lost or kind == Kind.UNLOGGED
             if lost:
                 continue
@@ -143,7 +144,9 @@ class Journal:
         self._seconds += time.monotonic() - started
 
     def is_point_due(self) -> bool:
-        most, slow = self._settings.log_bytes, False
+        # By default a point never writes more than half as much as the changes that it replaces.
+        held = 4 * sum(tier.used for tier in self.state.store.memory)
+        most, slow = self._settings.log_bytes or max(_USUAL_LOG_BYTES, 2 * held), False
         if self._settings.durability != Durability.SNAPSHOT:
             # On a small disk, the log must not take the room of the point that would replace it.
             most = min(most, max(self._directory.free // 2, _LEAST_LOG_BYTES))
@@ -154,14 +157,17 @@ class Journal:
         due = slow or self._bytes > most or not self._published
         return due and time.monotonic() >= self._not_before
 
-    def take_point(self, wait: bool = False) -> None:
-        """On failure the last point and the log still hold everything."""
+    def take_point(self, wait: bool = False, routine: bool = False) -> None:
+        """On failure the last point and the log still hold everything.
+
+        After a `routine` one, the files that it replaces are kept for the next to write over.
+        """
         started = time.monotonic()
         self._join_publisher()
-        self._published = False
+        self._published, routine = False, routine and self._bytes > 0
         try:
             points.write_draft(self._directory, self.state)
-            self.log.start_segment(durable=self._settings.durability == Durability.FSYNC)
+            self.log.start_segment(self._settings.durability == Durability.FSYNC, reuse=routine)
         except (OSError, StorageError) as error:
             self._give_up(error)
         else:
@@ -173,7 +179,9 @@ class Journal:
                 format_size(size),
                 self.pause,
             )
-            self._publisher = threading.Thread(target=self._publish, args=[self.log.number])
+            self._publisher = threading.Thread(
+                target=self._publish, args=[self.log.number, routine]
+            )
             self._publisher.start()
         if wait:
             self._join_publisher()
@@ -186,13 +194,16 @@ class Journal:
 
     def close(self) -> None:
         self._join_publisher()
+        self._directory.spares.clear()
         self.log.close()
         self.state.store.cold.close()
 
-    def _publish(self, number: int) -> None:
+    def _publish(self, number: int, keep: bool) -> None:
+        if not keep:
+            self._directory.spares.clear()
         try:
-            points.publish_draft(self._directory, number)
-            self.log.forget_before(number)
+            points.publish_draft(self._directory, number, keep)
+            self.log.forget_before(number, keep)
             self._published = True
         except OSError as error:
             self._give_up(error)
@@ -200,6 +211,7 @@ class Journal:
     def _give_up(self, error: Exception) -> None:
         log.error("a recovery point failed: %s", error)
         points.discard_draft(self._directory)
+        self._directory.spares.clear()
         self._not_before = time.monotonic() + _RETRY_SECONDS
 
     def _join_publisher(self) -> None:

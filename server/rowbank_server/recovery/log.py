@@ -1,5 +1,6 @@
 """The log of changes. Segment N holds those made after recovery point N."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Iterator
@@ -17,13 +18,14 @@ class Log:
     def __init__(self, directory: DataDirectory, first: int) -> None:
         """Call `replay` to its end before anything else."""
         self._folder, self._path = directory.log, directory.segment
+        self._spares = directory.spares
         self._first = self.number = first
         self._fd = -1
         self._size = 0
         self._torn = False
 
-    def replay(self) -> Iterator[tuple[Path, Record]]:
-        """Every record since the first segment; then the log is open, less any torn record."""
+    def replay(self, sequence: int) -> Iterator[tuple[Path, Record]]:
+        """Every record since the point at `sequence`; then the log is open, less any torn one."""
         segments = self._segments()
         self.number = max([self._first, *segments])
         for number in range(self._first, self.number + 1):
@@ -32,13 +34,15 @@ class Log:
                 later = min((n for n in segments if n > number), default=None)
                 other = f", or else recovery point {later} is" if later else ""
                 raise StorageError(f"{path} is missing{other}")
-            for record in read_records(path, may_be_torn=number == self.number):
-                self._size = record.end
+            for record in read_records(path, sequence if number == self.number else None):
+                self._size, sequence = record.end, record.sequence
                 yield path, record
         self._fd = self._open(self.number)
         if torn := os.fstat(self._fd).st_size - self._size:
-            log.warning("dropped a torn record of %d bytes from the end of %s", torn, path)
-            os.ftruncate(self._fd, self._size)
+            log.warning(
+                "dropped a torn record or unused space: %d bytes from the end of %s", torn, path
+            )
+        self._cut()
 
     def append(self, kind: Kind, sequence: int, data: bytes, durable: bool) -> None:
         """Either the record is in the log, or StorageError is raised and it is not."""
@@ -59,19 +63,24 @@ class Log:
         self._size += size
         self._torn = False
 
-    def start_segment(self, durable: bool) -> None:
-        self._mend()
+    def start_segment(self, durable: bool, reuse: bool) -> None:
+        """`reuse` needs a change in this segment, so that a spare's records are all older."""
+        self._cut()
         if durable:
             os.fdatasync(self._fd)
+        if reuse:
+            self._spares.take("log", self._path(self.number + 1))
         old, self._fd = self._fd, self._open(self.number + 1)
         self.number, self._size = self.number + 1, 0
         os.close(old)
 
-    def forget_before(self, number: int) -> None:
+    def forget_before(self, number: int, keep: bool = False) -> None:
         """May be called from another thread."""
         for old, path in self._segments().items():
             if old < number:
-                path.unlink()
+                if keep:
+                    self._spares.keep(path, "log")
+                path.unlink(missing_ok=True)
 
     def disk_bytes(self) -> int:
         total = 0
@@ -84,17 +93,24 @@ class Log:
 
     def close(self) -> None:
         if self._fd >= 0:
+            with contextlib.suppress(OSError):
+                self._cut()
             os.close(self._fd)
 
     def _mend(self) -> None:
         if self._torn:
-            os.ftruncate(self._fd, self._size)
-            self._torn = False
+            self._cut()
+
+    def _cut(self) -> None:
+        """End the file after its last whole record."""
+        os.ftruncate(self._fd, self._size)
+        os.lseek(self._fd, self._size, os.SEEK_SET)
+        self._torn = False
 
     def _segments(self) -> dict[int, Path]:
         return numbered(self._folder, SEGMENT_SUFFIX)
 
     def _open(self, number: int) -> int:
-        fd = os.open(self._path(number), os.O_CREAT | os.O_WRONLY | os.O_APPEND, 0o644)
+        fd = os.open(self._path(number), os.O_CREAT | os.O_WRONLY, 0o644)
         sync(self._folder)
         return fd

@@ -39,7 +39,8 @@ def write_draft(directory: DataDirectory, state: State) -> None:
         namespace = writers.dump(name)
         namespace.tables.extend(map(state.catalog.dump, state.catalog.tables(name).values()))
         stored.namespaces.append(namespace)
-    with open(draft / "memory", "wb", buffering=0) as file:
+    directory.spares.take("memory", draft / "memory")
+    with open(os.open(draft / "memory", os.O_CREAT | os.O_WRONLY, 0o644), "wb", 0) as file:
 
         def write(kind: Kind, *parts: object) -> None:
             write_record(file.fileno(), kind, state.sequence, *parts)
@@ -57,6 +58,7 @@ def write_draft(directory: DataDirectory, state: State) -> None:
                     for message in part.messages:
                         write(Kind.STAGE, message)
         write(Kind.END)
+        file.truncate()
 
 
 def _scattered(slots: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -78,7 +80,7 @@ def _describe(path: Path) -> dict[str, int | str]:
     return {"size": len(data), "xxh3": xxhash.xxh3_64_hexdigest(data)}
 
 
-def publish_draft(directory: DataDirectory, number: int) -> None:
+def publish_draft(directory: DataDirectory, number: int, keep: bool) -> None:
     """Make the draft durable, then the latest point. May run beside further changes."""
     draft = directory.points / _DRAFT
     for path in (*draft.rglob("*"), draft):
@@ -87,16 +89,18 @@ def publish_draft(directory: DataDirectory, number: int) -> None:
     draft.rename(directory.points / f"{number:010}")
     sync(directory.points)
     faults.reach("point-published")
-    forget_before(directory, number)
+    forget_before(directory, number, keep)
 
 
 def discard_draft(directory: DataDirectory) -> None:
     shutil.rmtree(directory.points / _DRAFT, ignore_errors=True)
 
 
-def forget_before(directory: DataDirectory, number: int) -> None:
+def forget_before(directory: DataDirectory, number: int, keep: bool = False) -> None:
     for old, path in numbered(directory.points).items():
         if old < number:
+            if keep:
+                directory.spares.keep(path / "memory", "memory")
             shutil.rmtree(path)
 
 

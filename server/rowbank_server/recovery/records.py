@@ -73,8 +73,12 @@ def _parse(header: bytes) -> tuple[Any, ...] | None:
     return None
 
 
-def read_records(path: Path, may_be_torn: bool = False) -> Iterator[Record]:
-    """With `may_be_torn`, a bad record with no whole header after it ends the file."""
+def read_records(path: Path, open_since: int | None = None) -> Iterator[Record]:
+    """`open_since` is for the last segment: the sequence number at which it began.
+
+    There, records with lower numbers are left from the file's earlier use. One of those ends the
+    segment, and so does a bad record with no newer header after it.
+    """
     if not path.exists():
         raise StorageError(f"{path} is missing")
     with open(path, "rb") as file:
@@ -82,7 +86,7 @@ def read_records(path: Path, may_be_torn: bool = False) -> Iterator[Record]:
         while at < size:
             fields = _parse(file.read(_HEADER))
             end = at + 1
-            if fields:
+            if fields and fields[1] >= (open_since or 0):
                 kind, sequence, length, digest = fields
                 end = at + _HEADER + length
                 data = file.read(min(length, size))
@@ -90,15 +94,15 @@ def read_records(path: Path, may_be_torn: bool = False) -> Iterator[Record]:
                     yield Record(kind, sequence, data, end)
                     at = end
                     continue
-            if may_be_torn and not _has_header(file.fileno(), end):
+            if open_since is not None and not _has_header(file.fileno(), end, open_since):
                 return
             raise damaged(path, f"the record at byte {at} is cut short or fails its checksum")
 
 
-def _has_header(fd: int, start: int) -> bool:
+def _has_header(fd: int, start: int, since: int) -> bool:
     with mmap.mmap(fd, 0, access=mmap.ACCESS_READ) as data:
         while start < len(data) and (start := data.find(_MAGIC, start)) >= 0:
-            if _parse(data[start : start + _HEADER]):
+            if (fields := _parse(data[start : start + _HEADER])) and fields[1] >= since:
                 return True
             start += 1
     return False

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from rowbank_kernels.cpu.hashes import GOLDEN64, mix64
 from rowbank_kernels.cpu.jit import I64, U16, OutI64, inline, kernel, reads
+from rowbank_kernels.cpu.rows import BURST
 from rowbank_kernels.cpu.simd import prefetch
 from rowbank_proto.arrays import STORED
 
@@ -27,6 +28,7 @@ class Index:
     def __init__(self, rows: int = 0) -> None:
         self.slots = _empty_slots(rows)
         self.count = 0
+        self.version = 0  # Rises whenever an entry, or its record, may have moved.
 
     def find(self, cells: NDArray[np.uint16], ids: NDArray[np.int64]) -> NDArray[np.int64]:
         """Each key's slot, or -1."""
@@ -45,10 +47,12 @@ class Index:
             _insert(self.slots, old)
         _insert(self.slots, entries)
         self.count = needed
+        self.version += 1
 
     def remove(self, entries: NDArray[np.void]) -> None:
         _remove(self.slots, entries)
         self.count -= len(entries)
+        self.version += 1
 
     def select(self, wanted: NDArray[np.bool_], flags: int = 0) -> NDArray[np.int64]:
         """The slots of the wanted cells whose entries have all of `flags`."""
@@ -88,7 +92,11 @@ def _next(slot: int, size: int) -> int:
 @inline
 def _probe(slots: Any, cell: Any, row_id: Any) -> int:
     """The key's slot, or else the free one where it would go."""
-    slot = _home(cell, row_id, len(slots))
+    return _probe_from(_home(cell, row_id, len(slots)), slots, cell, row_id)
+
+
+@inline
+def _probe_from(slot: int, slots: Any, cell: Any, row_id: Any) -> int:
     while True:
         entry = slots[np.uint64(slot)]
         if entry["cell"] == 0 or (entry["id"] == row_id and entry["cell"] == cell):
@@ -97,10 +105,11 @@ def _probe(slots: Any, cell: Any, row_id: Any) -> int:
 
 
 @inline
-def _fetch(slots: Any, cell: Any, row_id: Any) -> None:
+def _fetch(slots: Any, cell: Any, row_id: Any) -> int:
     home = _home(cell, row_id, len(slots))
     prefetch(slots, home)
     prefetch(slots, home + 2)
+    return home
 
 
 @kernel
@@ -126,9 +135,10 @@ def visit(
     """`Index.find` for a request: also gives addresses, counts uses, and returns the misses."""
     misses = 0
     for key in range(len(ids)):
-        if key + _AHEAD < len(ids):
-            _fetch(slots, cells[key + _AHEAD], ids[key + _AHEAD])
-        slot = _probe(slots, cells[key], ids[key])
+        if key % BURST == 0:
+            for later in range(key and key + BURST, min(key + 2 * BURST, len(ids))):
+                found[later] = _fetch(slots, cells[later], ids[later])
+        slot = _probe_from(found[key], slots, cells[key], ids[key])
         entry = slots[np.uint64(slot)]
         if entry["cell"] == 0:
             found[key] = -1

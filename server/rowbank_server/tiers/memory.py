@@ -159,3 +159,4 @@ class MemoryTier:
         addresses = slots["place"][live].astype(np.int64) * self.arena.grain
         moved = self.arena.compact(addresses, self._cells["words"][slots["cell"][live]])
         slots["place"][live] = moved // self.arena.grain
+        self.index.version += 1

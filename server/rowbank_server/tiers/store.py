@@ -41,6 +41,16 @@ _ERA_HITS = 32
 _NO_GUESTS = np.zeros(0, ENTRY)
 
 
+@dataclass(eq=False)
+class Keys:
+    """Distinct rows. If a lease found them all hot, they remember where."""
+
+    numbers: NDArray[np.uint16]
+    ids: NDArray[np.int64]
+    version: int = -1  # Of the hot tier's index, at the time.
+    found: Any = None  # The lease's places and addresses.
+
+
 @dataclass
 class Lease:
     """Valid until the store's next call."""
@@ -98,8 +108,7 @@ class RowStore:
 
     def lease(
         self,
-        numbers: NDArray[np.uint16],
-        ids: NDArray[np.int64],
+        keys: Keys,
         use: bool = False,
         training: bool = False,
         expiring: bool = False,
@@ -115,9 +124,13 @@ class RowStore:
         if use:
             self._tick = self._tick % 0xFFFF + 1
         tick = self._tick if training else 0
-        places, addresses = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
-        slots, arena = self.hot.index.slots, self.hot.arena
-        misses = visit(slots, numbers, ids, arena.grain, use, tick, places, addresses)
+        numbers, ids, index, arena = keys.numbers, keys.ids, self.hot.index, self.hot.arena
+        slots, misses = index.slots, 0
+        if use or keys.version != index.version:
+            keys.found = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
+            misses = visit(slots, numbers, ids, arena.grain, use, tick, *keys.found)
+            keys.version = -1 if misses else index.version
+        places, addresses = keys.found
         guests, scratch = _NO_GUESTS, self._no_scratch
         if misses:
             missing = np.flatnonzero(places < 0)

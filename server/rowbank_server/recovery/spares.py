@@ -1,0 +1,35 @@
+"""Large files that are kept to be written over.
+
+Overwriting pages that are in the page cache is several times faster than adding pages to a file.
+"""
+
+import contextlib
+import shutil
+from pathlib import Path
+
+_FREE_SHARE = 1 / 8  # Of the disk's free space, above which a file is not worth keeping.
+
+
+class Spares:
+    """At most one file of each name. None is needed, so no failure here is an error."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.clear()
+
+    def keep(self, path: Path, name: str) -> None:
+        """May move the file away."""
+        with contextlib.suppress(OSError):
+            stat = path.stat()
+            # A second link would be someone's backup.
+            if stat.st_nlink == 1 and stat.st_size < _FREE_SHARE * shutil.disk_usage(path).free:
+                self._folder.mkdir(exist_ok=True)
+                path.replace(self._folder / name)
+
+    def take(self, name: str, path: Path) -> None:
+        """May put a file with old contents at `path`."""
+        with contextlib.suppress(OSError):
+            (self._folder / name).replace(path)
+
+    def clear(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
