@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import functools
+import gc
 import logging
 import os
 import signal
@@ -81,7 +81,8 @@ class Server:
         self._failure: str | None = None
 
     async def run(self) -> None:
-        loop, service = asyncio.get_running_loop(), self._service
+        loop = self._loop = asyncio.get_running_loop()
+        service = self._service
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._stop.set)
         parent = self._endpoints.parent_fd
@@ -96,6 +97,7 @@ class Server:
         log.info("listening on %s:%d, and opening %s", host, port, self._settings.data_dir)
         try:
             shard = service.shard = await service.run(self._open)
+            gc.freeze()  # Or every full collection would go through all of Numba's objects.
             await self._report(checks, _Health.SERVING)
             log.info("serving on %s:%d", host, port)
             if parent is not None:
@@ -131,8 +133,7 @@ class Server:
         for server in servers:
             health_pb2_grpc.add_HealthServicer_to_server(checks, server)
         if endpoints.metrics:
-            read = functools.partial(self._read_stats, asyncio.get_running_loop())
-            metrics_port = self._metrics.serve(*endpoints.metrics, read)
+            metrics_port = self._metrics.serve(*endpoints.metrics, self._read_stats)
             log.info("metrics on %s:%d", endpoints.metrics[0], metrics_port)
         return servers, port
 
@@ -173,13 +174,13 @@ class Server:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._stop.wait(), rest)
 
-    def _read_stats(self, loop: asyncio.AbstractEventLoop) -> pb.ShardStats | None:
+    def _read_stats(self) -> pb.ShardStats | None:
         """On a thread of the metrics endpoint."""
         shard = self._service.shard
         if shard is None:
             return None
         try:
-            stats = asyncio.run_coroutine_threadsafe(self._service.run(shard.stats), loop)
+            stats = asyncio.run_coroutine_threadsafe(self._service.run(shard.stats), self._loop)
             return stats.result(_SCRAPE_SECONDS)
         except (WorkerTimeout, Error):
             return None
@@ -190,4 +191,4 @@ class Server:
 
     def _fail(self, message: str) -> None:
         self._failure = message
-        self._stop.set()
+        self._loop.call_soon_threadsafe(self._stop.set)

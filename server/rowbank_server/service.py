@@ -6,7 +6,6 @@ import functools
 import logging
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import grpc
@@ -20,6 +19,7 @@ from .access import Access
 from .faults import Broken
 from .metrics import Metrics
 from .ranks import Ranks
+from .worker import Worker
 
 if TYPE_CHECKING:
     from .shard import Shard
@@ -39,9 +39,9 @@ class Service:
     def __init__(
         self, info: pb.ShardInfo, access: Access, metrics: Metrics, fail: Callable[[str], None]
     ) -> None:
-        """`fail` stops the server with a message."""
+        """`fail` stops the server with a message, from any thread."""
         self.shard: Shard | None = None  # Until recovery is over.
-        self.worker = ThreadPoolExecutor(1, "shard")
+        self._worker = Worker(self._tidy)
         self.info = info
         self.broken = False
         self._access, self._metrics, self._fail = access, metrics, fail
@@ -58,17 +58,25 @@ class Service:
 
     async def run(self, work: Callable[..., Any], *args: Any) -> Any:
         """On the worker thread."""
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self.worker, self._guard, loop, work, *args)
+        return await self._worker.submit(functools.partial(self._guard, work, *args))
 
-    def _guard(self, loop: asyncio.AbstractEventLoop, work: Callable[..., Any], *args: Any) -> Any:
+    def _tidy(self) -> None:
+        if shard := self.shard:
+            try:
+                self._guard(shard.upkeep.do_urgent)
+            except errors.Error:
+                return  # The shard is stopping.
+            except Exception:
+                log.exception("upkeep failed")
+
+    def _guard(self, work: Callable[..., Any], *args: Any) -> Any:
         if self.broken:
             raise errors.Busy("the shard is stopping")
         try:
             return work(*args)
         except Broken as error:
             self.broken = True
-            loop.call_soon_threadsafe(self._fail, f"a change failed half-way: {error}")
+            self._fail(f"a change failed half-way: {error}")
             raise errors.StorageError(f"the shard is stopping after a failure: {error}") from error
 
     async def _serve(self, method: str, data: bytes, context: Any) -> bytes:
@@ -136,16 +144,12 @@ class Service:
         self._calls += 1
         self._call_bytes += len(data)
         # A caller that gives up does not take its call out of the queue, so it keeps its place.
-        call = asyncio.ensure_future(self.run(shard.handle, method, request, payload, data))
-        call.add_done_callback(functools.partial(self._called, shard, len(data)))
-        return await asyncio.shield(call)
+        call = functools.partial(self._guard, shard.handle, method, request, payload, data)
+        return await self._worker.submit(call, functools.partial(self._called, len(data)))
 
-    def _called(self, shard: "Shard", size: int, call: asyncio.Future[Any]) -> None:
+    def _called(self, size: int) -> None:
         self._calls -= 1
         self._call_bytes -= size
-        done = not call.cancelled() and not call.exception()
-        if done and shard is self.shard and shard.upkeep.is_urgent():
-            self.worker.submit(self._guard, asyncio.get_running_loop(), shard.upkeep.do_urgent)
 
     async def _wait(self, question: pb.AwaitRequest) -> pb.Verdict:
         """Wait for other ranks, holding neither the worker nor a place among the calls."""

@@ -13,6 +13,7 @@ from .catalog import Catalog
 from .jobs import Writers
 from .recent import RecentWork
 from .tiers.store import RowStore
+from .update import Update
 
 # A change is made in two parts. A `prepare_*` function checks the request and changes nothing. It
 # returns the rest, which runs once the request is in the log and does the same again on replay,
@@ -32,6 +33,7 @@ class State:
     # Set while replaying, when checks that depend on this run's flags must not refuse anything.
     replaying: bool = False
     freed: dict[int, int] = field(default_factory=dict)  # Deleted bytes, by cell handle.
+    next_update: Update | None = None  # Just staged, and so about to be committed.
 
     def __post_init__(self) -> None:
         self.recent = RecentWork(self.catalog)

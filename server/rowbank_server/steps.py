@@ -149,7 +149,7 @@ def judge(state: State, session: Session) -> None:
     session.update = Update(state.catalog, [piece for part in parts for piece in part.pieces])
     names, verdict.squared_norm = session.update.judge(any(part.want_norm for part in parts))
     verdict.non_finite[:] = names
-    session.verdict = verdict
+    session.verdict, state.next_update = verdict, session.update
 
 
 def prepare_finish(state: State, request: pb.FinishRequest, data: bytes) -> Change:

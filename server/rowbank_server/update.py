@@ -110,21 +110,29 @@ class Update:
     """Every rank's pieces, in rank order. A cell takes the first hyper-parameters given for it."""
 
     def __init__(self, catalog: Catalog, pieces: list[Piece]) -> None:
-        self._catalog = catalog
-        work, values, hyper, self._reach = _join(pieces)
+        self._catalog, self._pieces = catalog, pieces
+        self._reach = sum(piece.reach for piece in pieces)
+
+    def prepare(self) -> None:
+        """Find each row's gradients. A verdict seldom needs them, so it need not wait for this."""
+        if not self._pieces:
+            return
+        work, values, hyper, _ = _join(self._pieces)
         self._groups = groups = work.groups
         self._keys = work.keys
         self._gradients = Gradients(*contributions(groups, work.lengths, work.weights), values, 1.0)
         self._hyper = hyper[groups.leaders]
         self._segments = segments = np.zeros(len(groups.cells), interface.SEGMENT)
         for name in ("dim", "row_type", "rule"):
-            segments[name] = catalog.cells[name][groups.cells]
+            segments[name] = self._catalog.cells[name][groups.cells]
         segments["first"], segments["count"] = starts_of(groups.counts), groups.counts
+        self._pieces = []
 
     def judge(self, want_norm: bool) -> tuple[list[str], float]:
         """The tables whose summed gradient is not finite and, if wanted, its squared norm."""
         if self._reach < _SAFE and not want_norm:
             return [], 0.0
+        self.prepare()
         sums = (*self._gradients[:4], np.empty(MAX_DIM, np.float32))
         norm = squared_norm(self._segments, *sums)
         if np.isfinite(norm):
@@ -138,10 +146,12 @@ class Update:
 
     def override(self, numbers: NDArray[np.int64], hyper: NDArray[np.void]) -> None:
         """Replace the hyper-parameters of those of these cells that are in the update."""
+        self.prepare()
         known = np.isin(numbers, self._groups.cells)
         self._hyper[np.searchsorted(self._groups.cells, numbers[known])] = hyper[known]
 
     def apply(self, store: RowStore, sequence: int, scale: float) -> None:
+        self.prepare()
         cells, groups, segments = self._catalog.cells, self._groups, self._segments
         # Horizons move afterwards, so that this step updates the rows that its lookups saw.
         cells["step"][groups.cells] += 1

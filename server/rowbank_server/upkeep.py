@@ -25,11 +25,12 @@ class Upkeep:
         self.sweeper = Sweeper(journal.state)
         self._compactor: threading.Thread | None = None
 
-    def is_urgent(self) -> bool:
-        return self._state.store.unsettled is not None or self._journal.is_point_due()
-
     def do_urgent(self) -> None:
+        """After every call, once its reply is on its way."""
         self._state.store.settle()
+        if update := self._state.next_update:
+            self._state.next_update = None
+            update.prepare()
         if self._journal.is_point_due():
             self._journal.take_point(routine=True)
 

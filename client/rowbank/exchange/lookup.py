@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.profiler import record_function
 
 from rowbank_proto.arrays import value_type
 from rowbank_proto.errors import Error
@@ -19,6 +18,7 @@ from ..net.link import Link
 from .compiled import kernels
 from .inputs import Inputs
 from .layout import Layout
+from .phases import phase
 from .route import Route, Share, shape_of
 from .splitting import cuts
 
@@ -40,7 +40,7 @@ class Lookup:
         inputs = request.inputs
         self._pinned = inputs.device.type == "cuda"
         self.learns_weights = learns_weights(inputs)
-        with record_function("rowbank::input_distribution"):
+        with phase("input_distribution"):
             shape = shape_of(layout, inputs, request.blocks)
             sizes = (np.dtype(value_type(self._wire_type)).itemsize, self.learns_weights)
             self.route = self.gradient_route = Route(layout, inputs, shape, *sizes)
@@ -85,12 +85,12 @@ class Lookup:
         flat = out.numpy().reshape(-1)
         bags = flat if route.shape.expansion is None else np.empty(route.shape.size, np.float32)
         for link, future in self._replies.items():
-            with record_function("rowbank::lookup"):
+            with phase("lookup"):
                 reply = future.result()
-            with record_function("rowbank::output_gathering"):
+            with phase("output_gathering"):
                 route.merge(link, reply, bags)
         if bags is not flat:
-            with record_function("rowbank::output_gathering"):
+            with phase("output_gathering"):
                 route.expand(bags, flat)
         return out
 

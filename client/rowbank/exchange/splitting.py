@@ -1,7 +1,7 @@
 """Cutting a share that is too large for one message into several that keep its order."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,23 +22,22 @@ class Cut(NamedTuple):
     first_vector: int
 
 
-def _cost(
-    ids: NDArray[np.int64] | int, vectors: NDArray[np.int64] | int, dims: NDArray[np.int64]
-) -> NDArray[np.int64]:
+def _cost(ids: Any, vectors: int, dims: Any) -> Any:
     """Message bytes, or the records that the shard may have to fetch if they weigh more."""
     record_bytes = 12 * dims + 64  # At most.
-    share = 2 * _MESSAGE_BYTES / limits.MAX_LOOKUP_BYTES
-    per_id = np.maximum((record_bytes * share).astype(np.int64) + 1, 12)
+    per_id = 12 + record_bytes * 2 * _MESSAGE_BYTES // limits.MAX_LOOKUP_BYTES
     return ids * per_id + vectors * (4 * dims + 4)
 
 
 def cuts(share: Share) -> Iterator[Cut]:
     """A bag is never split, so that its sum keeps its order."""
     segments, dims = share.segments, share.dims
-    vectors = vector_counts(segments)
-    if _cost(segments["ids"], vectors, dims).sum() <= _MESSAGE_BYTES:
+    # A quick bound on the cost. Beyond it, the loop below may still make only one cut.
+    most = _cost(len(share.ids), 0, int(dims.max(initial=0))) + 4 * (share.values + len(share.ids))
+    if most <= _MESSAGE_BYTES:
         yield Cut(share, slice(None), slice(None), 0)
         return
+    vectors = vector_counts(segments)
     segment_of = np.repeat(np.arange(len(segments)), vectors)
     pooled = (segments["bags"] != ROWS_FORM)[segment_of]
     sizes = np.ones(len(pooled), np.int32)

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.profiler import record_function
 
 from rowbank_proto.errors import NonFiniteGradient
 from rowbank_proto.v1 import shard_pb2 as pb
@@ -25,6 +24,7 @@ from .gradients import Contribution, Gradients
 from .inputs import Inputs
 from .layout import Feature, Layout
 from .lookup import Lookup, Request
+from .phases import phase
 from .route import Route
 
 if TYPE_CHECKING:
@@ -240,7 +240,7 @@ class Trainer:
 
     def _stage(self, kind: Any, gradients: Gradients, want_norm: bool = False) -> Outcome:
         note = _FUSED if kind == Kind.FUSED else ""
-        with record_function("rowbank::stage"):
+        with phase("stage"):
             outcome = self.job.steps.stage(kind, gradients.pack, want_norm, note)
         if outcome.non_finite:
             self.job.steps.abort()
@@ -250,11 +250,11 @@ class Trainer:
         outcome = self._stage(kind, gradients)
         if outcome.non_finite:
             raise non_finite(outcome)
-        with record_function("rowbank::commit"):
+        with phase("commit"):
             self.job.steps.commit()
 
     def _commit_staged(self, scale: float, overrides: Sequence[NDArray[Any]]) -> None:
-        with record_function("rowbank::commit"):
+        with phase("commit"):
             self.job.steps.decide(True, scale, overrides)
 
     def _follow(self, staging: Future[Outcome]) -> None:
