@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import logging
 import multiprocessing
 import os
 import pickle
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
@@ -22,7 +24,6 @@ TUNED_MALLOC = {
     "MALLOC_TOP_PAD_": str(64 << 20),
 }
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "TP_SOCKET_IFNAME": "lo"}
-_QUIET = {"PYTHONWARNINGS": "ignore"}
 _REPLY_SECONDS = 600
 _EXIT_SECONDS = 20
 
@@ -45,7 +46,7 @@ class Worker:
         self._pipe, theirs = context.Pipe()
         # Not a daemon, because those may not start processes of their own.
         self._process = context.Process(target=_serve, args=(theirs, build, args, kwargs))
-        with mock.patch.dict(os.environ, TUNED_MALLOC | _LOOPBACK | _QUIET):
+        with mock.patch.dict(os.environ, TUNED_MALLOC | _LOOPBACK):
             self._process.start()
         theirs.close()
         # At exit, multiprocessing waits for children, which wait for this pipe to close.
@@ -109,6 +110,8 @@ def _send(pipe: Connection, message: object) -> None:
 def _serve(
     pipe: Connection, build: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> None:
+    warnings.showwarning = lambda *_, **__: None  # The peers' notices would bury the report.
+    logging.disable(logging.WARNING)
     try:
         target = build(*args, **kwargs)
     except Exception:

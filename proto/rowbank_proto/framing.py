@@ -20,6 +20,7 @@ M = TypeVar("M", bound=Message)
 # Eight bytes of padding in field 13, then the tag of field 15, whose length takes five bytes.
 _PREFIX = b"\x6a\x08" + bytes(8) + b"\x7a"
 _START = 16
+_ROOM = 1536  # Enough for a header and a turn, with the longest names.
 
 _new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)
@@ -51,11 +52,16 @@ def _aligned(size: int) -> int:
     return (size + 15) & ~15
 
 
-def frame(message: Any, arrays: Sequence[NDArray[Any] | Blank]) -> tuple[bytes, list[NDArray[Any]]]:
-    """Encode a message with its arrays. Also returns them as flat, writable views of the result."""
+def frame(
+    message: Any, arrays: Sequence[NDArray[Any] | Blank], unfinished: bool = False
+) -> tuple[bytes, list[NDArray[Any]]]:
+    """Encode a message with its arrays. Also returns them as flat, writable views of the result.
+
+    An `unfinished` frame has room for more fields, which `finish` must fill before it is sent.
+    """
     sizes = [int(array.size) * np.dtype(array.dtype).itemsize for array in arrays]
     message.sizes[:] = sizes
-    tail = message.SerializeToString()
+    tail = message.SerializeToString() + bytes(_ROOM * unfinished)
     length = sum(map(_aligned, sizes))
     data = _new_bytes(None, _START + length + len(tail))
     memory = np.asarray(_Memory(data))
@@ -66,12 +72,21 @@ def frame(message: Any, arrays: Sequence[NDArray[Any] | Blank]) -> tuple[bytes, 
     views, at = [], _START
     for array, size in zip(arrays, sizes):
         view = memory[at : at + size].view(array.dtype)
-        if not isinstance(array, Blank):
+        if size and not isinstance(array, Blank):
             view[:] = array.reshape(-1)
         raw[at + size : at + _aligned(size)] = bytes(-size % 16)
         views.append(view)
         at += _aligned(size)
     return data, views
+
+
+def finish(data: bytes, message: Any) -> bytes:
+    """Add a message's fields to an unfinished frame, in place. Padding takes the rest."""
+    fields = message.SerializeToString()
+    left = _ROOM - len(fields) - 3
+    padding = bytes([_PREFIX[0], left & 0x7F | 0x80, left >> 7]) + bytes(left)
+    np.asarray(_Memory(data)).data[-_ROOM:] = fields + padding
+    return data
 
 
 def unframe(kind: type[M], data: bytes) -> tuple[M, memoryview]:

@@ -165,9 +165,11 @@ def prepare_finish(state: State, request: pb.FinishRequest, data: bytes) -> Chan
     handles, hyper = unpack(request, payload, np.int64, HYPER)
     if len(handles) != len(hyper) or len(handles) > limits.MAX_SEGMENTS:
         raise InvalidInput(f"{len(hyper)} sets of hyper-parameters came for {len(handles)} cells")
-    numbers = state.catalog.find(namespace, handles)
-    numbers, hyper = numbers[numbers > 0], hyper[numbers > 0]
-    check_hyper(state.catalog, numbers, hyper)
+    numbers = handles
+    if len(handles):
+        numbers = state.catalog.find(namespace, handles)
+        numbers, hyper = numbers[numbers > 0], hyper[numbers > 0]
+        check_hyper(state.catalog, numbers, hyper)
     if len(request.reason) > _MAX_NOTE:
         raise LimitExceeded(f"the reason for an abort is over {_MAX_NOTE} characters")
     if known and request.commit:

@@ -30,6 +30,9 @@ from .work import WORK_TYPES, Work
 _LEASE_WORDS = 64 << 20  # A larger update is applied in parts, to bound the scratch buffer.
 _SAFE = 1e38
 _HAS_BETAS = np.array([rule.name.endswith(("ADAM", "LAMB")) for rule in Rule])
+_BETAS = np.array([HYPER_NAMES.index(name) for name in ("beta1", "beta2")])
+_DERIVED = (*HYPER_NAMES, "rest1", "rest2", "unbias1", "unbias2")
+_KERNEL_ORDER = np.array([_DERIVED.index(name) for name in interface.HYPER.names or ()])
 
 
 class Piece(NamedTuple):
@@ -182,14 +185,11 @@ class Update:
 
 
 def kernel_hyper(given: NDArray[np.void], steps: NDArray[np.int64]) -> NDArray[np.void]:
-    hyper = np.empty(len(given), interface.HYPER)
-    for name in HYPER_NAMES:
-        hyper[name] = given[name]
-    for order in "12":
-        beta = np.where(given["beta" + order] < 1, given["beta" + order], 0)
-        hyper["rest" + order] = 1 - beta
-        hyper["unbias" + order] = 1 / (1 - beta**steps)
-    return hyper
+    values = given.view(np.float64).reshape(-1, len(HYPER_NAMES))
+    betas = values[:, _BETAS]
+    betas[betas >= 1] = 0
+    derived = np.concatenate([values, 1 - betas, 1 / (1 - betas ** steps[:, None])], 1)
+    return derived.take(_KERNEL_ORDER, 1).astype(np.float32).view(interface.HYPER).reshape(-1)
 
 
 @kernel

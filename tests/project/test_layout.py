@@ -11,7 +11,7 @@ from rowbank_kernels import layout
 from rowbank_kernels.cpu import grouping
 from rowbank_proto import arrays, limits
 from rowbank_proto.errors import InvalidInput
-from rowbank_proto.framing import frame, unframe, unpack
+from rowbank_proto.framing import finish, frame, unframe, unpack
 from rowbank_proto.sizes import parse_size
 from rowbank_proto.v1 import shard_pb2, table_pb2
 
@@ -53,6 +53,17 @@ def test_a_frame_is_ordinary_protobuf():
         assert message.training and all(map(np.array_equal, found, sent))
     with pytest.raises(InvalidInput, match="not a valid"):  # The length runs into the arrays.
         unframe(shard_pb2.LookupRequest, data[:15] + b"\x80" + data[16:])
+
+
+def test_a_frame_can_be_finished_with_the_longest_names():
+    name, most = "n" * limits.MAX_NAME_BYTES, 2**64 - 1
+    header = {"namespace": name, "shard": name, "epoch": most, "seen": {"sequence": most}}
+    turn = {"job": name, "session": name, "step": most, "rank_timeout": 1}
+    late = shard_pb2.StageRequest(header=header, turn=turn, note="fused")
+    data = frame(shard_pb2.StageRequest(piece=3), [np.arange(3)], unfinished=True)[0]
+    message, payload = unframe(shard_pb2.StageRequest, finish(data, late))
+    assert (message.header, message.turn, message.piece) == (late.header, late.turn, 3)
+    assert unpack(message, payload, np.int64)[0].tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize(

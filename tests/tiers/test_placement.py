@@ -147,3 +147,19 @@ def test_random_operations_against_a_dictionary(connect, cramped, seed):
             if turn % 2:
                 assert len(table) == len(stored)
     assert table.step == step and cluster.stats()["tables"]["t"]["cold_rows"] > 0
+
+
+def test_an_update_finds_rows_that_moved_after_their_lookup(servers, connect):
+    """A shard keeps a lookup's findings for its update, and must notice when they go stale."""
+    (server,) = servers(hot_memory="64KiB")
+    cluster, ids = connect(server.address), torch.arange(100)
+    rows = rb.Embedding(cluster, "t", 32, optimizer=rb.optim.SGD(1), init=rb.init.Constant(0))
+    table = cluster.table("t")
+    table.write(ids, ids[:, None].expand(-1, 32))
+    out, others = rows(ids), torch.arange(1000, 3000)
+    table.write(others, torch.full((2000, 32), -7))
+    table.delete(range(50))
+    assert cluster.stats()["tables"]["t"]["cold_rows"] > 0
+    out.sum().backward()
+    assert table.read(ids)[:, 0].tolist() == [-1] * 50 + list(range(49, 99))
+    assert table.read(others).unique().tolist() == [-7]

@@ -1,8 +1,10 @@
 """Loading: check every file, fill hidden tables, and switch to them all at once."""
 
+import concurrent.futures
 import gc
 import logging
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from rowbank_proto.v1 import table_pb2
 from ..checks import one_of
 from ..modules.base import open_modules
 from ..net.connection import Connection
+from ..net.workers import Workers, results
 from ..optim.rules import BY_RULE
 from ..tables.catalog import Catalog, shape_of
 from ..tables.planner import plan
@@ -31,6 +34,7 @@ from .ranks import together
 
 log = logging.getLogger("rowbank")
 
+_TABLES_AT_ONCE = 3  # Each holds two parts and a message in memory.
 # What a module that trains a table decides, as it does when it attaches.
 _MODULE_SETTINGS = ("resident", "admit_after", "expire_after_steps", "pooling", "frozen")
 
@@ -87,9 +91,7 @@ class _Load:
         with catalog.job.changing("load a checkpoint"):
             creations = self._design(catalog.survey())
             with catalog.creating(creations, True), progress("loading", self._rows) as advance:
-                for creation in creations:
-                    for rows in self._fill(creation):
-                        advance(rows)
+                _side_by_side(map(self._fill, creations), advance)
 
     def _objection(self) -> str | None:
         """What an open module could not follow."""
@@ -111,13 +113,16 @@ class _Load:
 
     def _verify(self) -> None:
         with progress("verifying", self._rows) as advance:
-            for manifest, table in (layer for own in self._layers.values() for layer in own):
-                last = -1
-                for part, block in _read_ahead(self._connection, manifest, table):
-                    if fault := _fault(table, block, last):
-                        raise CheckpointError(f"{manifest.folder / part.file} {fault}")
-                    last = int(block.ids[-1]) % 2**64
-                    advance(part.rows)
+            _side_by_side(map(self._check, self._layers.values()), advance)
+
+    def _check(self, layers: Layers) -> Iterator[int]:
+        for manifest, table in layers:
+            last = -1
+            for part, block in _read_ahead(self._connection, manifest, table):
+                if fault := _fault(table, block, last):
+                    raise CheckpointError(f"{manifest.folder / part.file} {fault}")
+                last = int(block.ids[-1]) % 2**64
+                yield part.rows
 
     def _design(self, survey: Survey) -> list[pb.Creation]:
         catalog, names = self._catalog, list(self._layers)
@@ -178,6 +183,27 @@ class _Load:
                 write_rows(self._connection, record, block.select(live & ~deleted))
                 delete_rows(self._connection, record, block.ids[live & deleted])
                 yield part.rows
+
+
+def _side_by_side(tables: Iterable[Iterator[int]], advance: Callable[[int], None]) -> None:
+    """Work through a few tables at once, so that the disk and several shards are all busy."""
+    stop, workers = threading.Event(), Workers("rowbank-load", _TABLES_AT_ONCE)
+
+    def work(table: Iterator[int]) -> None:
+        try:
+            while not stop.is_set() and (rows := next(table, None)) is not None:
+                advance(rows)
+        except BaseException:
+            stop.set()
+            raise
+
+    futures = [workers.submit(work, table) for table in tables]
+    try:
+        results(futures)
+    finally:  # After an interruption too, nothing may go on writing.
+        stop.set()
+        workers.close()
+        concurrent.futures.wait(futures)
 
 
 def _read_ahead(

@@ -25,7 +25,7 @@ from ..tables.rows import Columns, RowBlock, state_widths, weight_bits
 from .files import Draft, check_digest, opened
 from .manifest import File, SavedTable
 
-_PART_BYTES = 24 << 20  # A part ends with the block that takes it past this.
+_PART_BYTES = 12 << 20  # A part ends with the block that takes it past this.
 _WRITES = 2  # Parts on their way to the disk while the next is fetched.
 _WEIGHT_TYPES = ("F32", "F16", "BF16")  # In the order of RowType.
 # Weights are handled as their bits, since NumPy has no BF16.

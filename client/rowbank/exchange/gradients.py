@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from rowbank_proto.arrays import ROWS_FORM, value_type, vector_counts
-from rowbank_proto.framing import Blank, frame
+from rowbank_proto.framing import Blank, finish, frame
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..net.link import Link
@@ -35,26 +35,34 @@ class Gradients:
         self._scale = scale
         self._hypers = [c.route.layout.hyper() for c in self._contributions]
         self._prepared: list[tuple[NDArray[np.float32], float, NDArray[np.float32]]] = []
-        self._ready: dict[Link, NDArray[np.float32]] = {}
+        self._ready: dict[Link, list[bytes]] = {}
 
-    def detach(self) -> None:
-        """Work out every shard's values now, after which the given gradients may change."""
+    def detach(self, wire_type: int) -> None:
+        """Frame every shard's values now, after which the given gradients may change."""
         for link in dict.fromkeys(link for c in self._contributions for link in c.route.shares):
-            self._ready[link] = self._values(link, self._sharing(link))
+            request = pb.StageRequest(wire_type=wire_type)  # type: ignore[arg-type]
+            self._ready[link] = self._frames(link, request, unfinished=True)
 
     def pack(self, link: Link, request: pb.StageRequest) -> list[bytes]:
         """All modules' gradients travel together, in as few messages as the limits allow."""
-        own = self._sharing(link)
+        if link in self._ready:
+            return [finish(data, request) for data in self._ready.pop(link)]
+        return self._frames(link, request)
+
+    def _frames(
+        self, link: Link, request: pb.StageRequest, unfinished: bool = False
+    ) -> list[bytes]:
+        own = [at for at, c in enumerate(self._contributions) if link in c.route.shares]
         if not own:
             return [request.SerializeToString()]
         share = _join([self._contributions[at].route.shares[link] for at in own])
         hyper = np.concatenate([self._segment_hyper(at, link) for at in own])
         parts, wire = list(cuts(share)), value_type(request.wire_type)
-        if len(parts) == 1 and not request.wire_type and not self._ready:
-            data, views = frame(request, [*share[:4], Blank(wire, share.values), hyper])
+        if len(parts) == 1 and not request.wire_type:
+            data, views = frame(request, [*share[:4], Blank(wire, share.values), hyper], unfinished)
             self._fill(link, own, views[4])
             return [data]
-        values = self._ready[link] if self._ready else self._values(link, own)
+        values = self._values(link, own)
         if request.wire_type:
             values, wide = np.empty(share.values, np.uint16), values  # type: ignore[assignment]
             kernels().narrow(wide, request.wire_type, values)
@@ -62,7 +70,7 @@ class Gradients:
         for piece, cut in enumerate(parts):
             request.piece, request.more = piece, piece + 1 < len(parts)
             arrays = [*cut.share[:4], values[cut.values], hyper[cut.segments]]
-            messages.append(frame(request, arrays)[0])
+            messages.append(frame(request, arrays, unfinished)[0])
         return messages
 
     def by_table(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
@@ -86,9 +94,6 @@ class Gradients:
                 own.index_add_(0, torch.searchsorted(distinct, ids), rows)
             sums[name] = (distinct, total)
         return sums
-
-    def _sharing(self, link: Link) -> list[int]:
-        return [at for at, own in enumerate(self._contributions) if link in own.route.shares]
 
     def _values(self, link: Link, own: list[int]) -> NDArray[np.float32]:
         size = sum(self._contributions[at].route.shares[link].values for at in own)

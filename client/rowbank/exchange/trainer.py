@@ -51,6 +51,7 @@ class _Backward:
     """One backward pass's gradients. Only the engine's callback holds it, so it dies with that."""
 
     calls: list[tuple["RemoteModule", Contribution]] = field(default_factory=list)
+    borrowed: bool = False  # Some fused gradient is still in the tensor that it came in.
 
 
 @dataclass
@@ -116,8 +117,11 @@ class Trainer:
             backward = self._backwards[task] = _Backward()
             after_backward(functools.partial(self._end_backward, backward))
         array = float_array(gradient, "a gradient").reshape(-1)
-        if not module.fused and array.ctypes.data == gradient.data_ptr():
-            array = array.copy()  # The caller may reuse its tensor.
+        if array.ctypes.data == gradient.data_ptr():  # The caller may reuse its tensor.
+            if module.fused:
+                backward.borrowed = True
+            else:
+                array = array.copy()
         backward.calls.append((module, Contribution(order, route, array)))
 
     def inspect(self, modules: Modules) -> Outcome:
@@ -199,8 +203,8 @@ class Trainer:
         try:
             if fused := [contribution for module, contribution in calls if module.fused]:
                 gradients = Gradients(fused, self.share)
-                if self.on_deferred:
-                    gradients.detach()
+                if self.on_deferred and backward.borrowed:
+                    gradients.detach(self.job.connection.options.wire_type)
                 self._run(self._update, Kind.FUSED, gradients)
         except Exception as error:
             # Raised last, so that DDP's own callback runs and it is ready for another step.

@@ -61,8 +61,8 @@ class Connection:
             for address in addresses
         ]
         self.by_identity: dict[str, Link] = {}
-        # Shards apply a client's writes in the order of their numbers.
-        self.write_lock = threading.Lock()
+        # A shard applies a client's writes in the order of their numbers.
+        self.write_locks = {link: threading.Lock() for link in self.links}
         self.write_numbers = itertools.count()
         _live.add(self)
 

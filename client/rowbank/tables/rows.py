@@ -1,6 +1,6 @@
 """Rows outside a training step: reading, writing and deleting them, cell by cell."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -175,8 +175,7 @@ def write_rows(connection: Connection, record: table_pb2.Table, block: RowBlock)
                     records[:, place] = block.state[name][positions, source]
             link.call("Write", data)
 
-    with connection.write_lock:
-        connection.each(write, calls)
+    _in_order(connection, write, calls)
 
 
 def delete_rows(connection: Connection, record: table_pb2.Table, ids: NDArray[np.int64]) -> None:
@@ -188,8 +187,15 @@ def delete_rows(connection: Connection, record: table_pb2.Table, ids: NDArray[np
             request.delete = True
             link.call("Write", frame(request, [ids[positions]])[0])
 
-    with connection.write_lock:
-        connection.each(delete, calls)
+    _in_order(connection, delete, calls)
+
+
+def _in_order(connection: Connection, task: Callable[[Link], None], links: Iterable[Link]) -> None:
+    def locked(link: Link) -> None:
+        with connection.write_locks[link]:
+            task(link)
+
+    connection.each(locked, links)
 
 
 def _request(connection: Connection, link: Link, handle: int) -> pb.WriteRequest:

@@ -35,7 +35,7 @@ from .rows import (
 from .survey import Found, Survey
 
 _LAST_ID = 2**64 - 1
-_PAGE_BYTES = 16 << 20  # Of one page from each of a table's cells together.
+_PAGE_BYTES = 8 << 20  # Of one page from each of a table's cells together.
 _PATIENCE_SECONDS = 1.0  # For a half-committed step, before its trainer is taken for dead.
 
 # Given a table and a shard's identity: the position after which rows are wanted, or None for all.

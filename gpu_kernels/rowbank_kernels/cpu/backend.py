@@ -23,7 +23,8 @@ def _by_kernel(segments: NDArray[np.void], rules: bool) -> Iterator[tuple[int, i
     keys = widths * len(Rule) + segments["rule"] * (widths > 0) if rules else widths * len(Rule)
     kinds = set(keys.tolist())
     for key in kinds:
-        yield *divmod(key, len(Rule)), slice(None) if len(kinds) == 1 else keys == key
+        width, rule = divmod(key, len(Rule))
+        yield width, rule, slice(None) if len(kinds) == 1 else keys == key
 
 
 def aligned_empty(words: int) -> NDArray[np.float32]:

@@ -181,8 +181,12 @@ def collapse(
             feature = features[index]
             dim, at = feature["dim"], sample * width + feature["column"]
             target = feature["block"] + indices[feature["first_index"] + sample] * dim
+            bound = bounds[index]
+            fetch(gradient, at + _AHEAD * width, dim)
             for c in range(0, dim, LANES):
-                part = _clipped(load(gradient, at + c, dim - c) * factor, bounds[index])
+                part = load(gradient, at + c, dim - c) * factor
+                if bound < np.inf:
+                    part = _clipped(part, bound)
                 store(bags, target + c, dim - c, load(bags, target + c, dim - c) + part)
 
 
