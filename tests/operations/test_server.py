@@ -169,7 +169,8 @@ def test_a_shard_is_not_serving_until_it_has_recovered(tmp_path, connect):
         assert probe(address) == "serving\n"
         assert Scrape(metrics)("rowbank_serving") == 1
 
-        # Numba reports each kernel that it loads or compiles, and none is left for the first step.
+        # Numba reports each kernel that it loads or compiles. Once a table exists, none is left.
+        train(cluster, steps=0)
         before = server.log
         train(cluster, rows=1000, steps=2)
         assert cluster.stats()["tables"]["items"]["cold_rows"] > 0
