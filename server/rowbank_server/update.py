@@ -54,9 +54,14 @@ def read_piece(
     if len(values) != work.values:
         raise InvalidInput(f"the ids need {work.values} gradient values, not {len(values)}")
     check_hyper(catalog, work.runs["cell"], hyper)
+    if not 0 <= request.unscale <= 1:
+        raise InvalidInput(f"gradients cannot be unscaled by {request.unscale}")
     if request.wire_type:
         values, narrow = np.empty(len(values), np.float32), values
         widen(narrow, request.wire_type, values)
+        if request.unscale:
+            with np.errstate(invalid="ignore"):
+                values *= np.float32(request.unscale)
     reach = _largest(values) * len(work.ids)
     if len(work.weights):
         reach *= _largest(work.weights) + 1

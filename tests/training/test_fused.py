@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import rowbank as rb
 from rowbank.exchange.route import Route
+from tests.training.pushes import IDS, counter, value
 from tests.training.twins import (
     batch,
     collection,
@@ -207,3 +208,25 @@ def test_autocast(cluster, fused):
     assert outs[0].dtype == torch.bfloat16
     expected = local.weight - 0.5 * local.weight.grad
     torch.testing.assert_close(cluster.table("t").read(range(9)), expected)
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+@pytest.mark.parametrize("prefetching", [False, True])
+@pytest.mark.parametrize("wire", [torch.float32, torch.float16], ids=str)
+def test_a_gradient_that_a_parameter_shares_and_changes(connect, roomy, calls, prefetching, wire):
+    """With a batch of one, autograd hands the same memory to the rows and to `position.grad`."""
+    cluster = connect(roomy[:2], wire_dtype=wire)
+    rows, position = counter(cluster), torch.nn.Parameter(torch.zeros(len(IDS), 1))
+
+    def spoil(parameter):
+        parameter.grad.fill_(1000)
+        parameter.grad = None
+
+    position.register_post_accumulate_grad_hook(spoil)
+    loader = [IDS[None]] * 2
+    for ids in rb.prefetch(loader, rows) if prefetching else loader:
+        total = position.unsqueeze(0)
+        for _ in range(calls):
+            total = total + rows(ids)
+        (total * torch.full_like(total, -3)).sum().backward()
+    assert value(cluster) == 6 * calls

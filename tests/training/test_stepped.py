@@ -9,6 +9,7 @@ from torch import nn
 
 import rowbank as rb
 from rowbank.optim import SparseOptimizer, clip_grad_norm_
+from tests.training.pushes import IDS, counter, value
 from tests.training.twins import (
     ROWS,
     Twin,
@@ -279,3 +280,14 @@ def test_a_scaler_refuses_a_fused_optimizer(cluster):
     scaler.scale(torch.ones(()))
     with pytest.raises(rb.InvalidInput, match="GradScaler needs fused=False"):
         scaler.step(SparseOptimizer(bags))
+
+
+def test_a_scaler_keeps_gradients_within_the_range_of_an_fp16_wire(connect, roomy):
+    cluster = connect(roomy[:2], wire_dtype=torch.float16)
+    rows = counter(cluster, fused=False)
+    sparse, scaler = SparseOptimizer(rows), torch.amp.GradScaler("cpu", 2.0**16)
+    for gradient in (2.0**-28, 2.0):  # Unscaled, the first would vanish. The second overflows.
+        scaler.scale(-gradient * rows(IDS).sum()).backward()
+        scaler.step(sparse)
+        scaler.update()
+    assert (value(cluster), scaler.get_scale()) == (2.0**-28, 2.0**15)

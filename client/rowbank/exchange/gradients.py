@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from rowbank_kernels.layout import RowType
 from rowbank_proto.arrays import ROWS_FORM, value_type, vector_counts
 from rowbank_proto.framing import Blank, finish, frame
 from rowbank_proto.v1 import shard_pb2 as pb
@@ -25,6 +26,7 @@ class Contribution(NamedTuple):
     gradient: NDArray[np.float32]
     unscale: float = 1.0  # From a GradScaler; applies before element-wise clipping.
     clip: float = 1.0  # From clip_grad_norm_; applies after it.
+    split: dict[Link, NDArray[np.float32]] | None = None  # Each shard's values; replaces the rest.
 
 
 class Gradients:
@@ -34,44 +36,55 @@ class Gradients:
         self._contributions = sorted(contributions, key=lambda c: c.order)
         self._scale = scale
         self._hypers = [c.route.layout.hyper() for c in self._contributions]
-        self._prepared: list[tuple[NDArray[np.float32], float, NDArray[np.float32]]] = []
+        self._prepared: dict[int, tuple[NDArray[np.float32], float, NDArray[np.float32]]] = {}
         self._ready: dict[Link, list[bytes]] = {}
 
-    def detach(self, wire_type: int) -> None:
-        """Frame every shard's values now, after which the given gradients may change."""
+    def frame_now(self, wire_type: int) -> dict[Link, NDArray[np.float32]]:
+        """Frame every shard's values, and return them. The given gradients may then change."""
+        values = {}
         for link in dict.fromkeys(link for c in self._contributions for link in c.route.shares):
             request = pb.StageRequest(wire_type=wire_type)  # type: ignore[arg-type]
-            self._ready[link] = self._frames(link, request, unfinished=True)
+            self._ready[link], values[link] = self._frames(link, request, unfinished=True)
+        return values
 
     def pack(self, link: Link, request: pb.StageRequest) -> list[bytes]:
         """All modules' gradients travel together, in as few messages as the limits allow."""
         if link in self._ready:
             return [finish(data, request) for data in self._ready.pop(link)]
-        return self._frames(link, request)
+        return self._frames(link, request)[0]
 
     def _frames(
         self, link: Link, request: pb.StageRequest, unfinished: bool = False
-    ) -> list[bytes]:
+    ) -> tuple[list[bytes], NDArray[np.float32]]:
         own = [at for at, c in enumerate(self._contributions) if link in c.route.shares]
         if not own:
-            return [request.SerializeToString()]
+            return [request.SerializeToString()], np.empty(0, np.float32)
         share = _join([self._contributions[at].route.shares[link] for at in own])
         hyper = np.concatenate([self._segment_hyper(at, link) for at in own])
         parts, wire = list(cuts(share)), value_type(request.wire_type)
         if len(parts) == 1 and not request.wire_type:
             data, views = frame(request, [*share[:4], Blank(wire, share.values), hyper], unfinished)
             self._fill(link, own, views[4])
-            return [data]
-        values = self._values(link, own)
-        if request.wire_type:
-            values, wide = np.empty(share.values, np.uint16), values  # type: ignore[assignment]
-            kernels().narrow(wide, request.wire_type, values)
+            return [data], views[4]
+        wide = self._values(link, own)
+        values = self._narrowed(wide, request) if request.wire_type else wide
         messages = []
         for piece, cut in enumerate(parts):
             request.piece, request.more = piece, piece + 1 < len(parts)
             arrays = [*cut.share[:4], values[cut.values], hyper[cut.segments]]
             messages.append(frame(request, arrays, unfinished)[0])
-        return messages
+        return messages, wide
+
+    def _narrowed(self, wide: NDArray[np.float32], request: pb.StageRequest) -> NDArray[np.uint16]:
+        """FP16 needs a loss scale against underflow, so that stays on until the shard."""
+        unscale = max(contribution.unscale for contribution in self._contributions)
+        if request.wire_type == RowType.FP16 and 0 < np.float32(unscale) < 1:
+            request.unscale = unscale
+            with np.errstate(over="ignore"):
+                wide = wide / np.float32(unscale)
+        values = np.empty(len(wide), np.uint16)
+        kernels().narrow(wide, request.wire_type, values)
+        return values
 
     def by_table(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         """Each table's distinct ids, ascending, and the sum of each one's gradients."""
@@ -106,18 +119,21 @@ class Gradients:
         return self._hypers[at][layout.table_of_piece[layout.shards[link]], :-1]
 
     def _fill(self, link: Link, own: list[int], values: NDArray[np.float32]) -> None:
-        for at in range(len(self._prepared), max(own) + 1):
-            self._prepared.append(self._prepare(at))
         start = 0
         for at in own:
-            route = self._contributions[at].route
-            size = route.shares[link].values
-            route.split(link, *self._prepared[at], values[start : start + size])
-            start += size
+            _, route, *_, split = self._contributions[at]
+            out = values[start : start + route.shares[link].values]
+            start += len(out)
+            if split is not None:
+                out[:] = split[link]
+                continue
+            if at not in self._prepared:
+                self._prepared[at] = self._prepare(at)
+            route.split(link, *self._prepared[at], out)
 
     def _prepare(self, at: int) -> tuple[NDArray[np.float32], float, NDArray[np.float32]]:
         """The bags' gradient, with the scale and the lanes' bounds that it still needs."""
-        _, route, gradient, unscale, clip = self._contributions[at]
+        _, route, gradient, unscale, clip, _ = self._contributions[at]
         layout, scale = route.layout, self._scale * unscale * clip
         bounds = self._hypers[at][layout.table_of_feature, -1].astype(np.float32)
         bounds *= clip or 1  # Scaling after a clamp equals clamping to scaled bounds.

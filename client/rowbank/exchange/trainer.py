@@ -1,5 +1,6 @@
 """A connection's updates: fused ones at the end of backward, stepped ones on request."""
 
+import contextlib
 import functools
 import itertools
 import weakref
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rowbank_proto.errors import NonFiniteGradient
+from rowbank_proto.errors import Error, NonFiniteGradient
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..checks import float_array
@@ -51,7 +52,7 @@ class _Backward:
     """One backward pass's gradients. Only the engine's callback holds it, so it dies with that."""
 
     calls: list[tuple["RemoteModule", Contribution]] = field(default_factory=list)
-    borrowed: bool = False  # Some fused gradient is still in the tensor that it came in.
+    framed: Gradients | None = None  # The first fused call's, if they could not wait.
 
 
 @dataclass
@@ -117,12 +118,11 @@ class Trainer:
             backward = self._backwards[task] = _Backward()
             after_backward(functools.partial(self._end_backward, backward))
         array = float_array(gradient, "a gradient").reshape(-1)
-        if array.ctypes.data == gradient.data_ptr():  # The caller may reuse its tensor.
-            if module.fused:
-                backward.borrowed = True
-            else:
-                array = array.copy()
-        backward.calls.append((module, Contribution(order, route, array)))
+        contribution = Contribution(order, route, array)
+        # The tensor may change, even before backward ends: it can be a parameter's `grad` too.
+        if array.ctypes.data == gradient.data_ptr():
+            contribution = self._keep(backward, module, contribution)
+        backward.calls.append((module, contribution))
 
     def inspect(self, modules: Modules) -> Outcome:
         """Stage stepped gradients on every rank, to learn their norm and if they are finite."""
@@ -193,8 +193,19 @@ class Trainer:
             gradients = Gradients([Contribution(0, route, grads.reshape(-1))], self.share)
             self._update(Kind.STEPPED, gradients)
 
+    def _keep(self, backward: _Backward, module: "RemoteModule", own: Contribution) -> Contribution:
+        """A copy. Most backward passes have one fused call, and its frames serve as that."""
+        if module.fused and not any(other.fused for other, _ in backward.calls):
+            with contextlib.suppress(Error):  # It is raised again as backward ends.
+                gradients = Gradients([own], self.share)
+                split = gradients.frame_now(self.job.connection.options.wire_type)
+                backward.framed = gradients
+                return own._replace(gradient=np.empty(0, np.float32), split=split)
+        return own._replace(gradient=own.gradient.copy())
+
     def _end_backward(self, backward: _Backward) -> None:
-        calls, backward.calls = backward.calls, []
+        calls, framed = backward.calls, backward.framed
+        backward.calls, backward.framed = [], None
         for module, contribution in calls:
             if not module.fused:
                 module.pending.contributions.append(contribution)
@@ -202,9 +213,7 @@ class Trainer:
                 module.pending.overflowed = False
         try:
             if fused := [contribution for module, contribution in calls if module.fused]:
-                gradients = Gradients(fused, self.share)
-                if self.on_deferred and backward.borrowed:
-                    gradients.detach(self.job.connection.options.wire_type)
+                gradients = framed if framed and len(fused) == 1 else Gradients(fused, self.share)
                 self._run(self._update, Kind.FUSED, gradients)
         except Exception as error:
             # Raised last, so that DDP's own callback runs and it is ready for another step.

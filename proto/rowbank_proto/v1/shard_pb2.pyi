@@ -281,7 +281,7 @@ class Turn(_message.Message):
     def __init__(self, job: _Optional[str] = ..., session: _Optional[str] = ..., step: _Optional[int] = ..., rank: _Optional[int] = ..., world: _Optional[int] = ..., rank_timeout: _Optional[float] = ...) -> None: ...
 
 class StageRequest(_message.Message):
-    __slots__ = ("header", "turn", "kind", "piece", "more", "wire_type", "want_norm", "note", "sizes", "payload")
+    __slots__ = ("header", "turn", "kind", "piece", "more", "wire_type", "want_norm", "note", "unscale", "sizes", "payload")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         FUSED: _ClassVar[StageRequest.Kind]
@@ -302,6 +302,7 @@ class StageRequest(_message.Message):
     WIRE_TYPE_FIELD_NUMBER: _ClassVar[int]
     WANT_NORM_FIELD_NUMBER: _ClassVar[int]
     NOTE_FIELD_NUMBER: _ClassVar[int]
+    UNSCALE_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     header: Header
@@ -312,9 +313,10 @@ class StageRequest(_message.Message):
     wire_type: _table_pb2.RowType
     want_norm: bool
     note: str
+    unscale: float
     sizes: _containers.RepeatedScalarFieldContainer[int]
     payload: bytes
-    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., turn: _Optional[_Union[Turn, _Mapping]] = ..., kind: _Optional[_Union[StageRequest.Kind, str]] = ..., piece: _Optional[int] = ..., more: bool = ..., wire_type: _Optional[_Union[_table_pb2.RowType, str]] = ..., want_norm: bool = ..., note: _Optional[str] = ..., sizes: _Optional[_Iterable[int]] = ..., payload: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., turn: _Optional[_Union[Turn, _Mapping]] = ..., kind: _Optional[_Union[StageRequest.Kind, str]] = ..., piece: _Optional[int] = ..., more: bool = ..., wire_type: _Optional[_Union[_table_pb2.RowType, str]] = ..., want_norm: bool = ..., note: _Optional[str] = ..., unscale: _Optional[float] = ..., sizes: _Optional[_Iterable[int]] = ..., payload: _Optional[bytes] = ...) -> None: ...
 
 class AwaitRequest(_message.Message):
     __slots__ = ("header", "turn", "finished")
