@@ -83,6 +83,16 @@ def test_a_torn_last_record_is_dropped(folder, caplog):
     assert recover(folder) == last.sequence
 
 
+def test_ids_that_spell_a_header_in_a_left_over_record(folder, tmp_path):
+    *_, last = read_records(folder / SEGMENT)
+    with open(tmp_path / "ids", "wb") as file:
+        write_record(file.fileno(), Kind.WRITE, last.sequence + 5)
+    with open(folder / SEGMENT, "ab", buffering=0) as file:
+        file.write(b"the rest of a record")
+        write_record(file.fileno(), Kind.STAGE, 1, (tmp_path / "ids").read_bytes())
+    assert recover(folder) == last.sequence
+
+
 @pytest.mark.parametrize("name", [SEGMENT, f"{POINT}/memory"])
 def test_a_changed_bit_in_any_field_of_any_record(folder, name):
     path = folder / name

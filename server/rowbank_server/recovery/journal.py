@@ -167,7 +167,8 @@ class Journal:
         self._published, routine = False, routine and self._bytes > 0
         try:
             points.write_draft(self._directory, self.state)
-            self.log.start_segment(self._settings.durability == Durability.FSYNC, reuse=routine)
+            # Under `snapshot` the segment is tiny, and its end must be on the disk before the next.
+            self.log.start_segment(self._settings.durability != Durability.LOG, reuse=routine)
         except (OSError, StorageError) as error:
             self._give_up(error)
         else:

@@ -100,9 +100,16 @@ def read_records(path: Path, open_since: int | None = None) -> Iterator[Record]:
 
 
 def _has_header(fd: int, start: int, since: int) -> bool:
-    with mmap.mmap(fd, 0, access=mmap.ACCESS_READ) as data:
+    """Whole left-over records are passed over, since their ids could spell a header."""
+    with mmap.mmap(fd, 0, access=mmap.ACCESS_READ) as data, memoryview(data) as view:
         while start < len(data) and (start := data.find(_MAGIC, start)) >= 0:
-            if (fields := _parse(data[start : start + _HEADER])) and fields[1] >= since:
-                return True
+            if fields := _parse(data[start : start + _HEADER]):
+                _, sequence, length, digest = fields
+                if sequence >= since:
+                    return True
+                end = start + _HEADER + length
+                if xxhash.xxh3_64_intdigest(view[start + _HEADER : end]) == digest:
+                    start = end
+                    continue
             start += 1
     return False

@@ -62,8 +62,9 @@ def _options() -> rocksdict.Options:
 def _translated(path: Path) -> Iterator[None]:
     try:
         yield
-    except Exception as error:
-        if type(error) is not Exception:  # rocksdict raises nothing more specific.
+    except BaseException as error:
+        # rocksdict raises nothing more specific, but for a Rust panic, which is no Exception.
+        if type(error).__name__ not in ("Exception", "PanicException"):
             raise
         raise StorageError(f"RocksDB in {path}: {error}") from None
 
