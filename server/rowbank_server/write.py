@@ -43,7 +43,8 @@ def prepare_write(state: State, request: pb.WriteRequest, data: bytes) -> Change
     words = 0 if request.delete else int(cell["words"])
     if len(records) != len(ids) * words:
         raise InvalidInput(f"{len(ids)} rows of {table} are not {4 * len(records)} bytes")
-    if len(records) and not _are_finite(records.reshape(-1, words), cell):
+    # Rows with histories are copies, which must load even if training made them overflow.
+    if len(records) and not len(given) and not _are_finite(records.reshape(-1, words), cell):
         raise InvalidInput(f"a row for {table} has a NaN or an infinity")
     if len(given) and (
         request.delete

@@ -241,3 +241,22 @@ def test_a_fenced_job_does_not_save_and_a_reader_does_not_load(cluster, saved, c
     with pytest.raises(rb.Fenced):
         cluster.save(saved, extra={"step": 9})
     assert manifest(saved)["tables"][0]["step"] == 8
+
+
+def test_a_load_waits_once_for_a_dead_shard_and_not_once_a_table(
+    cluster, servers, connect, tmp_path, monkeypatch
+):
+    for name in "abc":
+        rb.Embedding(cluster, name, 8)
+        cluster.table(name).write(range(100), torch.ones(100, 8))
+    cluster.save(tmp_path / "saved")
+    (server,) = servers()
+    server.start(fault="before-log:3")  # The claim, the new tables, and then the first rows.
+    target = connect(server.address, timeout=3)
+    (link,), methods = target._connection.links, []
+    call = link.call
+    monkeypatch.setattr(link, "call", lambda *args: methods.append(args[0]) or call(*args))
+    with pytest.raises(rb.ShardUnavailable, match=server.address):
+        target.load(tmp_path / "saved")
+    assert "fault fired" in server.log
+    assert methods.count("Write") == 1

@@ -248,3 +248,13 @@ def test_saving_and_loading_under_prefetch_and_with_pending_gradients(cluster, t
         everything(cluster, tmp_path)["items"]["weights"],
         contents(tmp_path / "saved")["items"]["weights"],
     )
+
+
+def test_a_row_that_training_made_overflow_is_saved_and_loaded(cluster, tmp_path):
+    rb.Embedding(cluster, "t", 1, optimizer=rb.optim.SGD(lr=1e10), init=rb.init.Constant(0))
+    cluster.table("t").apply_gradients([1, 2], torch.tensor([[1e30], [1.0]]))
+    cluster.save(tmp_path)
+    cluster.table("t").delete([1, 2])
+    cluster.load(tmp_path)
+    cluster.table("t").reset_optimizer(rb.optim.Adagrad())
+    assert cluster.table("t").read([1, 2]).flatten().tolist() == [-torch.inf, -1e10]

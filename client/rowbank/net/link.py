@@ -53,6 +53,7 @@ class Link:
         self.address = address
         self.info = pb.ShardInfo()
         self.epoch = 0
+        self.outage = ""  # A new object each time that a call runs out of time.
         self.bytes_sent = self.bytes_received = self.calls = 0
         self._namespace, self._timeout, self._tls = namespace, timeout, tls
         self._metadata = (("authorization", f"Bearer {token}"),) if token else None
@@ -149,9 +150,8 @@ class Link:
                     raise errors.AccessDenied(f"shard {self.address}: {suspicion}")
             now = time.monotonic()
             if now + pause >= deadline:
-                raise errors.ShardUnavailable(
-                    f"shard {self.address} did not answer within {timeout:g} s: {cause}"
-                )
+                self.outage = f"shard {self.address} did not answer within {timeout:g} s: {cause}"
+                raise errors.ShardUnavailable(self.outage)
             if not patient and not suspicion and now > started + _RECONNECT_SECONDS:
                 raise errors.ShardUnavailable(f"shard {self.address} is not serving: {cause}")
             if patient and now >= next_log:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rowbank_kernels.layout import STATE, Rule, record_words, state_columns
 from rowbank_proto.arrays import ROWS_FORM, SEGMENT
-from rowbank_proto.errors import InvalidInput
+from rowbank_proto.errors import InvalidInput, ShardUnavailable
 from rowbank_proto.framing import Blank, frame, unpack
 from rowbank_proto.routing import table_key
 from rowbank_proto.v1 import shard_pb2 as pb
@@ -192,7 +192,10 @@ def delete_rows(connection: Connection, record: table_pb2.Table, ids: NDArray[np
 
 def _in_order(connection: Connection, task: Callable[[Link], None], links: Iterable[Link]) -> None:
     def locked(link: Link) -> None:
+        before = link.outage
         with connection.write_locks[link]:
+            if link.outage is not before:  # Or each waiting thread would take a whole timeout.
+                raise ShardUnavailable(link.outage)
             task(link)
 
     connection.each(locked, links)
