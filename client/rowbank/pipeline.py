@@ -34,6 +34,10 @@ def prefetch(
     Results are those of the plain loop, unless `staleness` lets a lookup miss that many of the
     latest updates. An update's error is raised by the next rowbank call, or as the loop ends.
     """
+    if features is not None and not callable(features):
+        raise InvalidInput(
+            f"features must be a function from a batch to its sparse input, not {features!r}"
+        )
     pipeline = _Pipeline(
         model, features or (lambda batch: batch), integer(staleness, "staleness", 0)
     )

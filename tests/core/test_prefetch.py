@@ -174,3 +174,8 @@ def test_evaluation(cluster, plain_lookups):
         outputs = [rows(ids) for ids in rb.prefetch(torch.arange(6).view(3, 2), rows)]
     assert not plain_lookups
     assert torch.equal(torch.cat(outputs), cluster.table("t").read(torch.arange(6)))
+
+
+def test_features_must_be_a_function(cluster):
+    with pytest.raises(rb.InvalidInput, match=r"must be a function.*\['f'\]"):
+        rb.prefetch([], counter(cluster), features=["f"])

@@ -274,3 +274,16 @@ def test_bad_arguments(arguments, message, cluster):
     with pytest.raises(rb.InvalidInput, match=message):
         rb.offload(**{"model": Model(), "cluster": cluster} | arguments)
     assert cluster.tables() == []
+
+
+def test_two_models_with_a_table_of_one_name_get_a_warning(cluster, caplog):
+    def offloaded(**options):
+        return rb.offload(nn.Sequential(nn.Embedding(10, 2)), cluster, **options)
+
+    offloaded()  # Nobody keeps this one, so the next merely resumes.
+    teacher, apart = offloaded(), offloaded(overrides={"0": {"name": "apart"}})
+    assert not caplog.text
+    student = offloaded()
+    assert "another module on this connection uses the tables ['0']" in caplog.text
+    ids = torch.arange(10)
+    assert teacher(ids).equal(student(ids)) and not teacher(ids).equal(apart(ids))

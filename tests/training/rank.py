@@ -7,12 +7,14 @@ import time
 import traceback
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import rowbank as rb
+from rowbank.net import session
 from tests.training.jobs import RUNS, train
 from tests.training.pushes import IDS, commit_on_first_shard_only, counter, push, value
 
@@ -133,6 +135,24 @@ def long_evaluation(connect, rank, world):
     assert value(cluster) == 2
 
 
+def saving_on_one_rank(connect, rank, world):
+    cluster, folder = connect(), Path(sys.argv[1], "late")
+    push(counter(cluster))
+    warned = folder.with_name("warned")
+
+    def note(message, *args):
+        assert "every rank must call save" in message % args
+        warned.touch()
+
+    while rank and not warned.exists():
+        time.sleep(0.05)
+    with (
+        mock.patch.object(session, "_HINT_AFTER_SECONDS", 0),
+        mock.patch.object(session.log, "warning", note),
+    ):
+        cluster.save(folder)
+
+
 def asynchronous(connect, rank, world):
     """The ranks take different numbers of steps, and nothing is averaged."""
     cluster = connect(mode="async")
@@ -208,6 +228,7 @@ CHECKS = [
     opening,
     direct_changes,
     checkpoints,
+    saving_on_one_rank,
     nan_on_one_rank,
     clipping_sequences,
     disagreement,

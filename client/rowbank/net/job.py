@@ -19,6 +19,7 @@ from .workers import Workers
 T = TypeVar("T")
 
 _CLAIM_ATTEMPTS = 5
+_EVERY_RANK = "every rank must call save, load, reset_optimizer and an optimizer's load_state_dict"
 
 
 def unfinished_steps(
@@ -158,20 +159,20 @@ class Job:
             with self.lock:
                 self._sessions[1].settle()
 
-    def barrier(self, note: str = "") -> str:
+    def barrier(self, note: str = "", hint: str = "") -> str:
         """Wait for every rank, while they are alive. Returns rank 0's note, of up to 64 KiB."""
         self.drain()
         if self.connection.options.read_only or self.team.world == 1:
             return note
         with self.changing("wait for other ranks"):
             session = self._open_sessions()[0]
-            outcome = session.stage(pb.StageRequest.BARRIER, note=note)
+            outcome = session.stage(pb.StageRequest.BARRIER, note=note, hint=hint)
             session.commit()
         return outcome.note
 
     def on_rank_zero(self, action: Callable[[], None]) -> None:
         """Called by every rank: once all are here, rank 0 acts, and all share its fate."""
-        self.barrier()
+        self.barrier(hint=_EVERY_RANK)
         if self.connection.options.read_only or self.team.rank == 0:
             try:
                 action()

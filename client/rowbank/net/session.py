@@ -1,5 +1,6 @@
 """One rank's side of a sequence of steps: stage on every shard, then commit or abort."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -25,7 +26,7 @@ Packer = Callable[[Link, pb.StageRequest], list[bytes]]
 # After one of these the shard has certainly not staged, so no rank can have committed.
 _REFUSALS = (errors.InvalidInput, errors.TableNotFound, errors.StorageError)
 _FATAL = (errors.Fenced, errors.DataLost, errors.RankLost)
-_LOG_EVERY_SECONDS = 60.0
+_HINT_AFTER_SECONDS, _LOG_EVERY_SECONDS = 10.0, 60.0
 
 
 class Outcome(NamedTuple):
@@ -64,8 +65,9 @@ class Session:
         pack: Packer = _no_arrays,
         want_norm: bool = False,
         note: str = "",
+        hint: str = "",
     ) -> Outcome:
-        """Waits for the other ranks, for as long as they are alive."""
+        """Waits for the other ranks, for as long as they are alive. A long wait logs `hint`."""
         self.abandon()
         sent: list[Future[pb.Verdict]] = []
         try:
@@ -79,7 +81,8 @@ class Session:
                     note=note,
                 )
                 messages = pack(link, request)
-                sent.append(self._connection.workers.submit(_send, link, request.turn, messages))
+                send = functools.partial(_send, link, request.turn, messages, hint)
+                sent.append(self._connection.workers.submit(send))
             verdicts = results(sent)
         except BaseException as error:
             self._give_up(error, refused=len(sent) < len(self._connection.links))
@@ -193,17 +196,20 @@ class Session:
         )
 
 
-def _send(link: Link, turn: pb.Turn, messages: list[bytes]) -> pb.Verdict:
+def _send(link: Link, turn: pb.Turn, messages: list[bytes], hint: str) -> pb.Verdict:
     while messages:
         verdict = link.call("Stage", messages.pop(0))
-    return _wait(link, turn, verdict, finished=False)
+    return _wait(link, turn, verdict, finished=False, hint=hint)
 
 
-def _wait(link: Link, turn: pb.Turn, verdict: pb.Verdict, finished: bool) -> pb.Verdict:
-    logged = time.monotonic()
+def _wait(
+    link: Link, turn: pb.Turn, verdict: pb.Verdict, finished: bool, hint: str = ""
+) -> pb.Verdict:
+    due = time.monotonic() + (_HINT_AFTER_SECONDS if hint else _LOG_EVERY_SECONDS)
     while verdict.state < (pb.Verdict.COMMITTED if finished else pb.Verdict.READY):
-        if time.monotonic() > logged + _LOG_EVERY_SECONDS:
-            ranks, logged = list(verdict.missing or verdict.deciders), time.monotonic()
-            log.warning("step %d waits for ranks %s, which are alive", turn.step, ranks)
+        if time.monotonic() > due:
+            due = time.monotonic() + _LOG_EVERY_SECONDS
+            ranks, why = list(verdict.missing or verdict.deciders), hint and f"; {hint}"
+            log.warning("step %d waits for ranks %s, which are alive%s", turn.step, ranks, why)
         verdict = link.call("Await", pb.AwaitRequest(turn=turn, finished=finished))
     return verdict

@@ -1,6 +1,8 @@
 """`rb.offload`: check everything, open the tables together, and only then change the model."""
 
 import functools
+import gc
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -10,6 +12,7 @@ from torch import nn
 from rowbank_proto.errors import InvalidInput
 
 from ..checks import check_cluster, one_of
+from ..modules.base import open_modules
 from ..modules.embeddings import Embedding, EmbeddingBag
 from ..optim.rules import Optimizer, check_optimizer
 from ..tables.bound import BoundTable
@@ -31,6 +34,8 @@ from .refusals import (
 
 if TYPE_CHECKING:
     from ..cluster import Cluster
+
+log = logging.getLogger("rowbank")
 
 Model = TypeVar("Model", bound=nn.Module)
 _Opened = dict[int, tuple[Table, BoundTable]]  # By the `id` of the weight.
@@ -88,6 +93,7 @@ def offload(
         fill = functools.partial(upload, cluster._connection, own[0].holder.weight)
         openings.append(Opening(table, own[0].holder.padding_idx, fill))
     bound = open_tables(cluster._catalog, openings, if_exists)
+    _warn_of_sharing(cluster, bound)
 
     opened = dict(zip(by_weight, zip((opening.table for opening in openings), bound)))
     swaps = {owner: _replacement(cluster, own, opened, fused) for owner, own in by_owner.items()}
@@ -96,6 +102,24 @@ def offload(
     for old, new in swaps.items():
         _carry_over(old, new)
     return _swapped(model, swaps)
+
+
+def _warn_of_sharing(cluster: "Cluster", tables: list[BoundTable]) -> None:
+    """Two models, such as a teacher and a student, easily have modules at the same path."""
+
+    def shared() -> list[str]:
+        used = {table for module in open_modules(cluster._catalog) for table in module._tables}
+        return [table.name for table in tables if table in used]
+
+    if shared():
+        gc.collect()  # The other model may be one that nobody uses any more.
+        if names := shared():
+            log.warning(
+                "another module on this connection uses the tables %s, so both now share those"
+                " rows, and this model's own weights were dropped. To keep models apart, give"
+                " each table its own 'name' in overrides, or each model its own namespace",
+                names,
+            )
 
 
 def _replacement(cluster: "Cluster", uses: list[Use], opened: _Opened, fused: bool) -> Any:

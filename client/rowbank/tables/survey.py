@@ -46,7 +46,7 @@ class Survey:
         if len(generations) > 1 and len(replacing) != 1:
             raise DataLost(
                 f"the shards hold different tables named {name!r}, so they are not of one cluster;"
-                " check the addresses, or drop or reset the table"
+                " check the addresses, or load a checkpoint, or drop or reset the table"
             )
         return (replacing or generations)[0]
 
