@@ -30,7 +30,8 @@ class Upkeep:
         self._state.store.settle()
         if update := self._state.next_update:
             self._state.next_update = None
-            update.prepare()
+            with self._journal.timing():
+                update.prepare()
         if self._journal.is_point_due():
             self._journal.take_point(routine=True)
 

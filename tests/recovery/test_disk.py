@@ -3,15 +3,19 @@
 import contextlib
 import os
 import resource
+from unittest import mock
 
 import pytest
 import torch
 
 import rowbank as rb
+from rowbank_kernels.cpu import CpuKernels
 from rowbank_proto.errors import Busy
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_server.recovery.directory import DataDirectory
+from rowbank_server.recovery.journal import Journal
 from rowbank_server.recovery.records import read_records
+from rowbank_server.settings import Settings
 from tests.recovery.wire import Wire
 from tests.recovery.workload import assert_same, contents, train
 
@@ -119,3 +123,18 @@ def test_a_reused_log_file_replays_only_its_new_records(servers, connect):
     assert server.log.count("unused space") == 2
     server.stop()
     assert not (server.data_dir / "points/spare").exists()
+
+
+@pytest.mark.parametrize("log_bytes", [None, 1 << 30])
+def test_a_slow_replay_makes_a_point_due_unless_the_log_has_a_size(tmp_path, log_bytes):
+    directory = DataDirectory(tmp_path)
+    settings = Settings(tmp_path, hot_bytes=8192, log_bytes=log_bytes)
+    journal = Journal(directory, settings, CpuKernels())
+    for seconds, due in ((5, False), (2, log_bytes is None)):
+        with mock.patch("rowbank_server.recovery.journal.time") as time:
+            time.monotonic.side_effect = [0, seconds]
+            with journal.timing():
+                pass
+        assert journal.is_point_due() == due
+    journal.close()
+    directory.close()

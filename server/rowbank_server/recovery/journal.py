@@ -1,9 +1,10 @@
 """Making changes durable, and making them again after a restart."""
 
+import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rowbank_kernels.interface import Kernels
@@ -34,9 +35,9 @@ _CHANGES: dict[int, tuple[Any, Callable[[State, Any, bytes], Change]]] = {
     Kind.STAGE: (pb.StageRequest, prepare_stage),
     Kind.FINISH: (pb.FinishRequest, prepare_finish),
 }
-# A small log can still be slow to replay if its rows spill. So a point is also due after this
-# many seconds of changes, or ten times the last pause if that is longer.
-_REPLAY_SECONDS = 10.0
+# Without a --log-size, a point is also due once the changes since the last would take this long
+# to replay. A large shard gets longer, or it would spend its time on points.
+_REPLAY_SECONDS, _REPLAY_SECONDS_PER_GIB = 6.0, 2.0
 _RETRY_SECONDS = 10.0
 _LEAST_LOG_BYTES = 1 << 20
 _USUAL_LOG_BYTES = 2 << 30
@@ -69,7 +70,7 @@ class Journal:
         state, lost = self.state, False
         state.replaying = True
         point.restore(state)
-        first = state.sequence
+        first, started = state.sequence, time.monotonic()
         for path, (kind, sequence, data, end) in self.log.replay(first):
             lost = lost or kind == Kind.UNLOGGED
             if lost:
@@ -82,12 +83,13 @@ class Journal:
             if kind not in _CHANGES:
                 raise damaged(path, f"the record before byte {end} is of the unknown kind {kind}")
             message, prepare = _CHANGES[kind]
-            self._apply(prepare(state, unframe(message, data)[0], data), data)
+            with self.timing():
+                self._apply(prepare(state, unframe(message, data)[0], data), data)
             faults.reach("replay")
         state.replaying = False
         if state.sequence > first:
-            replayed = state.sequence - first
-            log.info("replayed %d changes after recovery point %d", replayed, point.number)
+            count, seconds = state.sequence - first, time.monotonic() - started
+            log.info("replayed %d changes in %.1f s, after point %d", count, seconds, point.number)
         points.forget_before(self._directory, point.number)
         self.log.forget_before(point.number)
         state.boots.append(state.sequence)
@@ -101,7 +103,8 @@ class Journal:
 
     def commit(self, kind: Kind, request: Any, data: bytes) -> None:
         """Check a request, log it, and make its change."""
-        change = _CHANGES[kind][1](self.state, request, data)
+        with self.timing():
+            change = _CHANGES[kind][1](self.state, request, data)
         if change is None:
             return
         if kind in (Kind.STAGE, Kind.WRITE):
@@ -121,10 +124,18 @@ class Journal:
             raise StorageError(f"the update was refused, because {error}") from None
         faults.reach("after-log")
         try:
-            self._apply(change, data)
+            with self.timing():
+                self._apply(change, data)
         except Exception as error:
             raise faults.Broken(str(error) if isinstance(error, Error) else repr(error)) from error
         faults.reach("before-reply")
+
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[None]:
+        """Surrounds work that a replay would do again."""
+        started = time.monotonic()
+        yield
+        self._seconds += time.monotonic() - started
 
     def _record(self, kind: Kind, data: bytes) -> None:
         durability, sequence = self._settings.durability, self.state.sequence + 1
@@ -135,13 +146,11 @@ class Journal:
             self._unlogged = True
 
     def _apply(self, change: Change, data: bytes) -> None:
-        started = time.monotonic()
         self.state.sequence += 1
         if change:
             change()
         self.state.store.settle()
         self._bytes += len(data)
-        self._seconds += time.monotonic() - started
 
     def is_point_due(self) -> bool:
         # By default a point never writes more than half as much as the changes that it replaces.
@@ -150,7 +159,8 @@ class Journal:
         if self._settings.durability != Durability.SNAPSHOT:
             # On a small disk, the log must not take the room of the point that would replace it.
             most = min(most, max(self._directory.free // 2, _LEAST_LOG_BYTES))
-            slow = self._seconds > max(_REPLAY_SECONDS, 10 * self.pause)
+            allowed = max(_REPLAY_SECONDS, _REPLAY_SECONDS_PER_GIB * held / 2**30, self.pause)
+            slow = self._seconds > allowed and not self._settings.log_bytes
         if self._publisher and self._publisher.is_alive():
             # If the disk is slower than the log grows, changes must wait for it.
             return self._bytes > 2 * most

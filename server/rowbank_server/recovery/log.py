@@ -9,7 +9,7 @@ from pathlib import Path
 from rowbank_proto.errors import StorageError
 
 from .directory import SEGMENT_SUFFIX, DataDirectory, numbered, sync
-from .records import Kind, Record, read_records, write_record
+from .records import Kind, Record, read_ahead, read_records, write_record
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,8 @@ class Log:
                 later = min((n for n in segments if n > number), default=None)
                 other = f", or else recovery point {later} is" if later else ""
                 raise StorageError(f"{path} is missing{other}")
-            for record in read_records(path, sequence if number == self.number else None):
+            records = read_records(path, sequence if number == self.number else None)
+            for record in read_ahead(records):
                 self._size, sequence = record.end, record.sequence
                 yield path, record
         self._fd = self._open(self.number)

@@ -19,7 +19,7 @@ from ..state import State
 from ..steps import judge, restore_part
 from ..tiers.entries import ENTRY, Rows
 from .directory import DataDirectory, numbered, sync
-from .records import Kind, Record, damaged, read_records, write_record
+from .records import Kind, Record, damaged, read_ahead, read_records, write_record
 
 _DRAFT = "draft"
 _SAMPLE = 4096
@@ -135,7 +135,7 @@ class LatestPoint:
             state.writers[namespace.name] = Writers.restore(namespace)
             for table in namespace.tables:
                 state.catalog.restore(namespace.name, table)
-        for kind, _, data, _ in self._records:
+        for kind, _, data, _ in read_ahead(self._records):
             if kind == Kind.END:
                 break
             if kind == Kind.STAGE:

@@ -5,6 +5,7 @@ import mmap
 import os
 import struct
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -97,6 +98,15 @@ def read_records(path: Path, open_since: int | None = None) -> Iterator[Record]:
             if open_since is not None and not _has_header(file.fileno(), end, open_since):
                 return
             raise damaged(path, f"the record at byte {at} is cut short or fails its checksum")
+
+
+def read_ahead(records: Iterator[Record]) -> Iterator[Record]:
+    """Read and check the next record on another thread, while the caller uses this one."""
+    with ThreadPoolExecutor(1, "reader") as pool:
+        reading = pool.submit(next, records, None)
+        while record := reading.result():
+            reading = pool.submit(next, records, None)
+            yield record
 
 
 def _has_header(fd: int, start: int, since: int) -> bool:
