@@ -121,7 +121,7 @@ class Gradients:
     def _fill(self, link: Link, own: list[int], values: NDArray[np.float32]) -> None:
         start = 0
         for at in own:
-            _, route, *_, split = self._contributions[at]
+            route, split = self._contributions[at].route, self._contributions[at].split
             out = values[start : start + route.shares[link].values]
             start += len(out)
             if split is not None:

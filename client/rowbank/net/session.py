@@ -1,6 +1,5 @@
 """One rank's side of a sequence of steps: stage on every shard, then commit or abort."""
 
-import functools
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -69,6 +68,7 @@ class Session:
     ) -> Outcome:
         """Waits for the other ranks, for as long as they are alive. A long wait logs `hint`."""
         self.abandon()
+        workers = self._connection.workers
         sent: list[Future[pb.Verdict]] = []
         try:
             for link in self._connection.links:  # Each is on its way while the next is packed.
@@ -81,8 +81,7 @@ class Session:
                     note=note,
                 )
                 messages = pack(link, request)
-                send = functools.partial(_send, link, request.turn, messages, hint)
-                sent.append(self._connection.workers.submit(send))
+                sent.append(workers.submit(_send, link, request.turn, messages, hint))
             verdicts = results(sent)
         except BaseException as error:
             self._give_up(error, refused=len(sent) < len(self._connection.links))
