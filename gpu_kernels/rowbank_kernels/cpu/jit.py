@@ -14,6 +14,7 @@ from typing import Annotated, Any, TypeVar, cast, get_type_hints
 
 import numba
 import numpy as np
+from numba.core.registry import cpu_target
 from numpy.typing import NDArray
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -71,13 +72,19 @@ def inline(function: Function) -> Function:
     return cast(Function, numba.njit(**options)(function))
 
 
+def target() -> tuple[str, str, str]:
+    """What Numba compiles for: LLVM's triple, the processor's name, and its list of features."""
+    return cpu_target.target_context.codegen().magic_tuple()
+
+
 @functools.cache
 def _cache_directory(package: Path) -> str | None:
-    """A directory named after the source, or None if none can be written.
+    """A directory named after the source and the processor, or None if none can be written.
 
-    Numba's own key misses edits to other files and ignores the bounds-check setting.
+    Numba's own key misses edits to other files and ignores the bounds-check setting. It does tell
+    processors apart, but in one index, which machines that share a directory could mix up.
     """
-    digest = hashlib.sha256(f"{numba.__version__} {numba.config.BOUNDSCHECK}".encode())
+    digest = hashlib.sha256(f"{numba.__version__} {numba.config.BOUNDSCHECK} {target()}".encode())
     here = Path(__file__).parent
     for path in sorted({*here.glob("*.py"), *here.parent.glob("*.py"), *package.glob("*.py")}):
         digest.update(path.read_bytes())

@@ -15,11 +15,12 @@ from numba import config, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
+from .fp16 import from_fp16, to_fp16
+
 LANES = 16
 
 _I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
-_HALVES = ir.VectorType(ir.HalfType(), LANES)
 _SHORTS = ir.VectorType(_I16, LANES)
 _INTS = ir.VectorType(_I32, LANES)
 _BYTES = _I8.as_pointer()
@@ -122,8 +123,8 @@ def _to_bf16(builder: Any, floats: Any) -> Any:
 load = _loader(_FLOATS, "v16f32", 4, lambda b, v: v)
 store = _storer(_FLOATS, "v16f32", 4, lambda b, v: v)
 # These four count `at` in 16-bit values.
-load_fp16 = _loader(_SHORTS, "v16i16", 2, lambda b, v: b.fpext(b.bitcast(v, _HALVES), _FLOATS))
-store_fp16 = _storer(_SHORTS, "v16i16", 2, lambda b, v: b.bitcast(b.fptrunc(v, _HALVES), _SHORTS))
+load_fp16 = _loader(_SHORTS, "v16i16", 2, from_fp16)
+store_fp16 = _storer(_SHORTS, "v16i16", 2, to_fp16)
 load_bf16 = _loader(_SHORTS, "v16i16", 2, _from_bf16)
 store_bf16 = _storer(_SHORTS, "v16i16", 2, _to_bf16)
 
