@@ -126,7 +126,7 @@ class Journal:
         try:
             with self.timing():
                 self._apply(change, data)
-        except Exception as error:
+        except BaseException as error:
             raise faults.Broken(str(error) if isinstance(error, Error) else repr(error)) from error
         faults.reach("before-reply")
 
@@ -179,10 +179,15 @@ class Journal:
             points.write_draft(self._directory, self.state)
             # Under `snapshot` the segment is tiny, and its end must be on the disk before the next.
             self.log.start_segment(self._settings.durability != Durability.LOG, reuse=routine)
-        except (OSError, StorageError) as error:
+            size, self._bytes, self._seconds, self._unlogged = self._bytes, 0, 0.0, False
+            publisher = threading.Thread(target=self._publish, args=[self.log.number, routine])
+            publisher.start()
+        except faults.Broken:
+            raise
+        except Exception as error:  # A lack of disk space, host memory or device memory, say.
             self._give_up(error)
         else:
-            size, self._bytes, self._seconds, self._unlogged = self._bytes, 0, 0.0, False
+            self._publisher = publisher
             self.pause = time.monotonic() - started
             self.points += 1
             log.info(
@@ -190,10 +195,6 @@ class Journal:
                 format_size(size),
                 self.pause,
             )
-            self._publisher = threading.Thread(
-                target=self._publish, args=[self.log.number, routine]
-            )
-            self._publisher.start()
         if wait:
             self._join_publisher()
             if not self._published:
@@ -210,20 +211,20 @@ class Journal:
         self.state.store.cold.close()
 
     def _publish(self, number: int, keep: bool) -> None:
-        if not keep:
-            self._directory.spares.clear()
         try:
+            if not keep:
+                self._directory.spares.clear()
             points.publish_draft(self._directory, number, keep)
             self.log.forget_before(number, keep)
             self._published = True
-        except OSError as error:
+        except BaseException as error:
             self._give_up(error)
 
-    def _give_up(self, error: Exception) -> None:
-        log.error("a recovery point failed: %s", error)
+    def _give_up(self, error: BaseException) -> None:
+        self._not_before = time.monotonic() + _RETRY_SECONDS
+        log.error("a recovery point failed: %s", str(error) or repr(error))
         points.discard_draft(self._directory)
         self._directory.spares.clear()
-        self._not_before = time.monotonic() + _RETRY_SECONDS
 
     def _join_publisher(self) -> None:
         if self._publisher:

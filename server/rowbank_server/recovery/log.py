@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rowbank_proto.errors import StorageError
 
+from ..faults import Broken
 from .directory import SEGMENT_SUFFIX, DataDirectory, numbered, sync
 from .records import Kind, Record, read_ahead, read_records, write_record
 
@@ -22,7 +23,6 @@ class Log:
         self._first = self.number = first
         self._fd = -1
         self._size = 0
-        self._torn = False
 
     def replay(self, sequence: int) -> Iterator[tuple[Path, Record]]:
         """Every record since the point at `sequence`; then the log is open, less any torn one."""
@@ -46,34 +46,59 @@ class Log:
         self._cut()
 
     def append(self, kind: Kind, sequence: int, data: bytes, durable: bool) -> None:
-        """Either the record is in the log, or StorageError is raised and it is not."""
+        """After StorageError the record is not in the log. After `Broken` it may be."""
         try:
-            self._mend()
-            self._torn = True
+            self._append(kind, sequence, data, durable)
+        except StorageError:
+            raise
+        except BaseException as error:
+            # A record whose flush failed can be readable and yet never reach the disk. If it were
+            # left there, the next start would replay it and build on it.
+            with contextlib.suppress(OSError):
+                self._cut()
+            raise Broken(f"{self._path(self.number)} cannot be written: {error!r}") from error
+
+    def _append(self, kind: Kind, sequence: int, data: bytes, durable: bool) -> None:
+        try:
             size = write_record(self._fd, kind, sequence, data)
-            if durable:
-                os.fdatasync(self._fd)
         except OSError as error:
-            try:
-                self._mend()
-            finally:
-                raise StorageError(
-                    f"{self._path(self.number)} cannot be written ({error.strerror});"
-                    " if the disk is full, free some space"
-                ) from None
+            self._cut()
+            raise StorageError(
+                f"{self._path(self.number)} cannot be written ({error.strerror});"
+                " if the disk is full, free some space"
+            ) from None
+        if durable:
+            os.fdatasync(self._fd)
         self._size += size
-        self._torn = False
 
     def start_segment(self, durable: bool, reuse: bool) -> None:
-        """`reuse` needs a change in this segment, so that a spare's records are all older."""
+        """`reuse` needs a change in this segment, so that a spare's records are all older.
+
+        After any failure but `Broken`, the log goes on in the segment that it was in.
+        """
         self._cut()
         if durable:
             os.fdatasync(self._fd)
-        if reuse:
-            self._spares.take("log", self._path(self.number + 1))
-        old, self._fd = self._fd, self._open(self.number + 1)
-        self.number, self._size = self.number + 1, 0
-        os.close(old)
+        path = self._path(self.number + 1)
+        try:
+            if reuse:
+                self._spares.take("log", path)
+            fd = self._open(self.number + 1)
+        except BaseException:
+            self._remove_unused(path)
+            raise
+        old, self._fd, self.number, self._size = self._fd, fd, self.number + 1, 0
+        with contextlib.suppress(OSError):
+            os.close(old)
+
+    def _remove_unused(self, path: Path) -> None:
+        """Only the last segment may end in a torn record, so none may follow the one in use."""
+        try:
+            if path.exists():
+                path.unlink()
+                sync(self._folder)
+        except BaseException as error:
+            raise Broken(f"the unused {path} cannot be removed: {error!r}") from error
 
     def forget_before(self, number: int, keep: bool = False) -> None:
         """May be called from another thread."""
@@ -98,20 +123,19 @@ class Log:
                 self._cut()
             os.close(self._fd)
 
-    def _mend(self) -> None:
-        if self._torn:
-            self._cut()
-
     def _cut(self) -> None:
         """End the file after its last whole record."""
         os.ftruncate(self._fd, self._size)
         os.lseek(self._fd, self._size, os.SEEK_SET)
-        self._torn = False
 
     def _segments(self) -> dict[int, Path]:
         return numbered(self._folder, SEGMENT_SUFFIX)
 
     def _open(self, number: int) -> int:
         fd = os.open(self._path(number), os.O_CREAT | os.O_WRONLY, 0o644)
-        sync(self._folder)
+        try:
+            sync(self._folder)
+        except BaseException:
+            os.close(fd)
+            raise
         return fd
