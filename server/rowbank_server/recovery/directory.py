@@ -75,13 +75,17 @@ class DataDirectory:
             # From here on there is always a segment, so a shard without one has lost its log.
             self.segment(0).touch()
             sync(self.log)
+            sync(self.path)
             draft = file.with_suffix(".tmp")
             draft.write_text(json.dumps({"format": FORMAT, "identity": uuid.uuid4().hex}) + "\n")
             sync(draft)
             draft.rename(file)
-            sync(self.path)
-            with contextlib.suppress(PermissionError):
-                sync(self.path.parent)
+        # At every start, since the one that made these names may have crashed before this line.
+        sync(self.path)
+        for parent in self.path.resolve().parents:
+            with contextlib.suppress(OSError):  # It may be someone else's, or read-only.
+                if parent.stat().st_dev == self.path.stat().st_dev:
+                    sync(parent)
         try:
             stored = json.loads(file.read_bytes())
             if stored["format"] > FORMAT:

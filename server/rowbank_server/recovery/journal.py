@@ -24,6 +24,7 @@ from ..write import prepare_write
 from . import points
 from .directory import DataDirectory
 from .log import Log
+from .power import UnflushedMark
 from .records import Kind, damaged
 
 log = logging.getLogger(__name__)
@@ -60,10 +61,13 @@ class Journal:
         budgets = (settings.hot_bytes, settings.warm_bytes)
         self.state = State(catalog, RowStore(kernels, catalog.cells, *budgets, directory.live))
         self.log = Log(directory, point.number)
+        self._mark = UnflushedMark(directory.path)
         try:
             self._recover(point)
-        except BaseException:
-            self.close()
+        except BaseException as error:
+            self._release()
+            if isinstance(error, faults.Broken):
+                raise StorageError(str(error)) from error
             raise
 
     def _recover(self, point: points.LatestPoint) -> None:
@@ -92,14 +96,30 @@ class Journal:
             log.info("replayed %d changes in %.1f s, after point %d", count, seconds, point.number)
         points.forget_before(self._directory, point.number)
         self.log.forget_before(point.number)
+        self.log.flush()  # What was replayed may have been only in the page cache.
+        self._begin(lost)
+
+    def _begin(self, lost: bool) -> None:
+        """Record this start, and any rollback before it, so that no later crash hides either."""
+        state = self.state
         state.boots.append(state.sequence)
         if lost:
             log.warning("the shard crashed with --durability snapshot, and has rolled back")
+        elif lost := self._mark.is_from_another_boot():
+            log.warning(
+                "the shard did not stop cleanly under --durability log, and its machine has"
+                " restarted or changed since, so it may have rolled back; load a checkpoint"
+            )
+        if lost:
             for local in state.catalog:
                 local.rolled_back = True
             self.take_point(wait=True)
         else:
             self.log.append(Kind.BOOT, state.sequence, b"", durable=True)
+        if self._settings.durability == Durability.LOG:
+            self._mark.set()
+        else:
+            self._mark.clear()
 
     def commit(self, kind: Kind, request: Any, data: bytes) -> None:
         """Check a request, log it, and make its change."""
@@ -140,7 +160,10 @@ class Journal:
     def _record(self, kind: Kind, data: bytes) -> None:
         durability, sequence = self._settings.durability, self.state.sequence + 1
         if durability != Durability.SNAPSHOT:
-            self.log.append(kind, sequence, data, durable=durability == Durability.FSYNC)
+            # A table whose creation was lost could not be marked as rolled back, and the next job
+            # would create it again without a word.
+            durable = durability == Durability.FSYNC or kind == Kind.ALTER
+            self.log.append(kind, sequence, data, durable)
         elif not self._unlogged:
             self.log.append(Kind.UNLOGGED, sequence, b"", durable=True)
             self._unlogged = True
@@ -205,6 +228,13 @@ class Journal:
         return self._bytes > 0 or not self._published
 
     def close(self) -> None:
+        self._join_publisher()
+        with contextlib.suppress(OSError):  # If the mark stays, the worst result is a warning.
+            self.log.flush()
+            self._mark.clear()
+        self._release()
+
+    def _release(self) -> None:
         self._join_publisher()
         self._directory.spares.clear()
         self.log.close()

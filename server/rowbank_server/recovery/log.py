@@ -108,6 +108,12 @@ class Log:
                     self._spares.keep(path, "log")
                 path.unlink(missing_ok=True)
 
+    def flush(self) -> None:
+        """Put every segment on the disk."""
+        self._cut()
+        for path in self._segments().values():
+            sync(path)
+
     def disk_bytes(self) -> int:
         total = 0
         for path in self._segments().values():

@@ -118,6 +118,8 @@ class LatestPoint:
             for name, description in json.loads(self._expect(Kind.FILES)).items():
                 files.append(points[self.number] / "rocks" / name)
                 _verify(files[-1], description)
+            # A crash may have come before its name was flushed, and older files are about to go.
+            sync(directory.points)
         # Only now, since the live database may hold the last link to a file that the point lost.
         discard_draft(directory)
         shutil.rmtree(directory.live, ignore_errors=True)

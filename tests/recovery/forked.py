@@ -1,0 +1,79 @@
+"""Shards and ranks that start in a moment, for tests that start very many.
+
+Each is a process of its own, forked from one that has imported everything and never used gRPC.
+"""
+
+import multiprocessing
+import os
+import socket
+import sys
+
+from tests.servers import Server
+
+CONTEXT = multiprocessing.get_context("forkserver")
+_IMPORTS = [
+    "pytest",  # Every child runs the imports of the main script again.
+    "rowbank_kernels.cpu",
+    "rowbank_server.cli",
+    "rowbank_server.server",
+    "rowbank_server.shard",
+    "tests.recovery.workload",
+    "torch._dynamo",  # Which a torch optimizer imports when it is first made.
+]
+
+
+class Forked:
+    """Runs `function(*arguments)`, with the methods of `subprocess.Popen` that tests use."""
+
+    def __init__(self, log_path, function, *arguments):
+        CONTEXT.set_forkserver_preload(_IMPORTS)
+        self._process = CONTEXT.Process(target=_run, args=[log_path, function, arguments])
+        self._process.start()
+        self.pid = self._process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        return self.poll()
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+    def terminate(self):
+        self._process.terminate()
+
+    def kill(self):
+        self._process.kill()
+
+
+def _run(log_path, function, arguments):
+    with open(log_path, "ab") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+    function(*arguments)
+
+
+class ForkedServer(Server):
+    """`prepare` is called in the new process, before the server starts."""
+
+    def launch(self, fault=None, prepare=None, **flags):
+        assert fault is None, "ROWBANK_FAULT is read on import, which came before the fork"
+        self.kill()
+        self._lifeline, theirs = socket.socketpair()
+        self.flags |= flags
+        flags = {"listen": self.address, "data_dir": self.data_dir} | self.flags
+        with theirs:
+            self.process = Forked(self.log_path, _serve, flags, theirs, prepare)
+
+
+def _serve(flags, lifeline, prepare):
+    from rowbank_server.cli import main
+
+    if prepare:
+        prepare()
+    flags["parent_fd"] = lifeline.fileno()
+    sys.argv[1:] = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+    main()
