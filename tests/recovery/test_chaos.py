@@ -1,67 +1,181 @@
-"""`make chaos`: 100 kills at random times, some of them while a server is starting again."""
+"""`make chaos`: a two-rank job on two shards meets faults at random, and none changes its result.
 
+ROWBANK_CHAOS_FAULTS is how many, and ROWBANK_CHAOS_SEED chooses them.
+"""
+
+import collections
+import contextlib
+import os
 import random
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.recovery.workload import assert_same, contents, train
-from tests.servers import addresses
+from tests.proxy import Proxy
+from tests.recovery.forked import CONTEXT, Forked, ForkedServer
+from tests.recovery.workload import assert_same, contents, train_as_rank
+from tests.servers import addresses, start_all
 
-KILLS = 100
+FAULTS = int(os.environ.get("ROWBANK_CHAOS_FAULTS", "100"))
+SEED = int(os.environ.get("ROWBANK_CHAOS_SEED", "5"))
+PATIENCE = 200  # Seconds without a finished round, after which the job counts as hung.
 
 
-def kill_at_random(pair):
-    """Returns how many of the kills were aimed at a server's start."""
-    chance, kills, early, startup = random.Random(5), 0, 0, 0.0
+class Job:
+    """Two ranks. When one has died, both are started again, as torchrun does."""
 
-    def restart(server):
-        server.process.kill()
-        assert server.process.wait() == -signal.SIGKILL, server.log
-        server.launch()
+    def __init__(self, folder, addresses, namespace, rounds=2**62):
+        folder.mkdir()
+        self._folder, self._where = folder, (addresses, namespace)
+        self.progress, self.rounds = CONTEXT.RawValue("q", 0), CONTEXT.RawValue("q", rounds)
+        self.ranks, self._starts = [], 0
 
-    while kills < KILLS:
-        time.sleep(chance.uniform(0, 0.8))
-        victims = chance.sample(pair, min(chance.choice([1, 1, 1, 2]), KILLS - kills))
-        for server in victims:
-            restart(server)
-        kills += len(victims)
-        if startup and kills < KILLS and chance.random() < 0.25:
-            time.sleep(chance.uniform(0.7, 1) * startup)  # Recovery is the last part of a start.
-            restart(victims[0])
-            kills, early = kills + 1, early + 1
-        launched = time.monotonic()
-        for server in victims:
-            assert server.came_up(), server.log
-        startup = time.monotonic() - launched
-    return early
+    @property
+    def log(self):
+        return (self._folder / "log").read_text()
+
+    def start(self):
+        self.kill()
+        self._starts += 1
+        store = self._folder / f"store{self._starts}"
+        shared = (store, *self._where, self.progress, self.rounds)
+        self.ranks = [Forked(self._folder / "log", train_as_rank, r, *shared) for r in range(2)]
+
+    def check(self):
+        assert not any(rank.poll() for rank in self.ranks), self.log[-5000:]
+
+    def advance(self):
+        """Wait for one more round."""
+        before, deadline = self.progress.value, time.monotonic() + PATIENCE
+        while self.progress.value == before:
+            self.check()
+            assert time.monotonic() < deadline, f"the job hangs\n{self.log[-5000:]}"
+            time.sleep(0.005)
+
+    def finish(self):
+        while self.progress.value < self.rounds.value:
+            self.advance()
+        assert [rank.wait(PATIENCE) for rank in self.ranks] == [0, 0], self.log[-5000:]
+
+    def kill(self):
+        for rank in self.ranks:
+            rank.kill()
+        for rank in self.ranks:
+            rank.wait()
+
+
+class Chaos:
+    """Each fault's method returns whether it found something to hit."""
+
+    def __init__(self, shards, proxies, job):
+        self.counts, self.in_recovery = collections.Counter(), 0
+        self._shards, self._proxies, self._job = shards, proxies, job
+        self._chance = random.Random(SEED)
+        self._stopped, self._rank_died = [], False
+
+    def run(self):
+        faults = {
+            "shard kills": self._kill_shard,
+            "rank kills": self._kill_rank,
+            "connection cuts": self._cut,
+            "shard stops": lambda: self._stop([shard.process for shard in self._shards]),
+            "rank stops": lambda: self._stop(self._job.ranks),
+        }
+        chance, deck = self._chance, []
+        self._job.advance()
+        while (left := FAULTS - self.counts.total()) > 0:
+            time.sleep(chance.uniform(0, 0.2))
+            self._job.check()
+            for _ in range(min(chance.choice([1, 1, 2, 3]), left)):  # These overlap.
+                deck = deck or chance.sample([*faults, "shard kills"], len(faults) + 1)
+                kind = deck.pop()
+                self.counts[kind] += faults[kind]()
+                time.sleep(chance.uniform(0, 0.15))
+            self._heal()
+            if chance.random() < 0.75:  # Otherwise the next fault meets the recovery from this one.
+                self._job.advance()
+
+    def _kill_shard(self):
+        shard = self._chance.choice(self._shards)
+        self.in_recovery += not shard.port
+        # It takes a new port, since any socket could take the old one. The proxy's stays the same.
+        shard.port = 0
+        shard.process.kill()
+        assert shard.process.wait() == -signal.SIGKILL, shard.log[-5000:]
+        shard.launch()
+        return True
+
+    def _kill_rank(self):
+        rank = self._chance.choice(self._job.ranks)
+        if not self._rank_died:
+            self._job.check()
+        alive, self._rank_died = rank.poll() is None, True
+        rank.kill()
+        rank.wait()
+        return alive
+
+    def _cut(self):
+        return self._chance.choice(self._proxies).cut() > 0
+
+    def _stop(self, processes):
+        process = self._chance.choice(processes)
+        if process in self._stopped or process.poll() is not None:
+            return False
+        process.send_signal(signal.SIGSTOP)
+        self._stopped.append(process)
+        time.sleep(self._chance.uniform(0, 0.3))
+        return True
+
+    def _heal(self):
+        if self._rank_died:  # First, so that the new job may meet a shard that is not back yet.
+            self._job.start()
+            self._rank_died = False
+        while self._stopped:
+            self._stopped.pop().send_signal(signal.SIGCONT)
+        for shard in self._shards:
+            assert shard.port or shard.came_up(), shard.log[-5000:]
 
 
 @pytest.mark.long
-@pytest.mark.timeout(3600)
-def test_a_hundred_kills_change_nothing(servers, connect, namespace):
-    pair, done = servers(2, hot_memory="8KiB", log_size="48KiB"), 0
-    cluster = connect(addresses(pair), timeout=240)
+@pytest.mark.timeout(600 + 10 * FAULTS)
+def test_faults_change_nothing(tmp_path, connect):
+    shards = [ForkedServer(tmp_path / str(i), hot_memory="8KiB", log_size="48KiB") for i in (0, 1)]
+    with contextlib.ExitStack() as stack:
+        for shard in shards:
+            stack.callback(shard.kill)
+        start_all(shards)
+        proxies = [stack.enter_context(contextlib.closing(Proxy(shard))) for shard in shards]
+        job = Job(tmp_path / "job", addresses(proxies), "chaos")
+        stack.callback(job.kill)
+        job.start()
+        chaos, started = Chaos(shards, proxies, job), time.monotonic()
+        chaos.run()
+        job.advance()
+        job.rounds.value = job.progress.value + 10
+        job.finish()
+        seconds, rounds = time.monotonic() - started, job.progress.value
+        log = shards[0].log + shards[1].log
 
-    def rounds():
-        nonlocal done
-        while not killing.done():
-            yield done
-            done += 1
-
-    with ThreadPoolExecutor(1) as pool:
-        killing = pool.submit(kill_at_random, pair)
-        train(cluster, rounds())
-        early = killing.result()
-    log = pair[0].log + pair[1].log
-    calm = connect(addresses(pair), namespace=f"{namespace}-calm")
-    train(calm, range(done))
-    assert_same(contents(cluster), contents(calm))
-    assert done > KILLS
+        calm = Job(tmp_path / "calm", addresses(shards), "calm", rounds)
+        stack.callback(calm.kill)
+        calm.start()
+        calm.finish()
+        found, expected = (
+            contents(connect(addresses(shards), namespace=name, read_only=True))
+            for name in ("chaos", "calm")
+        )
+    assert_same(found, expected)
+    assert found["adam", "step"] == found["sliced", "step"] == rounds
+    assert "rolled back" not in log
+    assert "replayed" in log
+    assert job.log.count("resumed") > 1
+    kinds = ", ".join(f"{count} {kind}" for kind, count in sorted(chaos.counts.items()))
     print(
-        f"\n{KILLS} kills, {early} of them aimed at a restart, in {2 * done} steps:"
-        f" {log.count('replayed')} replays, {log.count('paused for')} recovery points,"
-        f" {log.count('torn record')} torn records. Rows and optimizer state are identical."
+        f"\n{FAULTS} faults in {2 * rounds} steps and {seconds:.0f} s: {kinds}."
+        f"\nShards: {chaos.in_recovery} kills during a restart, {log.count('replayed')} replays,"
+        f" {log.count('paused for')} recovery points, {log.count('torn record')} torn records."
+        f"\nThe job resumed {job.log.count('resumed') - 1} times,"
+        f" {job.log.count('resumed within')} of them between the two steps of a round."
+        "\nRows and optimizer state are identical to those of an undisturbed run."
     )

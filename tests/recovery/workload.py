@@ -61,6 +61,45 @@ def train(cluster, rounds, rank=0, writes=True):
             table.delete(ids[20:])
 
 
+def train_as_rank(rank, store, addresses, namespace, progress, rounds):
+    """As one of two ranks, go on from wherever the tables' step counters say that a job stopped.
+
+    `progress` and `rounds` are shared with the parent. Rank 0 counts the finished rounds in the
+    first, and the job ends when they reach the second.
+    """
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    with rb.connect(addresses, namespace, timeout=240, rank_timeout=120) as cluster:
+        fused, stepped = open_modules(cluster)
+        optimizer, table = rb.optim.SparseOptimizer(stepped), cluster.table("adam")
+        fused_steps, number = table.step, cluster.table("sliced").step
+        assert fused_steps == cluster.table("fading").step
+        assert fused_steps - number in (0, 1)
+        assert number >= progress.value, "an acknowledged step was lost"
+        if rank == 0:
+            print(f"resumed {'within' if fused_steps > number else 'before'} a round", flush=True)
+        while True:
+            if number >= fused_steps:
+                going = torch.tensor(int(number < rounds.value))
+                if rank == 0 and going:  # Repeating these after a restart changes nothing.
+                    random = np.random.default_rng(number)
+                    ids = random.choice(IDS, 40, replace=False)
+                    table.write(ids[:20], torch.from_numpy(random.normal(size=(20, 8))).float())
+                    table.delete(ids[20:])
+                dist.broadcast(going, 0)  # This also keeps rank 1's lookup after the write.
+                if not going:
+                    break
+                random = np.random.default_rng([rank, number, 0])
+                loss_of(fused, ["adam", "fading"], random).backward()
+            loss_of(stepped, ["sliced"], np.random.default_rng([rank, number, 1])).backward()
+            optimizer.step()
+            number += 1
+            if rank == 0:
+                progress.value = number
+    dist.barrier()
+    dist.destroy_process_group()
+
+
 def contents(cluster, names=None):
     """Every table's step, ids, weights, optimizer state and row histories, as bytes."""
     found = {}
