@@ -13,6 +13,7 @@ from rowbank_proto.errors import InvalidInput, NonFiniteGradient
 from ..checks import number
 from ..exchange.trainer import Trainer, non_finite
 from ..modules.base import RemoteModule, remote_modules
+from ..state import sharded
 from ..state.optimizer import OptimizerWithRemoteState
 from ..tables.bound import BoundTable
 
@@ -180,6 +181,9 @@ def clip_grad_norm_(model: nn.Module | list[nn.Module], max_norm: float) -> torc
 
 
 def _squared_norm(gradients: list[torch.Tensor], device: torch.device) -> float:
-    values = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+    spread = [g for g in gradients if sharded.is_dtensor(g)]
+    plain = [g for g in gradients if not sharded.is_dtensor(g)]
+    values = [g.coalesce().values() if g.is_sparse else g for g in plain]
     norms = [torch.linalg.vector_norm(v.detach().float()).to(device) for v in values]
-    return float(torch.stack(norms).cpu().double().square().sum()) if norms else 0.0
+    squared = float(torch.stack(norms).cpu().double().square().sum()) if norms else 0.0
+    return squared + sharded.squared_norm(spread)
