@@ -172,7 +172,7 @@ class Cluster:
         """Write this namespace's tables, all from one step, and `extra` to a folder, atomically.
 
         With `base`, an earlier checkpoint, only what changed since then is written. `extra` may
-        hold tensors and plain values. In a job every rank calls this, and rank 0 writes.
+        hold plain tensors and values. In a job every rank calls this, and rank 0 writes.
         """
         save(self._catalog, path, base, extra)
 
@@ -181,13 +181,16 @@ class Cluster:
         path: str | os.PathLike[str],
         tables: Sequence[str] | None = None,
         weights_only: bool = False,
+        *,
+        extra: bool = True,
     ) -> Any:
         """Replace tables by a checkpoint's, or by its named `tables`, and return its `extra`.
 
         Nothing changes unless every file is whole. `weights_only` starts the optimizers from zero
-        state. In a job every rank calls this, and must be able to read the folder.
+        state. With `extra=False` the checkpoint's `extra` is not read, and the result is None. In a
+        job every rank calls this, and must be able to read the folder.
         """
-        return load(self._catalog, path, tables, weights_only)
+        return load(self._catalog, path, tables, weights_only, extra)
 
     def skip_step(self) -> None:
         """Take part in the other ranks' step, having used no rowbank module in it."""

@@ -193,7 +193,11 @@ def kernel_hyper(given: NDArray[np.void], steps: NDArray[np.int64]) -> NDArray[n
     values = given.view(np.float64).reshape(-1, len(HYPER_NAMES))
     betas = values[:, _BETAS]
     betas[betas >= 1] = 0
-    derived = np.concatenate([values, 1 - betas, 1 / (1 - betas ** steps[:, None])], 1)
+    bias = 1 - betas ** steps[:, None]
+    derived = np.concatenate([values, 1 - betas, 1 / bias], 1)
+    # A negative eta asks for SparseAdam's formula, which is Adam's with a larger eps at first.
+    if (sparse := given["eta"] < 0).any():
+        derived[sparse, HYPER_NAMES.index("eps")] /= np.sqrt(bias[sparse, 1])
     return derived.take(_KERNEL_ORDER, 1).astype(np.float32).view(interface.HYPER).reshape(-1)
 
 

@@ -39,12 +39,15 @@ _TABLES_AT_ONCE = 3  # Each holds two parts and a message in memory.
 _MODULE_SETTINGS = ("resident", "admit_after", "expire_after_steps", "pooling", "frozen")
 
 
-def load(catalog: Catalog, path: Any, names: Sequence[str] | None, weights_only: bool) -> Any:
+def load(
+    catalog: Catalog, path: Any, names: Sequence[str] | None, weights_only: bool, with_extra: bool
+) -> Any:
+    one_of(with_extra, "extra", True, False)
     one_of(weights_only, "weights_only", True, False)
     catalog.connection.check_writable("load a checkpoint")
     manifest = read_manifest(as_folder(path))
     layers = read_layers(manifest, _chosen(manifest, names))
-    extra = read_extra(manifest)
+    extra = read_extra(manifest) if with_extra else None
     together(catalog.job, _Load(catalog, manifest, layers, weights_only).run)
     catalog.refresh()
     for module in open_modules(catalog):
@@ -143,6 +146,7 @@ class _Load:
             saved, old = self._manifest.tables[name], olds[name]
             if old and shape_of(old.spec) == shape_of(record.spec):
                 record.lineage = old.lineage
+            record.hash_version = saved.hash_version
             record.optimizer_start = saved.step if self._weights_only else saved.optimizer_start
             record.origin = "" if self._weights_only else self._manifest.id
             lifetime = record.spec.expire_after_steps

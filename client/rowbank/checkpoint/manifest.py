@@ -47,6 +47,7 @@ class SavedTable:
     slices: list[Columns]
     incremental: bool  # Its parts hold only the changes since the base.
     parts: list[File]
+    hash_version: int
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ class Manifest:
             CHECKPOINT,
             id=self.id,
             base=self.base,
-            hash_version=HASH_VERSION,
+            # The highest, so that a release which lacks any table's hashes refuses the checkpoint.
+            hash_version=max(table.hash_version for table in self.tables.values()),
             positions={shard: [at.boot, at.sequence] for shard, at in self.positions.items()},
             extra=self.extra,
             tables=[vars(t) | {"generation": f"{t.generation:x}"} for t in self.tables.values()],
@@ -136,7 +138,8 @@ def _decode(folder: Path, body: dict[str, Any]) -> Manifest:
             )
     if body.pop("checksum") != _checksum(body):
         raise CheckpointError(f"{path} is damaged: it does not match its checksum")
-    tables = {table.spec.name: table for table in map(_table, body["tables"])}
+    entries = (_table(entry, body["hash_version"]) for entry in body["tables"])
+    tables = {table.spec.name: table for table in entries}
     base = body["base"] and Base(str(body["base"]["path"]), str(body["base"]["id"]))
     if not base and any(table.incremental for table in tables.values()):
         raise ValueError("an increment has no base")
@@ -156,7 +159,8 @@ def _file(entry: dict[str, Any]) -> File:
     return File(entry["file"], size, entry["xxh3"], rows)
 
 
-def _table(entry: dict[str, Any]) -> SavedTable:
+def _table(entry: dict[str, Any], hash_version: int) -> SavedTable:
+    """Release 1 wrote only the manifest's `hash_version`, which then holds for every table."""
     spec = json_format.ParseDict(entry["spec"], table_pb2.TableSpec())
     check_spec(spec)
     from_spec(spec)  # Checks the settings that are stored as JSON.
@@ -174,6 +178,7 @@ def _table(entry: dict[str, Any]) -> SavedTable:
         slices,
         bool(entry["incremental"]),
         list(map(_file, entry["parts"])),
+        integer(entry.get("hash_version", hash_version), "hash_version", 1, hash_version),
     )
 
 
@@ -205,6 +210,7 @@ def _continues(table: SavedTable, base: SavedTable | None) -> bool:
     return (
         base is not None
         and base.step <= table.step
+        and base.hash_version == table.hash_version
         and base.spec.optimizer.rule == table.spec.optimizer.rule
         and all(getattr(base.spec, name) == getattr(table.spec, name) for name in fields)
     )

@@ -89,6 +89,7 @@ class _Save:
                 column_slices(one.table),
                 changes_only[name],
                 results(parts[name]),
+                one.table.hash_version,
             )
             for name, one in found.items()
         }
@@ -125,7 +126,12 @@ def export(catalog: Catalog, path: Any, names: Sequence[str] | None) -> None:
                 specs = [one.table.spec for one in found]
                 parts = [writer.add(s, export_schema(s), _served(snapshot, s)) for s in specs]
         tables = [
-            {"spec": one.table.spec, "step": one.step, "parts": results(own)}
+            {
+                "spec": one.table.spec,
+                "step": one.step,
+                "hash_version": one.table.hash_version,
+                "parts": results(own),
+            }
             for one, own in zip(found, parts)
         ]
         draft.commit(seal(EXPORT, id=draft.id, tables=tables))

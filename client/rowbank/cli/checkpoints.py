@@ -44,7 +44,7 @@ def load(
 ) -> None:
     """Replace tables by those of a checkpoint. A job that trains in the namespace is stopped."""
     with connect(shards, namespace, timeout) as cluster:
-        cluster.load(path, tables or None, weights_only)
+        cluster.load(path, tables or None, weights_only, extra=False)
     typer.echo(f"loaded {path} into namespace {namespace!r}")
 
 
