@@ -315,7 +315,7 @@ def test_marks_train_as_they_did(cluster):
     check_state(cluster, local, remote)
 
 
-DECOUPLE = enum.Enum("WeightDecayMode", "DECOUPLE").DECOUPLE
+NONE, DECOUPLE = enum.Enum("WeightDecayMode", "NONE DECOUPLE")
 
 
 @pytest.mark.parametrize(
@@ -336,13 +336,30 @@ DECOUPLE = enum.Enum("WeightDecayMode", "DECOUPLE").DECOUPLE
             {"weight_decay": 0.1, "weight_decay_mode": DECOUPLE},
             rb.optim.RowWiseAdagrad(0.01, 1e-10, 0.1, "decouple"),
         ),
+        (
+            RowWiseAdagrad,
+            {"weight_decay": 0.1, "weight_decay_mode": NONE},
+            rb.optim.RowWiseAdagrad(0.01, 1e-10),
+        ),
+        (RowWiseAdagrad, {"weight_decay": 0.1}, rb.optim.RowWiseAdagrad(0.01, 1e-10, 0.1, "l2")),
+        (markers.SGD, {"weight_decay": 0.1, "weight_decay_mode": NONE}, rb.optim.SGD()),
+        *(
+            (kind, {"weight_decay": 0.1, "weight_decay_mode": mode}, own(weight_decay=0.1))
+            for kind, mode, own in [
+                (markers.Adam, NONE, rb.optim.Adam),
+                (markers.LAMB, DECOUPLE, rb.optim.LAMB),
+                (markers.LarsSGD, NONE, rb.optim.LARS),
+            ]
+        ),
+        (torch.optim.SparseAdam, {}, rb.optim.Adam(1e-3, eps_mode="sparse_adam")),
     ],
 )
-def test_marks_are_translated(kind, settings, expected, cluster):
+def test_marks_are_translated(kind, settings, expected, cluster, caplog):
     model = tr.EmbeddingBagCollection([config("t")], device=torch.device("meta"))
     mark(kind, model.parameters(), settings)
     rb.offload(model, cluster, rb.optim.FTRL())
     assert cluster.table("t").config.optimizer == expected
+    assert ("no weight_decay_mode" in caplog.text) == (settings == {"weight_decay": 0.1})
 
 
 def test_half_tables_give_float_outputs(cluster):

@@ -1,5 +1,6 @@
 """The optimizer that `apply_optimizer_in_backward` marked a weight with, as one of rowbank's."""
 
+import logging
 from typing import Any
 
 import torch
@@ -7,6 +8,8 @@ import torch
 from rowbank_proto.errors import InvalidInput
 
 from ..optim import rules
+
+log = logging.getLogger("rowbank")
 
 _KINDS: dict[str, type[rules.Optimizer]] = {
     "torch.SGD": rules.SGD,
@@ -43,6 +46,9 @@ def marked_optimizer(weight: torch.Tensor) -> rules.Optimizer | None:
     known = _KINDS[label]().settings()
     if label == "torch.Adam" and not decoupled:
         del known["weight_decay"]  # Added to the gradient there, and decoupled here.
+    if label == "torch.SparseAdam":
+        settings["eps_mode"] = "sparse_adam"
+    _settle_decay(settings, known)
     for name, value in settings.items():
         if value and name not in known and name not in _IMMATERIAL:
             raise InvalidInput(
@@ -61,7 +67,24 @@ def _translated(settings: dict[str, Any]) -> dict[str, Any]:
     bound = settings.pop("max_gradient", 1.0)
     if settings.pop("gradient_clipping", False):
         settings["max_gradient"] = bound
-    if (mode := settings.pop("weight_decay_mode", None)) is not None:
-        mode = str(getattr(mode, "name", mode)).lower()
-        settings |= {"weight_decay": 0.0} if mode == "none" else {"weight_decay_mode": mode}
     return settings
+
+
+def _settle_decay(settings: dict[str, Any], known: dict[str, Any]) -> None:
+    """In FBGEMM the mode governs only row-wise Adagrad. The rest decay in one way, or never."""
+    has_modes = "weight_decay_mode" in known
+    if (mode := settings.pop("weight_decay_mode", None)) is None:
+        if has_modes and settings.get("weight_decay"):
+            log.warning(
+                "a table is marked with RowWiseAdagrad(weight_decay=%r) and no weight_decay_mode."
+                " It gets L2 decay, as it does in unsharded TorchRec; sharded TorchRec applies"
+                " none. Give the mark a weight_decay_mode to choose",
+                settings["weight_decay"],
+            )
+        return
+    mode = str(getattr(mode, "name", mode)).lower()
+    if mode == "none":
+        if has_modes or "weight_decay" not in known:
+            settings["weight_decay"] = 0.0
+    elif mode != "decouple" or "betas" not in known:  # Adam's and LAMB's decay is decoupled anyway.
+        settings["weight_decay_mode"] = mode

@@ -34,6 +34,8 @@ class Optimizer:
                     raise InvalidInput(f"{what} must be below 1, not {value}")
             elif name == "weight_decay_mode":
                 one_of(value, what, "l2", "decouple")
+            elif name == "eps_mode":
+                one_of(value, what, "adam", "sparse_adam")
             elif name != "max_gradient" or value is not None:
                 value = number(value, what, 0, positive=name in ("eps", "max_gradient"))
             object.__setattr__(self, name, value)
@@ -47,6 +49,10 @@ class Optimizer:
             values["beta1"], values["beta2"] = values["betas"]
         if values.get("weight_decay_mode") == "decouple":
             values["decay"] = values.pop("l2")
+        if values.get("eps_mode") == "sparse_adam":
+            # Only a shard knows the step that eps then depends on. Adam has no use for eta, and a
+            # shard too old to know this signal refuses a negative one.
+            values["eta"] = -1.0
         return tuple(values.get(name, 1.0 if name == "eps" else 0.0) for name in HYPER_NAMES)
 
 
@@ -82,7 +88,12 @@ class _Moments(Optimizer):
     _wire_names: ClassVar = {"weight_decay": "decay"}
 
 
+@dataclass(frozen=True)
 class Adam(_Moments):
+    """With `eps_mode="sparse_adam"`, it adds eps before the bias correction, like SparseAdam."""
+
+    eps_mode: str = field(default="adam", kw_only=True)
+
     rule = Rule.ADAM
 
 
