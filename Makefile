@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP_INSTALL := -m pip install --quiet --constraint requirements/pins.txt
 PYTEST := $(BIN)/pytest
 
-.PHONY: demo test lint test-gpu test-deploy chaos soak fuzz bench bench-gpu proto clean
+.PHONY: demo test lint test-gpu test-compat test-deploy chaos soak fuzz bench bench-gpu proto clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/rowbank demo $(ARGS)
@@ -20,6 +20,9 @@ lint: .venv/installed
 
 test-gpu: .venv/installed
 	ROWBANK_TEST_DEVICE=cuda $(PYTEST) $(ARGS)
+
+test-compat: .venv/installed
+	$(PYTEST) -m compat tests/compat $(ARGS)
 
 test-deploy: .venv/installed
 	deploy/install-tools.sh .tools
@@ -44,7 +47,7 @@ proto: .venv/installed
 	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=proto --pyi_out=proto proto/rowbank_proto/v1/*.proto
 
 clean:
-	rm -rf .venv .venv-demo .tools
+	rm -rf .venv .venv-demo .tools .compat
 
 .venv-demo/installed: pyproject.toml requirements/pins.txt
 	$(PYTHON) -m venv .venv-demo
