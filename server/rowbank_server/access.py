@@ -11,6 +11,7 @@ from typing import Any
 
 import grpc
 
+from rowbank_proto import certificates
 from rowbank_proto.errors import AccessDenied, InvalidInput
 
 from .ports import resolve
@@ -81,6 +82,11 @@ class Access:
                 f"cannot use the TLS files {files}; they must be PEM, and the key must be the"
                 f" certificate's and have no password: {error}"
             ) from None
+        for kind in certificates.key_types(self.cert)[:1]:
+            if complaint := certificates.complaint(kind):
+                raise InvalidInput(f"the certificate {self.cert} {complaint}")
+        if self.client_ca:
+            certificates.check_authorities(self.client_ca)
         return grpc.ssl_server_credentials(
             [(self.key.read_bytes(), self.cert.read_bytes())],
             self.client_ca.read_bytes() if self.client_ca else None,

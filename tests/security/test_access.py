@@ -5,6 +5,8 @@ Refusals are asked for with a timeout far beyond the test's own, so one that was
 
 import ast
 import hmac
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import grpc
@@ -17,14 +19,23 @@ from rowbank.cli import app
 from rowbank_proto.transport import SERVICE
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_server.access import Access
-from tests.operations.support import ROOT, Scrape, logged_address, probe, refusal, train
+from tests.operations.support import (
+    ROOT,
+    Scrape,
+    clean_environment,
+    logged_address,
+    probe,
+    refusal,
+    run,
+    train,
+)
 from tests.security.certificates import Authority
 from tests.servers import Server, start_all
 
 WRITER, READER, WRONG = "hush-writer", "hush-reader", "hush-wrong"
 FOR_EVER = 1e6
 METHODS = [method.name for method in pb.DESCRIPTOR.services_by_name["Shard"].methods]
-READS = {"Hello", "List", "Stats", "Lookup", "Hold", "Snapshot", "Scan", "Release"}
+READS = {"Hello", "List", "Stats", "Lookup", "Hold", "Snapshot", "Scan", "Release", "Renew"}
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +43,7 @@ def pki(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pki")
     ours, theirs = Authority(folder, "ours"), Authority(folder, "theirs")
     return SimpleNamespace(
+        ours=ours,
         ca=ours.path,
         other_ca=theirs.path,
         shard=ours.issue("shard"),
@@ -201,6 +213,64 @@ def test_each_refused_handshake_says_which(guarded, connect, pki, shard, tls, me
     address = getattr(guarded, shard).address
     with pytest.raises(rb.AccessDenied, match=f"shard {address}: {message}"):
         connect([address], tls=tls(pki), timeout=FOR_EVER)
+
+
+@pytest.mark.parametrize("kind", ["Ed25519", "P-521", "Ed448", "uncommon elliptic-curve"])
+def test_a_key_that_grpc_cannot_use_is_named_at_both_ends(guarded, connect, pki, tmp_path, kind):
+    cert, key = pki.ours.issue("odd", kind=kind)
+    message = f"has a type of key that gRPC cannot use ({kind}); issue one with RSA"
+    assert f"{cert} {message}" in refusal(tmp_path, f"--tls-cert={cert}", f"--tls-key={key}")
+    with pytest.raises((rb.AccessDenied, rb.InvalidInput)) as caught:
+        connect([guarded.mutual.address], tls=rb.TLS(pki.ca, cert, key), timeout=FOR_EVER)
+    assert message in str(caught.value)
+
+
+@pytest.fixture
+def bare_tls_server():
+    """Starts gRPC servers that have no service, and returns their addresses."""
+    with ThreadPoolExecutor(1) as pool:
+        server = grpc.server(pool)
+
+        def start(credentials):
+            port = server.add_secure_port("127.0.0.1:0", credentials)
+            server.start()
+            return f"127.0.0.1:{port}"
+
+        yield start
+        server.stop(0).wait()
+
+
+@pytest.mark.parametrize(("signer", "kind"), [("Ed25519", "RSA"), ("P-521", "P-384")])
+def test_the_other_documented_keys_shake_hands(bare_tls_server, connect, tmp_path, signer, kind):
+    authority = Authority(tmp_path, "odd", signer)
+    files = authority.issue("both", kind=kind)
+    address = bare_tls_server(Access(None, None, *files, authority.path).credentials())
+    with pytest.raises(rb.Error, match="is not a rowbank shard"):  # So the call arrived.
+        connect([address], tls=rb.TLS(authority.path, *files), timeout=FOR_EVER)
+
+
+def test_an_unusable_key_does_no_harm_where_nothing_needs_it(guarded, connect, pki, tmp_path):
+    bundle = tmp_path / "bundle.pem"
+    bundle.write_bytes(Authority(tmp_path, "odd", "Ed448").path.read_bytes() + pki.ca.read_bytes())
+    tls = rb.TLS(bundle, *pki.ours.issue("odd", kind="Ed25519"))
+    assert connect([guarded.tls.address], token=WRITER, tls=tls).tables() == []
+
+
+def test_an_authority_that_grpc_cannot_use_is_named(guarded, connect, pki, tmp_path):
+    path = Authority(tmp_path, "odd", "Ed448").path
+    with pytest.raises(rb.InvalidInput, match=rf"the authority {path} has .* \(Ed448\)"):
+        connect([guarded.tls.address], tls=rb.TLS(path), timeout=FOR_EVER)
+    with pytest.raises(rb.InvalidInput, match=rf"the authority {path} has .* \(Ed448\)"):
+        Access(None, None, *pki.shard, path).credentials()
+
+
+def test_an_authority_known_only_to_the_system_is_named(guarded, pki):
+    # gRPC reads its authorities once, so this needs a process of its own.
+    environment = clean_environment(SSL_CERT_FILE=str(pki.ca), ROWBANK_TLS_SERVER_NAME="shard")
+    environment.pop("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", None)
+    script = f"import rowbank; rowbank.connect([{guarded.tls.address!r}], timeout={FOR_EVER})"
+    said = run(sys.executable, "-c", script, env=environment, exit_code=1).stderr.splitlines()[-1]
+    assert "its certificate is not trusted" in said and "not this system's store" in said
 
 
 def test_unusable_client_files_are_named(guarded, connect, pki, tmp_path):

@@ -9,12 +9,17 @@ from pathlib import Path
 
 import grpc
 
+from rowbank_proto import certificates
 from rowbank_proto.errors import InvalidInput
 from rowbank_proto.transport import split_address
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 _PROBE_SECONDS = 2.0
 _NEEDS_TLS = "it requires TLS; set ROWBANK_TLS_CA or pass tls=rb.TLS(ca=...)"
+_NEEDS_CA = (
+    "; gRPC knows only the public authorities and not this system's store, so for any other set"
+    " ROWBANK_TLS_CA or pass tls=rb.TLS(ca=...)"
+)
 
 
 @dataclass(frozen=True)
@@ -38,8 +43,19 @@ def tls_from_environment() -> TLS | None:
     return TLS(*values) if any(values) else None
 
 
+def _default_authorities() -> str | None:
+    """The file that gRPC trusts when it is given none. Without one it takes the system's store."""
+    chosen = os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", "")
+    bundled = os.path.join(os.path.dirname(grpc.__file__), "_cython", "_credentials", "roots.pem")
+    return next(filter(os.path.isfile, (chosen, bundled)), None)
+
+
+def _own_key_type(tls: TLS) -> str | None:
+    return next(iter(certificates.key_types(Path(tls.cert))), None) if tls.cert else None
+
+
 def _context(tls: TLS) -> ssl.SSLContext:
-    context = ssl.create_default_context(cafile=tls.ca)
+    context = ssl.create_default_context(cafile=tls.ca or _default_authorities())
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # gRPC is not strict either.
     context.set_alpn_protocols(["h2"])
     if tls.cert:
@@ -52,11 +68,15 @@ def credentials(tls: TLS) -> grpc.ChannelCredentials:
         raise InvalidInput("a client certificate needs both cert and key")
     try:
         _context(tls)
-        return grpc.ssl_channel_credentials(
-            *(Path(path).read_bytes() if path else None for path in (tls.ca, tls.key, tls.cert))
-        )
+        files = [Path(path).read_bytes() if path else None for path in (tls.ca, tls.key, tls.cert)]
     except (OSError, TypeError, ValueError) as error:
         raise InvalidInput(f"cannot use the files of {tls}: {error}") from None
+    if tls.ca:
+        certificates.check_authorities(Path(tls.ca))
+    # Other unusable keys do no harm unless a shard asks for them, and `diagnose` names them then.
+    if (kind := _own_key_type(tls)) in certificates.UNREADABLE:
+        raise InvalidInput(f"the certificate {tls.cert} {certificates.complaint(kind)}")
+    return grpc.ssl_channel_credentials(*files)
 
 
 def diagnose(address: str, tls: TLS | None, timeout: float) -> str | None:
@@ -76,7 +96,8 @@ def diagnose(address: str, tls: TLS | None, timeout: float) -> str | None:
             stream = _context(tls or TLS()).wrap_socket(raw, server_hostname=name)
         except ssl.SSLCertVerificationError as error:
             if tls:
-                return f"its certificate is not trusted ({error.verify_message})"
+                advice = "" if tls.ca else _NEEDS_CA
+                return f"its certificate is not trusted ({error.verify_message}){advice}"
             return _NEEDS_TLS
         except ssl.SSLError as error:
             if tls and error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
@@ -90,6 +111,8 @@ def diagnose(address: str, tls: TLS | None, timeout: float) -> str | None:
                 stream.sendall(_PREFACE)
                 if stream.recv(1):
                     return None
+            if complaint := certificates.complaint(_own_key_type(tls)):
+                return f"this client's certificate {complaint}"
             if tls.cert:
                 return "it does not trust this client's certificate"
             return (
