@@ -4,6 +4,7 @@ ARG BASE_IMAGE=python:3.11-slim
 
 FROM ${BASE_IMAGE} AS build
 # PyPI's torch brings CUDA and Triton, several GB. An index of CPU builds makes a far smaller image.
+# The pinned torch has CUDA 13, which needs driver 580 or later and has dropped the V100 and P100.
 ARG TORCH_INDEX_URL=""
 ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/src/requirements/pins.txt
 WORKDIR /src
@@ -26,7 +27,9 @@ RUN apt-get update \
     && install -d -o rowbank -g rowbank /var/lib/rowbank
 COPY --from=build /opt/rowbank /opt/rowbank
 # Compiled kernels share the volume with the rows, so that only the first start waits for them.
+# GKE mounts the GPU driver's libraries at /usr/local/nvidia, and leaves the image to find them.
 ENV PATH=/opt/rowbank/bin:$PATH \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     HOME=/var/lib/rowbank \
     XDG_CACHE_HOME=/var/lib/rowbank/cache \
     TRITON_CACHE_DIR=/var/lib/rowbank/cache/triton \

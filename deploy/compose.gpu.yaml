@@ -1,4 +1,4 @@
-# Gives each shard its own GPU. It needs the NVIDIA Container Toolkit.
+# Gives each shard its own GPU. It needs the NVIDIA Container Toolkit, and driver 580 or later.
 #   docker compose -f deploy/compose.yaml -f deploy/compose.gpu.yaml up
 x-environment: &environment
   ROWBANK_DEVICE: cuda  # A container sees only its own GPU.

@@ -19,7 +19,8 @@ x-shard: &shard
     ROWBANK_HOST_LABEL: compose  # The containers have different names, but share a machine.
     ROWBANK_METRICS: 0.0.0.0:9400
     # Only this machine and the project's own containers can connect. Set a token, which is then
-    # required, before publishing a port any wider.
+    # required, before publishing a port any wider. Set one on Docker before 28 as well: there,
+    # other machines on the same network segment can reach ports that are published on loopback.
     ROWBANK_INSECURE: "true"
     ROWBANK_TOKEN: ${ROWBANK_TOKEN:-}
     ROWBANK_READ_TOKEN: ${ROWBANK_READ_TOKEN:-}
@@ -29,6 +30,7 @@ x-shard: &shard
     timeout: 10s
     retries: 6
     start_period: 30m  # The first start compiles kernels; one after a crash replays the log.
+  init: true  # Passes on a signal that comes while Python is still starting.
   restart: unless-stopped
   stop_grace_period: 5m  # A stopping shard writes its memory tiers to disk.
   ulimits:

@@ -1,6 +1,8 @@
 """Prometheus metrics (docs/operations.md lists them)."""
 
+import re
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from prometheus_client import (
     CollectorRegistry,
@@ -39,6 +41,16 @@ _PLAIN: dict[str, tuple[_Family, str]] = {
     "recovery_points": (CounterMetricFamily, "Recovery points taken"),
     "recovery_point_pause_seconds": (GaugeMetricFamily, "How long the last one held up calls"),
 }
+
+
+def _anonymous_bytes() -> int | None:
+    """Resident memory less the mapped files, whose pages Linux takes back when it needs them."""
+    try:
+        status = Path("/proc/self/status").read_bytes()
+    except OSError:
+        return None
+    sizes = re.findall(rb"^Rss(?:Anon|Shmem):\s*(\d+) kB", status, re.MULTILINE)
+    return 1024 * sum(map(int, sizes)) if sizes else None
 
 
 class Metrics(Collector):
@@ -90,6 +102,9 @@ class Metrics(Collector):
         wire.add_metric(["received"], self.received)
         wire.add_metric(["sent"], self.sent)
         yield wire
+        if (size := _anonymous_bytes()) is not None:
+            text = "Host memory in use, without mapped files"
+            yield GaugeMetricFamily("rowbank_anonymous_memory_bytes", text, size)
         stats = self._read_stats()
         yield GaugeMetricFamily("rowbank_serving", "0 while recovering", int(stats is not None))
         if stats is None:

@@ -1,7 +1,6 @@
 import pytest
 
 import rowbank as rb
-from rowbank.net.link import Link
 from rowbank_proto.v1 import shard_pb2 as pb
 from tests.operations.support import logged_address, train
 from tests.servers import Server
@@ -19,15 +18,14 @@ def watched(tmp_path_factory):
             train(cluster, rows=3000, steps=2)
             for rows in (50, 600, 600, 50, 50):
                 train(cluster, rows=rows)
-        wait_for_a_rank(server.address)
+        with rb.connect([server.address], namespace="ranks") as cluster:
+            wait_for_a_rank(cluster._connection.links[0])
         yield server
     finally:
         server.kill()
 
 
-def wait_for_a_rank(address):
-    link = Link(address, "ranks", 60, None, None)
-    link.greet()
+def wait_for_a_rank(link):
     link.epoch = 1
     link.call("Claim", pb.ClaimRequest(job="job"))
 
@@ -40,4 +38,3 @@ def wait_for_a_rank(address):
     assert stage(1).state != pb.Verdict.WAITING
     with pytest.raises(rb.InvalidInput):
         stage(2)
-    link.close()

@@ -29,6 +29,7 @@ def test_the_image_is_not_root_and_has_a_compiler_and_writable_caches():
     for name in ("HOME", "XDG_CACHE_HOME", "TRITON_CACHE_DIR", "ROWBANK_DATA_DIR"):
         assert variables[name].startswith(stage["VOLUME"])
     assert "ROWBANK_INSECURE" not in variables
+    assert variables["LD_LIBRARY_PATH"] == "/usr/local/nvidia/lib64"  # Where GKE puts the driver.
 
 
 def test_compose_starts_two_durable_cpu_shards():

@@ -20,7 +20,7 @@ from rowbank_proto import limits
 from rowbank_proto.sizes import parse_size
 from rowbank_proto.transport import SERVICE
 from rowbank_proto.v1 import shard_pb2 as pb
-from rowbank_server.cli import app
+from rowbank_server.command import app
 from tests.operations.support import (
     ROOT,
     Scrape,

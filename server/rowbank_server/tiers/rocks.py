@@ -15,7 +15,7 @@ from rowbank_kernels.cpu.rows import copy
 from rowbank_proto.arrays import DELETED, STORED, starts_of
 from rowbank_proto.errors import StorageError
 
-from .. import faults
+from .. import faults, open_files
 from .entries import ENTRY, Rows, addresses_of, has_history, take
 
 KEY = np.dtype([("cell", ">u8"), ("id", ">i8")])
@@ -33,10 +33,12 @@ HEADER = np.dtype(
 HEADER_WORDS = HEADER.itemsize // 4
 _SHARED_FIELDS = ("sequence", "step", "count", "flags", "uses")
 _BATCH = 4096  # Rows a write. rocksdict holds the GIL while it writes.
+_FORMAT_VERSION = 6  # Of SST files. A newer default would write files that older shards refuse.
 
 
 def _options() -> rocksdict.Options:
     blocks = rocksdict.BlockBasedOptions()
+    blocks.set_format_version(_FORMAT_VERSION)
     blocks.set_block_size(1024)
     blocks.set_bloom_filter(10, False)
     # Mapped, uncompressed files are read in place, indexes and filters included. So the page
@@ -53,6 +55,8 @@ def _options() -> rocksdict.Options:
     options.set_memtable_prefix_bloom_ratio(0.03)  # type: ignore[attr-defined]
     options.set_level_compaction_dynamic_level_bytes(True)
     options.set_max_background_jobs(2)
+    options.set_max_open_files(open_files.share_for_rocksdb())
+    options.set_table_cache_num_shard_bits(0)  # Split into parts, that limit would be rounded up.
     options.set_max_log_file_size(1 << 20)
     options.set_keep_log_file_num(2)
     return options
