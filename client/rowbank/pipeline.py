@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import logging
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -63,6 +64,7 @@ class _Pipeline:
     def run(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         for trainer in self._trainers:
             trainer.on_deferred.append(self._after_update)
+            trainer.job.trainer_thread = threading.get_ident()
         failure: Exception | None = None
         try:
             while True:

@@ -7,6 +7,7 @@ class Error(Exception):
     """The base of every error that rowbank raises on its own account."""
 
     status = "FAILED_PRECONDITION"  # The gRPC status that carries it.
+    in_doubt = False  # An earlier attempt at the same call got no answer, and may yet arrive.
 
 
 class InvalidInput(Error, ValueError):
@@ -28,9 +29,14 @@ class TableNotFound(Error):
 
 
 class ShardUnavailable(Error):
-    """A shard did not answer within the connection's timeout."""
+    """A shard did not answer within the connection's timeout.
+
+    `applied` says what became of the step that the call was taking: True if it is committed and
+    must not be repeated, False if it changed nothing, and None if that is not decided yet.
+    """
 
     status = "UNAVAILABLE"
+    applied: bool | None = False
 
 
 class Busy(ShardUnavailable):

@@ -6,10 +6,16 @@ import math
 from . import limits
 from .errors import InvalidInput, LimitExceeded
 from .routing import BUCKETS
-from .v1.table_pb2 import Initialiser, Optimizer, RowType, Table, TableSpec
+from .v1.table_pb2 import Cell, Initialiser, Optimizer, RowType, Table, TableSpec
 
 _LARGEST = {RowType.FP32: 3.4e38, RowType.FP16: 65504.0, RowType.BF16: 3.38e38}
 _NORMAL_REACH = 6.8  # No normal draw is more standard deviations than this from the mean.
+
+
+def cell_traffic(spec: TableSpec, cell: Cell) -> float:
+    """The values that a cell sends for each sample, if every bag has one id."""
+    share = (cell.bucket_end - cell.bucket_start) / BUCKETS
+    return max(len(spec.feature_names), 1) * (cell.column_end - cell.column_start) * share
 
 
 def check_name(name: str, what: str) -> None:

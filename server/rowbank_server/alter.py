@@ -13,15 +13,8 @@ def prepare_alter(state: State, request: pb.AlterRequest, data: bytes) -> Change
     catalog, namespace = state.catalog, request.header.namespace
     existing = catalog.tables(namespace)
     new = {c.table.generation: c for c in request.create if c.table.generation not in existing}
-    _check_creations(state, list(new.values()))
-    for publication in request.publish:
-        if publication.generation not in new:
-            catalog.require(namespace, publication.generation)
-    for wanted in request.configure:
-        check_spec(wanted.spec)
-        catalog.require(namespace, wanted.generation)
-    if request.configure or new:
-        _check_residents(state, request, list(new.values()))
+    if not state.replaying:
+        _check(state, request, new)
 
     def change() -> None:
         for creation in new.values():
@@ -41,6 +34,18 @@ def prepare_alter(state: State, request: pb.AlterRequest, data: bytes) -> Change
         _remove(state, [tables[g] for g in sorted(set(request.drop)) if g in tables])
 
     return change
+
+
+def _check(state: State, request: pb.AlterRequest, new: dict[int, pb.Creation]) -> None:
+    catalog, namespace = state.catalog, request.header.namespace
+    _check_creations(state, list(new.values()))
+    for publication in request.publish:
+        if publication.generation not in new:
+            catalog.require(namespace, publication.generation)
+    for wanted in request.configure:
+        check_spec(wanted.spec)
+        catalog.require(namespace, wanted.generation)
+    _check_residents(state, request, list(new.values()))
 
 
 def _check_creations(state: State, creations: list[pb.Creation]) -> None:

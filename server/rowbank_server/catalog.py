@@ -1,6 +1,6 @@
 """The tables of every namespace, and the cells of them that this shard holds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,6 +10,7 @@ from rowbank_kernels.layout import record_words
 from rowbank_proto import limits
 from rowbank_proto.errors import InvalidInput, TableNotFound
 from rowbank_proto.routing import BUCKETS, table_key
+from rowbank_proto.specs import cell_traffic
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import storage_pb2
 from rowbank_proto.v1.table_pb2 import Table
@@ -18,7 +19,7 @@ from .tiers.entries import CELL
 from .tiers.index import BYTES_PER_ROW
 
 
-@dataclass
+@dataclass(eq=False)
 class LocalTable:
     namespace: str
     table: Table
@@ -35,8 +36,11 @@ class LocalTable:
 class _Space:
     tables: dict[int, LocalTable] = field(default_factory=dict)  # By generation.
     published: dict[str, LocalTable] = field(default_factory=dict)
+    by_name: dict[str, list[LocalTable]] = field(default_factory=dict)  # Hidden ones too.
+    traffic: float = 0.0  # Of the published tables, as `cell_traffic` counts it.
     handles: NDArray[np.int64] | None = None  # Sorted, with a sentinel; None when out of date.
     numbers: NDArray[np.int64] | None = None
+    added: list[int] = field(default_factory=list)  # Cells that those two do not have yet.
 
 
 def planned_bytes(table: Table, identity: str) -> int:
@@ -53,7 +57,8 @@ def planned_bytes(table: Table, identity: str) -> int:
 class Catalog:
     def __init__(self, identity: str) -> None:
         self.identity = identity
-        self.cells = np.zeros(limits.MAX_CELLS + 1, CELL)
+        self.cells = np.zeros(1 << 16, CELL)  # An entry has 16 bits for its cell's number.
+        self.planned_bytes = self.resident_bytes = 0  # Of all published tables.
         self.owners: dict[int, LocalTable] = {}  # By cell number.
         self.generations: dict[int, LocalTable] = {}
         self._spaces: dict[str, _Space] = {}
@@ -87,6 +92,12 @@ class Catalog:
             numbers = numbers[np.argsort(self.cells["handle"][numbers])]
             space.handles = np.append(self.cells["handle"][numbers], 2**63 - 1)
             space.numbers = np.append(numbers, 0)
+        elif space.added:
+            numbers = np.array(space.added)[np.argsort(self.cells["handle"][space.added])]
+            at = np.searchsorted(space.handles, new := self.cells["handle"][numbers])
+            grown = np.insert(space.handles, at, new), np.insert(space.numbers, at, numbers)
+            space.handles, space.numbers = grown
+        space.added.clear()
         at = np.searchsorted(space.handles, handles)
         return np.where(space.handles[at] == handles, space.numbers[at], 0)
 
@@ -137,25 +148,33 @@ class Catalog:
         self._apply_settings(local)
         space = self._spaces.setdefault(namespace, _Space())
         space.tables[table.generation] = self.generations[table.generation] = local
-        space.handles = None
+        space.by_name.setdefault(local.name, []).append(local)
+        space.added += numbers
         return local
 
     def publish(self, local: LocalTable) -> None:
         local.hidden = False
         self._spaces[local.namespace].published[local.name] = local
+        self._count(local, 1)
 
     def configure(self, local: LocalTable, wanted: Table) -> None:
         """Take the settings that may change when a table is reopened."""
         spec = local.table.spec
+        self._count(local, -1)
         for name in ("resident", "admit_after", "expire_after_steps", "pooling", "frozen"):
             setattr(spec, name, getattr(wanted.spec, name))
         spec.optimizer.settings = wanted.spec.optimizer.settings
         spec.feature_names[:] = wanted.spec.feature_names
+        self._count(local, 1)
         self._apply_settings(local)
         self.expire(np.array(local.numbers, np.int64))
 
     def remove(self, local: LocalTable) -> None:
         space = self._spaces[local.namespace]
+        self._count(local, -1)
+        space.by_name[local.name].remove(local)
+        if not space.by_name[local.name]:
+            del space.by_name[local.name]
         del space.tables[local.table.generation], self.generations[local.table.generation]
         if space.published.get(local.name) is local:
             del space.published[local.name]
@@ -177,6 +196,18 @@ class Catalog:
     def first_slice(self, local: LocalTable) -> list[int]:
         """Every slice has every row, so rows are counted in the first."""
         return [number for number in local.numbers if self.cells["column"][number] == 0]
+
+    def listing(self, namespace: str, names: Sequence[str]) -> pb.Listing:
+        """With `names`, it has only those tables, and its cost does not follow the others."""
+        space = self._spaces.get(namespace, _Space())
+        listing = pb.Listing(planned_bytes=self.planned_bytes, resident_bytes=self.resident_bytes)
+        if names:
+            tables = [local for name in set(names) for local in space.by_name.get(name, ())]
+            listing.unlisted_traffic = space.traffic - sum(map(self._traffic, tables))
+        else:
+            tables, listing.namespaces[:] = list(space.tables.values()), self.namespaces()
+        listing.tables.extend(map(self.describe, tables))
+        return listing
 
     def describe(self, local: LocalTable) -> pb.TableState:
         return pb.TableState(
@@ -206,6 +237,18 @@ class Catalog:
         for cell in stored.cells:
             for name in ("step", "horizon", "rows", "spilled"):
                 self.cells[name][cell.number] = getattr(cell, name)
+
+    def _traffic(self, local: LocalTable) -> float:
+        own = (cell for cell in local.table.cells if cell.shard == self.identity)
+        return 0.0 if local.hidden else sum(cell_traffic(local.table.spec, cell) for cell in own)
+
+    def _count(self, local: LocalTable, sign: int) -> None:
+        """Add a table to the totals that listings report, or take it out of them."""
+        if not local.hidden:
+            size = sign * planned_bytes(local.table, self.identity)
+            self.planned_bytes += size
+            self.resident_bytes += size * local.table.spec.resident
+            self._spaces[local.namespace].traffic += sign * self._traffic(local)
 
     def _apply_settings(self, local: LocalTable) -> None:
         spec = local.table.spec

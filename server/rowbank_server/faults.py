@@ -3,9 +3,11 @@
 `ROWBANK_FAULT=after-log:7` kills the process the seventh time that it passes that point.
 """
 
+import contextlib
 import itertools
 import os
 import signal
+from collections.abc import Iterator
 
 _POINT, _, _COUNT = os.environ.get("ROWBANK_FAULT", "").partition(":")
 _passes = itertools.count(1)
@@ -13,6 +15,17 @@ _passes = itertools.count(1)
 
 class Broken(Exception):
     """A change failed half-way. Only a restart makes the state whole again."""
+
+
+@contextlib.contextmanager
+def indivisible() -> Iterator[None]:
+    """Surrounds work that cannot be left half done. Any failure in it stops the shard."""
+    try:
+        yield
+    except Broken:
+        raise
+    except BaseException as error:
+        raise Broken(repr(error)) from error
 
 
 def reach(point: str) -> None:

@@ -14,7 +14,7 @@ from rowbank_proto.framing import Blank, frame, unpack
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from .state import State
-from .work import WORK_TYPES, Work
+from .work import WORK_TYPES, Work, check_sizes
 
 
 def look_up(
@@ -22,6 +22,7 @@ def look_up(
 ) -> bytes:
     wire = np.dtype(value_type(request.wire_type))
     given = unpack(request, payload, *WORK_TYPES)
+    check_sizes(*given[:3])
     work = state.recent.check(request.header.namespace, given, keep=request.training)
     store, cells, runs = state.store, state.catalog.cells, work.runs
     for what, size, limit in (

@@ -167,7 +167,7 @@ class Server:
         """Until the server is told to stop."""
         while not self._stop.is_set():
             started, more = time.monotonic(), False
-            with contextlib.suppress(Error):  # A failure has already set `_stop`.
+            with contextlib.suppress(Error):  # A failure that must stop the shard has set `_stop`.
                 more = await self._service.run(shard.do_periodic)
             # Background work takes at most half of the worker's time.
             rest = min(time.monotonic() - started, _UPKEEP_SECONDS) if more else _UPKEEP_SECONDS

@@ -70,14 +70,22 @@ class Service:
                 log.exception("upkeep failed")
 
     def _guard(self, work: Callable[..., Any], *args: Any) -> Any:
+        """Decide what a failure on the worker means: a refusal, a retry, or the shard's end."""
         if self.broken:
             raise errors.Busy("the shard is stopping")
         try:
             return work(*args)
-        except Broken as error:
+        except MemoryError as error:
+            log.error("a call ran out of memory, and changed nothing: %s", error)
+            raise errors.Busy(f"the shard ran out of memory: {error}") from None
+        except BaseException as error:
+            if isinstance(error, Exception) and not isinstance(error, Broken):
+                raise
+            cause = str(error) if isinstance(error, Broken) else repr(error)
             self.broken = True
-            self._fail(f"a change failed half-way: {error}")
-            raise errors.StorageError(f"the shard is stopping after a failure: {error}") from error
+            self._fail(f"a change failed half-way: {cause}")
+            # The change may be in the log, and so take effect on restart. It is not a refusal.
+            raise errors.Busy(f"the shard is stopping after a failure: {cause}") from None
 
     async def _serve(self, method: str, data: bytes, context: Any) -> bytes:
         started, outcome, reply = time.perf_counter(), "ok", b""
@@ -109,6 +117,9 @@ class Service:
             raise errors.Busy("the shard is starting, recovering or stopping")
         if method == "Hello":
             return self._hello(request, may_write)
+        if method == "Renew":  # Answered here, so that a busy worker does not end the snapshot.
+            self.shard.renew(request)
+            return pb.Done()
         namespace = request.header.namespace
         waits = method == "Await" or (
             method == "Stage" and not request.more and request.kind != request.LEAVE

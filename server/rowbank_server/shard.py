@@ -9,7 +9,6 @@ from rowbank_proto.errors import Busy, DataLost, LimitExceeded, SnapshotLost
 from rowbank_proto.specs import check_name
 from rowbank_proto.v1 import shard_pb2 as pb
 
-from .catalog import planned_bytes
 from .jobs import Writers
 from .lookup import look_up
 from .recovery.directory import DataDirectory
@@ -22,7 +21,7 @@ from .steps import check_turn, fenced, verdict_on
 from .upkeep import Upkeep
 
 _HOLD_SECONDS = 10.0  # After which a reader that never came back stops holding up training.
-_SNAPSHOT_IDLE_SECONDS = 1800.0
+_LONGEST_TICK_SECONDS = 2.0  # Time beyond this between two rounds of upkeep is no reader's fault.
 
 
 class Shard:
@@ -36,7 +35,8 @@ class Shard:
         self._snapshots: dict[str, Snapshot] = {}
         self._prepared: set[tuple[int, int, int]] = set()
         self.upkeep = Upkeep(self._journal)
-        self._prepare_kernels()
+        self._ticked = time.monotonic()
+        self._prepare_kernels(list(self._state.catalog.owners))
 
     def handle(self, method: str, request: Any, payload: memoryview, data: bytes) -> Any:
         self._check_header(request.header)
@@ -50,10 +50,18 @@ class Shard:
     def do_periodic(self) -> bool:
         now = time.monotonic()
         self._holds = {space: hold for space, hold in self._holds.items() if hold[1] > now}
+        tick, self._ticked = min(now - self._ticked, _LONGEST_TICK_SECONDS), now
         for name, snapshot in list(self._snapshots.items()):
-            if snapshot.touched < now - _SNAPSHOT_IDLE_SECONDS:
+            snapshot.silence += tick
+            if snapshot.silence > snapshot.patience:
                 self._snapshots.pop(name).close()
         return self.upkeep.do_periodic()
+
+    def renew(self, request: pb.SnapshotRequest) -> None:
+        """The one method that may be called from another thread."""
+        check_name(request.name, "snapshot name")
+        if snapshot := self._snapshots.get(request.name):
+            snapshot.silence = 0.0
 
     def close(self) -> None:
         """Leave a recovery point with every row, so that the next start replays nothing."""
@@ -108,8 +116,8 @@ class Shard:
         name, deadline = self._holds.get(namespace, ("", 0.0))
         return name if deadline > time.monotonic() else ""
 
-    def _prepare_kernels(self) -> None:
-        cells = self._state.catalog.cells[list(self._state.catalog.owners)]
+    def _prepare_kernels(self, numbers: list[int]) -> None:
+        cells = self._state.catalog.cells[numbers]
         for shape in set(cells[["dim", "row_type", "rule"]].tolist()) - self._prepared:
             self._state.store.kernels.prepare(*shape)
             self._prepared.add(shape)
@@ -126,20 +134,12 @@ class Shard:
         verdict.position.CopyFrom(self._position())
         return verdict
 
-    def _list(self, request: pb.ListRequest | pb.SnapshotRequest, *_: object) -> pb.Listing:
-        catalog, namespace = self._state.catalog, request.header.namespace
+    def _list(self, request: pb.ListRequest, *_: object) -> pb.Listing:
+        namespace = request.header.namespace
         writers = self._state.writers.get(namespace, Writers())
-        listing = pb.Listing(
-            position=self._position(),
-            tables=map(catalog.describe, catalog.tables(namespace).values()),
-            namespaces=catalog.namespaces(),
-            epoch=writers.epoch,
-            job=writers.job,
-        )
-        for local in catalog:
-            size = 0 if local.hidden else planned_bytes(local.table, catalog.identity)
-            listing.planned_bytes += size
-            listing.resident_bytes += size * local.table.spec.resident
+        listing = self._state.catalog.listing(namespace, request.names)
+        listing.position.CopyFrom(self._position())
+        listing.epoch, listing.job = writers.epoch, writers.job
         return listing
 
     def _stats(self, request: pb.StatsRequest, *_: object) -> pb.ShardStats:
@@ -159,7 +159,9 @@ class Shard:
 
     def _alter(self, request: pb.AlterRequest, _: memoryview, data: bytes) -> pb.Done:
         done = self._change(Kind.ALTER, request, data)
-        self._prepare_kernels()
+        tables = self._state.catalog.generations
+        created = (tables.get(creation.table.generation) for creation in request.create)
+        self._prepare_kernels([number for local in created if local for number in local.numbers])
         return done
 
     def _write(self, request: pb.WriteRequest, _: memoryview, data: bytes) -> pb.Done:
@@ -190,6 +192,9 @@ class Shard:
     def _snapshot(self, request: pb.SnapshotRequest, *_: object) -> pb.Listing:
         check_name(request.name, "snapshot name")
         catalog, namespace = self._state.catalog, request.header.namespace
+        taken = self._snapshots.get(request.name)
+        if taken and taken.namespace == namespace and self._holder(namespace) != request.name:
+            return taken.listing
         if self._holder(namespace) != request.name:
             raise SnapshotLost("the shard restarted or stopped waiting before the snapshot")
         del self._holds[namespace]
@@ -205,15 +210,15 @@ class Shard:
             after = selection.since.sequence if selection.HasField("since") else -1
             since.update(dict.fromkeys(local.numbers, after))
         self._release(request)
-        self._snapshots[request.name] = Snapshot(
-            self._state, namespace, since, self._directory.path
-        )
-        return self._list(request)
+        snapshot = Snapshot(self._state, request, since, self._directory.path)
+        snapshot.listing = self._list(pb.ListRequest(header=request.header))
+        self._snapshots[request.name] = snapshot
+        return snapshot.listing
 
     def _scan(self, request: pb.ScanRequest, *_: object) -> bytes:
         snapshot = self._snapshots.get(request.name)
         if snapshot is None or snapshot.namespace != request.header.namespace:
-            raise SnapshotLost("the snapshot is gone: the shard restarted, or it lay idle too long")
+            raise SnapshotLost("the snapshot is gone: the shard restarted, or lost its reader")
         return snapshot.page(request)
 
     def _release(self, request: pb.SnapshotRequest, *_: object) -> pb.Done:

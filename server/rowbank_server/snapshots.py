@@ -6,7 +6,6 @@ cursor. Neither outlives the process.
 
 import os
 import tempfile
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +23,8 @@ from .tiers.rocks import key_order
 
 _PAGE_BYTES = 16 << 20
 _LAST_ID = 2**64 - 1
+# How long a reader may be silent: one that renews its snapshot, and one that does not (release 1).
+_RENEWED_SECONDS, _UNRENEWED_SECONDS = 12.0, 1800.0
 
 
 class _Run(NamedTuple):
@@ -43,11 +44,15 @@ class _Cell(NamedTuple):
 
 
 class Snapshot:
-    def __init__(self, state: State, namespace: str, since: dict[int, int], folder: Path) -> None:
+    def __init__(
+        self, state: State, request: pb.SnapshotRequest, since: dict[int, int], folder: Path
+    ) -> None:
         """`since` maps each cell number to the sequence number after which its rows are wanted."""
         store, cells = state.store, state.catalog.cells
-        self.namespace = namespace
-        self.touched = time.monotonic()
+        self.namespace = request.header.namespace
+        self.listing = pb.Listing()  # The reply that announced it, for a request that is repeated.
+        self.silence = 0.0  # Seconds since its reader was last heard.
+        self.patience = _RENEWED_SECONDS if request.renewed else _UNRENEWED_SECONDS
         self._cells = {
             int(cells["handle"][n]): _Cell(
                 int(cells["words"][n]), int(cells["horizon"][n]), after, cells["spilled"][n], []
@@ -84,7 +89,7 @@ class Snapshot:
 
     def page(self, request: pb.ScanRequest) -> bytes:
         """The same request always gets the same page, so it is safe to retry."""
-        self.touched = time.monotonic()
+        self.silence = 0.0
         cell = self._cells.get(request.cell)
         if cell is None:
             raise InvalidInput(f"the snapshot has no cell {request.cell:x}")

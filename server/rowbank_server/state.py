@@ -30,7 +30,8 @@ class State:
     writers: dict[str, Writers] = field(default_factory=dict)
     sequence: int = 0  # Of the latest change, or of the one being made.
     boots: list[int] = field(default_factory=list)  # The sequence at each start.
-    # Set while replaying, when checks that depend on this run's flags must not refuse anything.
+    # Set while replaying. The log holds only requests that were accepted, perhaps by a release or
+    # a run with other limits, so none of them is checked again.
     replaying: bool = False
     freed: dict[int, int] = field(default_factory=dict)  # Deleted bytes, by cell handle.
     next_update: Update | None = None  # Just staged, and so about to be committed.
@@ -49,7 +50,7 @@ class State:
 
     def check_resident_bytes(self, name: str, needed: int) -> None:
         budget = 4 * self.store.hot.arena.words
-        if needed > budget * _RESIDENT_SHARE and not self.replaying:
+        if needed > budget * _RESIDENT_SHARE:
             raise LimitExceeded(
                 f"with table {name!r}, resident tables need {format_size(needed)} of a shard whose"
                 f" hot tier has {format_size(budget)}, and may use {_RESIDENT_SHARE:.0%} of it;"

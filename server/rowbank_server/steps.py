@@ -13,7 +13,7 @@ from rowbank_proto.v1 import shard_pb2 as pb
 
 from .jobs import Part, Session, Writers
 from .state import Change, State
-from .update import Update, check_hyper, read_piece
+from .update import Piece, Update, check_hyper, read_piece
 
 Kind = pb.StageRequest
 _MAX_NOTE = 1 << 16
@@ -34,26 +34,38 @@ def fenced(namespace: str) -> Fenced:
 
 def prepare_claim(state: State, request: pb.ClaimRequest, data: bytes) -> Change:
     namespace, epoch = request.header.namespace, request.header.epoch
-    check_name(request.job, "job")
     writers = state.writers.get(namespace, Writers())
     if (writers.job, writers.epoch) == (request.job, epoch):
         return None
-    if request.job in writers.fenced or epoch <= writers.epoch:
-        raise fenced(namespace)
-    if epoch > writers.epoch + 2**32:
-        raise InvalidInput(f"epoch {epoch} is too far beyond {writers.epoch}")
     unused = None
-    if namespace not in state.writers and len(state.writers) >= limits.MAX_NAMESPACES:
-        unused = next((name for name in state.writers if not state.catalog.tables(name)), None)
-        if unused is None:
-            raise LimitExceeded(f"a shard holds at most {limits.MAX_NAMESPACES} namespaces")
+    if not state.replaying:
+        unused = _check_claim(state, request, writers)
+    elif epoch <= writers.epoch:  # The namespace had been forgotten, to make room for another.
+        writers = Writers()
 
     def change() -> None:
         if unused is not None:
             del state.writers[unused]
-        state.writers.setdefault(namespace, writers).take_over(request.job, epoch)
+        state.writers[namespace] = writers
+        writers.take_over(request.job, epoch)
 
     return change
+
+
+def _check_claim(state: State, request: pb.ClaimRequest, writers: Writers) -> str | None:
+    """Returns a namespace without tables, if one must be forgotten to make room."""
+    namespace, epoch = request.header.namespace, request.header.epoch
+    check_name(request.job, "job")
+    if request.job in writers.fenced or epoch <= writers.epoch:
+        raise fenced(namespace)
+    if epoch > writers.epoch + 2**32:
+        raise InvalidInput(f"epoch {epoch} is too far beyond {writers.epoch}")
+    if namespace in state.writers or len(state.writers) < limits.MAX_NAMESPACES:
+        return None
+    unused = next((name for name in state.writers if not state.catalog.tables(name)), None)
+    if unused is None:
+        raise LimitExceeded(f"a shard holds at most {limits.MAX_NAMESPACES} namespaces")
+    return unused
 
 
 def check_turn(turn: pb.Turn) -> None:
@@ -64,9 +76,10 @@ def check_turn(turn: pb.Turn) -> None:
 
 def prepare_stage(state: State, request: pb.StageRequest, data: bytes) -> Change:
     turn, namespace = request.turn, request.header.namespace
-    check_turn(turn)
-    if request.kind not in Kind.Kind.values() or len(request.note) > _MAX_NOTE:
-        raise InvalidInput(f"a step cannot be of kind {request.kind} or carry so long a note")
+    if not state.replaying:
+        check_turn(turn)
+        if request.kind not in Kind.Kind.values() or len(request.note) > _MAX_NOTE:
+            raise InvalidInput(f"a step cannot be of kind {request.kind} or carry so long a note")
     writers = state.writers[namespace]
     known = writers.sessions.get(turn.session)
     if known is None or known.epoch < writers.epoch:
@@ -84,18 +97,9 @@ def prepare_stage(state: State, request: pb.StageRequest, data: bytes) -> Change
             f"rank {turn.rank} sent piece {request.piece} of step {turn.step} out of order;"
             f" the shard is at step {known.step}"
         )
-    piece = read_piece(state.catalog, state.recent, request, unframe(pb.StageRequest, data)[1])
-    if len(piece.work.runs) and request.kind not in (Kind.FUSED, Kind.STEPPED):
-        raise InvalidInput(f"a {Kind.Kind.Name(request.kind)} step cannot carry gradients")
-    state.check_resident_rows(piece.work.runs, piece.work.ids)
-    if state.catalog.cells["step"][piece.work.runs["cell"]].max(initial=0) >= limits.MAX_STEP:
-        raise LimitExceeded(f"a table cannot take more than {limits.MAX_STEP} steps")
-    staged = state.staged_bytes()
-    if staged + len(data) > limits.MAX_STAGED_BYTES:
-        raise LimitExceeded(
-            f"uncommitted steps would take {staged + len(data)} bytes of the shard;"
-            f" the limit is {limits.MAX_STAGED_BYTES}"
-        )
+    piece = read_piece(state.recent, request, unframe(pb.StageRequest, data)[1], state.replaying)
+    if not state.replaying:
+        _check_piece(state, request, piece, data)
 
     def change() -> None:
         writers.forget_old_epochs()
@@ -112,6 +116,21 @@ def prepare_stage(state: State, request: pb.StageRequest, data: bytes) -> Change
     return change
 
 
+def _check_piece(state: State, request: pb.StageRequest, piece: Piece, data: bytes) -> None:
+    check_hyper(state.catalog, piece.work.runs["cell"], piece.hyper)
+    if len(piece.work.runs) and request.kind not in (Kind.FUSED, Kind.STEPPED):
+        raise InvalidInput(f"a {Kind.Kind.Name(request.kind)} step cannot carry gradients")
+    state.check_resident_rows(piece.work.runs, piece.work.ids)
+    if state.catalog.cells["step"][piece.work.runs["cell"]].max(initial=0) >= limits.MAX_STEP:
+        raise LimitExceeded(f"a table cannot take more than {limits.MAX_STEP} steps")
+    staged = state.staged_bytes()
+    if staged + len(data) > limits.MAX_STAGED_BYTES:
+        raise LimitExceeded(
+            f"uncommitted steps would take {staged + len(data)} bytes of the shard;"
+            f" the limit is {limits.MAX_STAGED_BYTES}"
+        )
+
+
 def _add(session: Session, part: Part, request: pb.StageRequest, data: bytes) -> None:
     part.messages.append(data)
     part.complete, part.want_norm, part.note = not request.more, request.want_norm, request.note
@@ -124,7 +143,7 @@ def restore_part(state: State, data: bytes) -> None:
     request, payload = unframe(pb.StageRequest, data)
     session = state.writers[request.header.namespace].sessions[request.turn.session]
     part = session.parts.get(request.turn.rank, Part(request.kind))
-    part.pieces.append(read_piece(state.catalog, state.recent, request, payload))
+    part.pieces.append(read_piece(state.recent, request, payload, trusted=True))
     _add(session, part, request, data)
 
 
@@ -153,7 +172,6 @@ def judge(state: State, session: Session) -> None:
 
 
 def prepare_finish(state: State, request: pb.FinishRequest, data: bytes) -> Change:
-    check_name(request.session, "session")
     namespace = request.header.namespace
     writers = state.writers[namespace]
     known = writers.sessions.get(request.session)
@@ -163,20 +181,16 @@ def prepare_finish(state: State, request: pb.FinishRequest, data: bytes) -> Chan
         raise InvalidInput(f"step {request.step} cannot end before the steps before it")
     payload = unframe(pb.FinishRequest, data)[1]
     handles, hyper = unpack(request, payload, np.int64, HYPER)
-    if len(handles) != len(hyper) or len(handles) > limits.MAX_SEGMENTS:
+    if len(handles) != len(hyper):
         raise InvalidInput(f"{len(hyper)} sets of hyper-parameters came for {len(handles)} cells")
     numbers = handles
     if len(handles):
         numbers = state.catalog.find(namespace, handles)
         numbers, hyper = numbers[numbers > 0], hyper[numbers > 0]
-        check_hyper(state.catalog, numbers, hyper)
-    if len(request.reason) > _MAX_NOTE:
-        raise LimitExceeded(f"the reason for an abort is over {_MAX_NOTE} characters")
-    if known and request.commit:
-        if known.verdict is None or known.verdict.non_finite or known.verdict.reason:
-            raise InvalidInput(f"step {request.step} is incomplete or refused; it cannot commit")
-        if not 0 <= request.scale <= 1:
-            raise InvalidInput(f"a commit's scale must be from 0 to 1, not {request.scale}")
+    if not state.replaying:
+        _check_finish(request, known, len(handles))
+        if len(numbers):
+            check_hyper(state.catalog, numbers, hyper)
 
     decision = pb.FinishRequest()  # Whole, so that another client can send it to other shards.
     decision.CopyFrom(request)
@@ -191,6 +205,19 @@ def prepare_finish(state: State, request: pb.FinishRequest, data: bytes) -> Chan
         session.end(decision)
 
     return change
+
+
+def _check_finish(request: pb.FinishRequest, known: Session | None, cells: int) -> None:
+    check_name(request.session, "session")
+    if cells > limits.MAX_SEGMENTS:
+        raise LimitExceeded(f"a commit names {cells} cells; the limit is {limits.MAX_SEGMENTS}")
+    if len(request.reason) > _MAX_NOTE:
+        raise LimitExceeded(f"the reason for an abort is over {_MAX_NOTE} characters")
+    if known and request.commit:
+        if known.verdict is None or known.verdict.non_finite or known.verdict.reason:
+            raise InvalidInput(f"step {request.step} is incomplete or refused; it cannot commit")
+        if not 0 <= request.scale <= 1:
+            raise InvalidInput(f"a commit's scale must be from 0 to 1, not {request.scale}")
 
 
 def verdict_on(writers: Writers, name: str, step: int, world: int = 0) -> pb.Verdict:

@@ -25,7 +25,7 @@ from .recent import RecentWork
 from .tiers.entries import DIRTY, OutCells, OutEntries
 from .tiers.initial import fill_noise
 from .tiers.store import Keys, RowStore
-from .work import WORK_TYPES, Work
+from .work import WORK_TYPES, Work, check_sizes
 
 _LEASE_WORDS = 64 << 20  # A larger update is applied in parts, to bound the scratch buffer.
 _SAFE = 1e38
@@ -45,15 +45,17 @@ class Piece(NamedTuple):
 
 
 def read_piece(
-    catalog: Catalog, recent: RecentWork, request: pb.StageRequest, payload: memoryview
+    recent: RecentWork, request: pb.StageRequest, payload: memoryview, trusted: bool
 ) -> Piece:
+    """A `trusted` request was accepted before, so today's limits do not apply to it."""
     *arrays, values, hyper = unpack(
         request, payload, *WORK_TYPES, value_type(request.wire_type), HYPER
     )
+    if not trusted:
+        check_sizes(*arrays[:3])
     work = recent.check(request.header.namespace, arrays, keep=False)
     if len(values) != work.values:
         raise InvalidInput(f"the ids need {work.values} gradient values, not {len(values)}")
-    check_hyper(catalog, work.runs["cell"], hyper)
     if not 0 <= request.unscale <= 1:
         raise InvalidInput(f"gradients cannot be unscaled by {request.unscale}")
     if request.wire_type:
@@ -74,7 +76,10 @@ def check_hyper(catalog: Catalog, numbers: NDArray[np.int64], hyper: NDArray[np.
     values = hyper.view(np.float64).reshape(-1, len(HYPER_NAMES))
     wrong = ~((values >= 0) & (values < _SAFE))
     wrong[:, HYPER_NAMES.index("eps")] |= hyper["eps"] < 1e-37
-    has_betas = _HAS_BETAS[catalog.cells["rule"][numbers]]
+    rules = catalog.cells["rule"][numbers]
+    # An eta of -1 is how Adam asks for SparseAdam's eps.
+    wrong[:, HYPER_NAMES.index("eta")] &= (rules != Rule.ADAM) | (hyper["eta"] != -1)
+    has_betas = _HAS_BETAS[rules]
     for name in ("beta1", "beta2"):
         wrong[:, HYPER_NAMES.index(name)] |= has_betas & (hyper[name] >= 1)
     if wrong.any():

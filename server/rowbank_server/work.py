@@ -44,6 +44,18 @@ class Work:
         return Keys(np.repeat(groups.cells.astype(np.uint16), groups.counts), groups.ids)
 
 
+def check_sizes(
+    segments: NDArray[np.void], ids: NDArray[np.int64], lengths: NDArray[np.int32]
+) -> None:
+    for what, count, limit in (
+        ("ids", len(ids), limits.MAX_IDS),
+        ("bags", len(lengths), limits.MAX_IDS),
+        ("segments", len(segments), limits.MAX_SEGMENTS),
+    ):
+        if count > limit:
+            raise LimitExceeded(f"a request has {count} {what}; the limit is {limit}")
+
+
 def check_work(
     catalog: Catalog,
     namespace: str,
@@ -52,13 +64,6 @@ def check_work(
     lengths: NDArray[np.int32],
     weights: NDArray[np.float32],
 ) -> Work:
-    for what, count, limit in (
-        ("ids", len(ids), limits.MAX_IDS),
-        ("bags", len(lengths), limits.MAX_IDS),
-        ("segments", len(segments), limits.MAX_SEGMENTS),
-    ):
-        if count > limit:
-            raise LimitExceeded(f"a request has {count} {what}; the limit is {limit}")
     runs = np.empty(len(segments), RUN)
     runs["cell"] = numbers = catalog.resolve(namespace, segments["cell"])
 

@@ -23,7 +23,6 @@ _EXPONENT = {RowType.FP32: 0x7F800000, RowType.FP16: 0x7C00, RowType.BF16: 0x7F8
 
 
 def prepare_write(state: State, request: pb.WriteRequest, data: bytes) -> Change:
-    check_name(request.client, "client")
     catalog, writers = state.catalog, state.writers[request.header.namespace]
     if request.number <= writers.writes.get(request.client, -1):
         return None
@@ -31,6 +30,44 @@ def prepare_write(state: State, request: pb.WriteRequest, data: bytes) -> Change
     ids, records, given = unpack(request, payload, np.int64, np.float32, HISTORY)
     handles = np.array([request.cell], np.uint64).view(np.int64)
     number = int(catalog.resolve(request.header.namespace, handles)[0])
+    cell, owner = catalog.cells[number], catalog.owners[number]
+    if not state.replaying:
+        _check(state, request, number, ids, records, given)
+
+    def change() -> None:
+        writers.note_write(request.client, request.number)
+        history = np.zeros(len(ids), ENTRY)
+        if len(given):
+            for name in ("step", "count", "flags"):
+                history[name] = given[name]
+        else:
+            history["step"], history["flags"] = cell["step"], DELETED if request.delete else STORED
+        # Rows that a table starts with are not changes to it.
+        history["sequence"] = 0 if owner.hidden else state.sequence
+        store = state.store
+        keys = Keys(np.full(len(ids), number, np.uint16), ids)
+        lease = store.lease(keys, initialise=request.delete)
+        if request.delete:
+            which = np.flatnonzero(has_history(lease.entries()))
+            store.overwrite(lease, which, take(history, which))
+            store.discard(lease)
+            state.note_freed(number, len(which))
+        else:
+            store.overwrite(lease, np.arange(len(ids)), history, records)
+
+    return change if len(ids) else None
+
+
+def _check(
+    state: State,
+    request: pb.WriteRequest,
+    number: int,
+    ids: NDArray[np.int64],
+    records: NDArray[np.float32],
+    given: NDArray[np.void],
+) -> None:
+    check_name(request.client, "client")
+    catalog = state.catalog
     cell, owner = catalog.cells[number], catalog.owners[number]
     table = f"table {owner.name!r}"
     if len(ids) > limits.MAX_IDS or 4 * len(ids) * cell["words"] > limits.MAX_LOOKUP_BYTES:
@@ -57,29 +94,6 @@ def prepare_write(state: State, request: pb.WriteRequest, data: bytes) -> Change
         raise InvalidInput(f"the histories do not suit the rows of {table}")
     if not request.delete:
         state.check_resident_rows(runs, ids)
-
-    def change() -> None:
-        writers.note_write(request.client, request.number)
-        history = np.zeros(len(ids), ENTRY)
-        if len(given):
-            for name in ("step", "count", "flags"):
-                history[name] = given[name]
-        else:
-            history["step"], history["flags"] = cell["step"], DELETED if request.delete else STORED
-        # Rows that a table starts with are not changes to it.
-        history["sequence"] = 0 if owner.hidden else state.sequence
-        store = state.store
-        keys = Keys(np.full(len(ids), number, np.uint16), ids)
-        lease = store.lease(keys, initialise=request.delete)
-        if request.delete:
-            which = np.flatnonzero(has_history(lease.entries()))
-            store.overwrite(lease, which, take(history, which))
-            store.discard(lease)
-            state.note_freed(number, len(which))
-        else:
-            store.overwrite(lease, np.arange(len(ids)), history, records)
-
-    return change if len(ids) else None
 
 
 def _are_finite(records: NDArray[np.float32], cell: np.void) -> bool:

@@ -123,7 +123,7 @@ class Fuzzer(Wire):
             case "Scan":
                 name, cell = self.snapshot.name, self.open.generation
                 return pb.ScanRequest(header=header, name=name, cell=cell, limit=4), []
-        request = pb.SnapshotRequest()  # Hold, Snapshot and Release.
+        request = pb.SnapshotRequest()  # Hold, Snapshot, Renew and Release.
         request.CopyFrom(self.snapshot)
         request.header.CopyFrom(header)
         return request, []

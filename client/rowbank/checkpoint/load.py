@@ -1,9 +1,7 @@
 """Loading: check every file, fill hidden tables, and switch to them all at once."""
 
-import concurrent.futures
 import gc
 import logging
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -19,7 +17,7 @@ from rowbank_proto.v1 import table_pb2
 from ..checks import one_of
 from ..modules.base import open_modules
 from ..net.connection import Connection
-from ..net.workers import Workers, results
+from ..net.workers import Task, Workers, results
 from ..optim.rules import BY_RULE
 from ..tables.catalog import Catalog, shape_of
 from ..tables.planner import plan
@@ -191,23 +189,26 @@ class _Load:
 
 def _side_by_side(tables: Iterable[Iterator[int]], advance: Callable[[int], None]) -> None:
     """Work through a few tables at once, so that the disk and several shards are all busy."""
-    stop, workers = threading.Event(), Workers("rowbank-load", _TABLES_AT_ONCE)
+    stopped, workers = False, Workers("rowbank-load", _TABLES_AT_ONCE)
 
     def work(table: Iterator[int]) -> None:
+        nonlocal stopped
         try:
-            while not stop.is_set() and (rows := next(table, None)) is not None:
+            while not stopped and (rows := next(table, None)) is not None:
                 advance(rows)
         except BaseException:
-            stop.set()
+            stopped = True
             raise
 
-    futures = [workers.submit(work, table) for table in tables]
+    tasks: list[Task[None]] = []
     try:
-        results(futures)
+        tasks.extend(workers.submit(work, table) for table in tables)
+        results(tasks)
     finally:  # After an interruption too, nothing may go on writing.
-        stop.set()
+        stopped = True
         workers.close()
-        concurrent.futures.wait(futures)
+        for task in tasks:
+            task.exception()
 
 
 def _read_ahead(

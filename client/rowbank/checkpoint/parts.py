@@ -7,7 +7,6 @@ import collections
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from rowbank_proto.errors import CheckpointError
 from rowbank_proto.v1 import table_pb2
 
 from ..checks import ROW_TYPES
-from ..net.workers import Workers
+from ..net.workers import Task, Workers
 from ..tables.rows import Columns, RowBlock, state_widths, weight_bits
 from .files import Draft, check_digest, opened
 from .manifest import File, SavedTable
@@ -87,14 +86,14 @@ class PartWriter:
     def __init__(self, draft: Draft, advance: Callable[[int], None]) -> None:
         self._draft, self._advance = draft, advance
         self._workers = Workers("rowbank-save", _WRITES)
-        self._running: collections.deque[Future[File]] = collections.deque()
+        self._running: collections.deque[Task[File]] = collections.deque()
         self._tables = 0
 
     def add(
         self, spec: table_pb2.TableSpec, schema: Schema, blocks: Iterable[RowBlock]
-    ) -> list[Future[File]]:
+    ) -> list[Task[File]]:
         """Write one table."""
-        parts: list[Future[File]] = []
+        parts: list[Task[File]] = []
         for group, rows in _grouped(blocks, _PART_BYTES // _describe(schema, 1)[1]):
             if len(self._running) == _WRITES:
                 self._running[0].result()
@@ -112,8 +111,8 @@ class PartWriter:
 
     def __exit__(self, *_: object) -> None:
         self._workers.close()
-        for future in self._running:
-            future.exception()
+        for task in self._running:
+            task.exception()
 
 
 def _grouped(blocks: Iterable[RowBlock], enough: int) -> Iterator[tuple[list[RowBlock], int]]:

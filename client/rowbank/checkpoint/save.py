@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rowbank_proto.arrays import STORED
-from rowbank_proto.errors import CheckpointError, DataLost, Fenced, SnapshotLost, TableNotFound
+from rowbank_proto.errors import CheckpointError, Fenced, SnapshotLost, TableNotFound
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
@@ -171,12 +171,7 @@ def _snapshot(catalog: Catalog, names: Sequence[str] | None, since: Since) -> Sn
                 f"a newer job has taken over namespace {namespace!r}, so its tables no longer"
                 " match this job's state; to save them anyway, connect again"
             )
-        for name, found in snapshot.tables.items():
-            if found.rolled_back and found.uneven:
-                raise DataLost(
-                    f"table {name!r} cannot be saved: a shard rolled back, so its parts are at"
-                    " different steps. Load a checkpoint, or reset the table"
-                )
+        snapshot.check_even()
     except BaseException:
         snapshot.close()
         raise

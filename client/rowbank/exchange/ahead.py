@@ -1,7 +1,6 @@
 """A lookup that starts before its module is called."""
 
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 from rowbank_proto.errors import Error
 
 from ..net.job import Job
+from ..net.workers import Task
 from .inputs import Inputs
 from .lookup import Lookup, Request, learns_weights
 
@@ -53,7 +53,7 @@ class Ahead:
         self._out: torch.Tensor | None = None
         self._changes = job.changes
         self._writes = job.immediate_changes
-        self._work: Future[None] = job.background.submit(self._start, make)
+        self._work: Task[None] = job.background.submit(self._start, make)
         self.used = False
 
     def matches(self, request: Request) -> bool:

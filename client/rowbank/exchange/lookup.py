@@ -1,7 +1,6 @@
 """One module call's lookup: route the batch, ask the shards, and gather their replies."""
 
 import copy
-from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..net.job import Job
 from ..net.link import Link
+from ..net.workers import Task
 from .compiled import kernels
 from .inputs import Inputs
 from .layout import Layout
@@ -48,7 +48,7 @@ class Lookup:
                 inputs = inputs if request.padding is None else inputs.without(request.padding)
                 trained = (layout.training or layout, inputs, shape.only(layout.trained))
                 self.gradient_route = Route(*trained, *sizes)
-        self._replies: dict[Link, Future[Vectors]] = {}
+        self._replies: dict[Link, Task[Vectors]] = {}
         self._sequences: dict[Link, int] = {}
 
     def send(self) -> None:
@@ -67,14 +67,16 @@ class Lookup:
         lookup = copy.copy(self)
         lookup.route = self.route.reweighed(inputs)
         lookup.gradient_route = self.gradient_route.reweighed(inputs)
-        lookup._replies = {link: _done(reply.copy()) for link, reply in self.replies().items()}
+        lookup._replies = {
+            link: Task[Vectors]().run(reply.copy) for link, reply in self.replies().items()
+        }
         return lookup
 
     def make_patchable(self) -> None:
         """Copy the replies out of their messages now, while nothing waits for it."""
         for link, reply in self.replies().items():
             if not reply.flags.writeable:
-                self._replies[link] = _done(reply.copy())
+                self._replies[link] = Task[Vectors]().run(reply.copy)
 
     def gather(self) -> torch.Tensor:
         """A new output on the host. Merges each reply while the later ones are on their way."""
@@ -122,12 +124,6 @@ class Lookup:
         if earlier is not None:
             return earlier
         return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.float32), *parts])
-
-
-def _done(reply: Vectors) -> Future[Vectors]:
-    future: Future[Vectors] = Future()
-    future.set_result(reply)
-    return future
 
 
 def learns_weights(inputs: Inputs) -> bool:

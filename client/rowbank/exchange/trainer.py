@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +17,8 @@ from rowbank_proto.errors import Error, NonFiniteGradient
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..checks import float_array
-from ..net.session import Outcome
+from ..net.session import Outcome, stating_fate
+from ..net.workers import Task
 from ..tables.bound import BoundTable
 from ..tables.catalog import Catalog
 from .autograd import after_backward
@@ -101,7 +102,7 @@ class Trainer:
         self.on_deferred: list[Callable[[], None]] = []
         self._backwards: weakref.WeakValueDictionary[int, _Backward] = weakref.WeakValueDictionary()
         self._staged: _Staged | None = None
-        self._skip: Future[Outcome] | None = None  # Until an optimizer's call stands for it.
+        self._skip: Task[Outcome] | None = None  # Until an optimizer's call stands for it.
 
     @property
     def share(self) -> float:
@@ -169,13 +170,14 @@ class Trainer:
     def forget(self, pending: Pending) -> None:
         """Its module has dropped these gradients."""
         if self._staged and pending in self._staged.versions:
-            self._staged = None
+            self._staged, self.job.trainer_thread = None, threading.get_ident()
             self.job.defer(self.job.steps.abandon)
 
     def skip(self) -> None:
         """Does not wait, as the other ranks may need this one for DDP before they can stage."""
         self.job.claim("skip a step")
         if self.job.peers > 1:
+            self.job.trainer_thread = threading.get_ident()
             staging = self.job.defer(lambda: self._stage(Kind.SKIP, Gradients([])))
             self._staged, self._skip = None, staging
             self._defer(self._follow, staging)
@@ -183,7 +185,7 @@ class Trainer:
     def apply_gradients(
         self, table: BoundTable, ids: NDArray[np.int64], grads: NDArray[np.float32]
     ) -> None:
-        with self.job.changing(f"update table {table.name!r}"):
+        with stating_fate(False), self.job.changing(f"update table {table.name!r}"):
             self._staged = self._skip = None
             table.check(training=True)
             layout = Layout(self.catalog, [Feature(table.name, table.name, table)])
@@ -241,7 +243,7 @@ class Trainer:
             self.job.claim("update rows")
             self._defer(change, *args)
         else:
-            with self.job.changing("update rows"):
+            with stating_fate(False), self.job.changing("update rows"):
                 change(*args)
 
     def _defer(self, change: Callable[..., None], *args: Any) -> None:
@@ -270,7 +272,7 @@ class Trainer:
         with phase("commit"):
             self.job.steps.decide(True, scale, overrides)
 
-    def _follow(self, staging: Future[Outcome]) -> None:
+    def _follow(self, staging: Task[Outcome]) -> None:
         if staging.exception() is not None:
             return
         outcome = staging.result()

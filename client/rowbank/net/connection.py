@@ -13,7 +13,7 @@ from rowbank_proto.errors import AccessDenied, Error, InvalidInput
 
 from .link import Link
 from .tls import TLS
-from .workers import Workers, results
+from .workers import Pulse, Workers, results
 
 T = TypeVar("T")
 
@@ -32,6 +32,11 @@ def _check_process() -> None:
             " the main process, or start workers with multiprocessing_context='spawn' and"
             " connect in each"
         )
+
+
+def _warn_of_waits(links: list[Link]) -> None:
+    for link in links:
+        link.warn_of_wait()
 
 
 @dataclass(frozen=True)
@@ -56,10 +61,9 @@ class Connection:
         self.client = uuid.uuid4().hex
         self.closed = False
         self.workers = Workers("rowbank-call", 1024)
-        self.links = [
-            Link(address, options.namespace, options.timeout, options.token, options.tls)
-            for address in addresses
-        ]
+        shared = (options.namespace, options.timeout, options.token, options.tls, self.workers)
+        self.links = links = [Link(address, *shared) for address in addresses]
+        self._warnings = Pulse(1.0, lambda: _warn_of_waits(links))
         self.by_identity: dict[str, Link] = {}
         # A shard applies a client's writes in the order of their numbers.
         self.write_locks = {link: threading.Lock() for link in self.links}
@@ -101,6 +105,7 @@ class Connection:
 
     def close(self) -> None:
         self.closed = True
+        self._warnings.stop()
         for link in self.links:
             link.close()
         self.workers.close()

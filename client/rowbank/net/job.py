@@ -4,7 +4,6 @@ import collections
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from rowbank_proto.errors import Error, Fenced, by_name
@@ -14,7 +13,7 @@ from .connection import Connection
 from .link import Link
 from .session import Session
 from .team import Heartbeats, Team, find_team, is_distributed
-from .workers import Workers
+from .workers import Task, Workers
 
 T = TypeVar("T")
 
@@ -44,8 +43,18 @@ def unfinished_steps(
     return owed
 
 
-def claim_namespace(connection: Connection, namespace: str, job: str) -> int:
-    """Fence the namespace's old job, finish any step that it half committed, return the epoch."""
+def has_split_step(replies: list[pb.Sessions]) -> bool:
+    """Whether one shard committed a step that another aborted, as release 1 could make them."""
+    sessions = (session for reply in replies for session in reply.sessions)
+    ends = {(s.name, s.last.step, s.last.commit) for s in sessions if s.HasField("last")}
+    return any((name, step, False) in ends for name, step, commit in ends if commit)
+
+
+def claim_namespace(connection: Connection, namespace: str, job: str) -> tuple[int, bool]:
+    """Fence the namespace's old job, and finish any step that it half committed.
+
+    Returns the new epoch, and whether the old job's last step was split.
+    """
     for attempt in reversed(range(_CLAIM_ATTEMPTS)):
         listings = connection.each(
             lambda link: link.call("List", pb.ListRequest(header=link.header(namespace)))
@@ -68,14 +77,14 @@ def claim_namespace(connection: Connection, namespace: str, job: str) -> int:
     for link, request in unfinished_steps(connection.links, replies):
         request.header.namespace = namespace
         link.call("Finish", request)
-    return epoch
+    return epoch, has_split_step(replies)
 
 
 class Job:
     """Claims the namespace only when it first writes, so that looking around fences nobody.
 
     Changes may be handed to a background thread, which runs them in order. `drain` waits for them,
-    and is where their errors surface.
+    and raises their errors on the thread that trains. A thread that only reads never takes one.
     """
 
     def __init__(self, connection: Connection) -> None:
@@ -85,8 +94,9 @@ class Job:
         self.immediate_changes = 0  # Those of them that were not deferred.
         self.lock = threading.RLock()  # Held during each change.
         self.background = Workers("rowbank-pipeline", 1)
-        self.on_claim: Callable[[], None] = lambda: None
-        self._deferred: collections.deque[Future[Any]] = collections.deque()
+        self.on_claim: Callable[[bool], None] = lambda split: None
+        self.trainer_thread = 0  # Set by whoever starts deferring changes.
+        self._deferred: collections.deque[Task[Any]] = collections.deque()
         self._team: Team | None = None
         self._heartbeats: Heartbeats | None = None
         self._round = 0
@@ -118,43 +128,44 @@ class Job:
         with self.lock:
             if not self.epoch:
                 name = self.team.job if self.is_synchronous else "async"
-                epoch = claim_namespace(self.connection, self.connection.options.namespace, name)
+                namespace = self.connection.options.namespace
+                epoch, split = claim_namespace(self.connection, namespace, name)
                 for link in self.connection.links:
                     link.epoch = epoch
                 self.epoch = epoch
-                self.on_claim()
+                self.on_claim(split)
 
     @contextlib.contextmanager
     def changing(self, action: str) -> Iterator[None]:
         """Surrounds a change that is made at once, after all earlier ones."""
         self.claim(action)
-        self.drain()
+        self.drain(writing=True)
         with self.lock:
             self.changes += 1
             self.immediate_changes += 1
             yield
 
-    def defer(self, change: Callable[[], T]) -> Future[T]:
+    def defer(self, change: Callable[[], T]) -> Task[T]:
         def run() -> T:
             with self.lock:
                 return change()
 
-        self.raise_failures()
+        self.raise_failures(writing=True)
         self.changes += 1
-        future = self.background.submit(run)
-        self._deferred.append(future)
-        return future
+        task = self.background.submit(run)
+        self._deferred.append(task)
+        return task
 
-    def raise_failures(self) -> None:
-        while self._deferred and self._deferred[0].done():
-            self._deferred.popleft().result()
+    def raise_failures(self, writing: bool = False) -> None:
+        if writing or threading.get_ident() == self.trainer_thread:
+            while self._deferred and self._deferred[0].done:
+                self._deferred.popleft().result()
 
-    def drain(self) -> None:
+    def drain(self, writing: bool = False) -> None:
         self.connection.check()
-        while self._deferred:
-            with contextlib.suppress(IndexError):  # Another thread drained it.
-                self._deferred[0].exception()
-                self.raise_failures()
+        for task in self._deferred.copy():
+            task.exception()
+        self.raise_failures(writing)
         if self._sessions:
             with self.lock:
                 self._sessions[1].settle()

@@ -1,9 +1,12 @@
 """Calls to one shard, retried until a deadline."""
 
+import contextlib
 import logging
+import math
 import random
 import threading
 import time
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
@@ -15,11 +18,17 @@ from rowbank_proto.transport import GRPC_OPTIONS, SERVICE
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from .tls import TLS, credentials, diagnose
+from .workers import Workers
 
 log = logging.getLogger("rowbank")
 
 _OPTIONS = [
-    *GRPC_OPTIONS,
+    # A silent connection is given up after 8.5 s. Shards tolerate a ping every 5 s.
+    *(
+        dict(GRPC_OPTIONS) | {"grpc.keepalive_time_ms": 5500, "grpc.keepalive_timeout_ms": 3000}
+    ).items(),
+    ("grpc.http2.ping_timeout_ms", 3000),
+    ("grpc.min_reconnect_backoff_ms", 5000),  # Despite its name, how long connecting may take.
     ("grpc.enable_http_proxy", 0),  # Otherwise $http_proxy captures even 127.0.0.1.
     ("grpc.enable_retries", 0),
     ("grpc.use_local_subchannel_pool", 1),
@@ -36,6 +45,8 @@ _Code = grpc.StatusCode
 _TRANSIENT = {_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED, _Code.CANCELLED, _Code.UNKNOWN}
 _LOG_AFTER_SECONDS, _LOG_EVERY_SECONDS = 0.25, 10.0
 _RECONNECT_SECONDS = 1.0  # Enough for gRPC to notice that a shard is back.
+# A release 1 shard sends this as a StorageError, although the change may be in its log.
+_STOPPING = "the shard is stopping after a failure"
 _RETRIES = random.Random()  # Jitter must not disturb the program's seeded generator.
 
 
@@ -44,11 +55,44 @@ def _error_name(error: Any) -> str | None:
     return dict(error.trailing_metadata() or ()).get(errors.METADATA_KEY)
 
 
-class Link:
-    """Thread-safe. Every call is idempotent, so any of them can be retried."""
+class _Channel:
+    """A gRPC channel, with a stub for each method."""
 
     def __init__(
-        self, address: str, namespace: str, timeout: float, token: str | None, tls: TLS | None
+        self, address: str, secret: grpc.ChannelCredentials | None, name: str | None
+    ) -> None:
+        self.opened = time.monotonic()
+        target = f"dns:///{address}"
+        if secret:
+            override = [("grpc.ssl_target_name_override", name)] if name else []
+            self.grpc = grpc.secure_channel(target, secret, [*_OPTIONS, *override])
+        else:
+            self.grpc = grpc.insecure_channel(target, _OPTIONS)
+        self.methods: dict[str, Any] = {
+            method: self.grpc.unary_unary(f"/{SERVICE}/{method}") for method in _REPLIES
+        }
+
+
+@dataclass(eq=False)
+class _Wait:
+    """A call that has no answer yet."""
+
+    started: float
+    deadline: float
+    cause: str = ""  # Of its last failed attempt.
+
+
+class Link:
+    """Thread-safe. Repeating a call changes nothing more, so any of them can be retried."""
+
+    def __init__(
+        self,
+        address: str,
+        namespace: str,
+        timeout: float,
+        token: str | None,
+        tls: TLS | None,
+        workers: Workers,
     ) -> None:
         self.address = address
         self.info = pb.ShardInfo()
@@ -56,19 +100,16 @@ class Link:
         self.outage = ""  # A new object each time that a call runs out of time.
         self.bytes_sent = self.bytes_received = self.calls = 0
         self._namespace, self._timeout, self._tls = namespace, timeout, tls
+        self._workers = workers
         self._metadata = (("authorization", f"Bearer {token}"),) if token else None
         self._seen = (0, 0)
         self._lock = threading.Lock()
-        self._closed = threading.Event()
-        target = f"dns:///{address}"
-        if tls:
-            name = [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
-            self._channel = grpc.secure_channel(target, credentials(tls), _OPTIONS + name)  # type: ignore[operator]
-        else:
-            self._channel = grpc.insecure_channel(target, _OPTIONS)
-        self._methods: dict[str, Any] = {
-            name: self._channel.unary_unary(f"/{SERVICE}/{name}") for name in _REPLIES
-        }
+        self._closed = False
+        self._waits: set[_Wait] = set()
+        self._warned = -math.inf
+        secret = credentials(tls) if tls else None
+        self._open = lambda: _Channel(address, secret, tls.server_name if tls else None)
+        self._channel = self._open()
 
     @property
     def identity(self) -> str:
@@ -105,6 +146,8 @@ class Link:
         self, method: str, request: Any, timeout: float | None = None, patient: bool = True
     ) -> tuple[Any, memoryview]:
         """Like `call`, with the reply's payload."""
+        if threading.current_thread() is threading.main_thread():  # Ctrl-C must not strike gRPC.
+            return self._workers.submit(self.exchange, method, request, timeout, patient).result()
         if not isinstance(request, bytes):
             if method != "Hello" and not request.HasField("header"):
                 request.header.CopyFrom(self.header())
@@ -120,53 +163,95 @@ class Link:
         return reply, payload
 
     def notify(self, method: str, request: Any, timeout: float) -> None:
-        """One attempt, whose failure does not matter."""
-        try:
-            self._methods[method](request.SerializeToString(), timeout, self._metadata)
-        except (grpc.RpcError, ValueError):
-            return
+        """One attempt, whose failure does not matter. Not for the main thread."""
+        with contextlib.suppress(grpc.RpcError, ValueError):
+            self._attempt(method, request.SerializeToString(), timeout)
+
+    def warn_of_wait(self) -> None:
+        """Log the oldest call if it has had no answer for long. Call this every second or so."""
+        oldest = min(self._waits.copy(), key=lambda wait: wait.started, default=None)
+        if oldest and time.monotonic() >= max(oldest.started, self._warned) + _LOG_EVERY_SECONDS:
+            self._warn(oldest)
 
     def close(self) -> None:
-        self._closed.set()
-        self._channel.close()
+        with self._lock:
+            self._closed = True
+        self._channel.grpc.close()
+
+    def _warn(self, wait: _Wait) -> None:
+        self._warned = now = time.monotonic()
+        cause = wait.cause or "it has not answered yet"
+        log.warning(
+            "waiting up to %.0f s for shard %s: %s", wait.deadline - now, self.address, cause
+        )
+
+    def _attempt(self, method: str, request: bytes, timeout: float) -> bytes:
+        channel = self._channel
+        try:
+            return channel.methods[method](request, timeout, self._metadata)
+        except grpc.RpcError as error:
+            if error.code() == _Code.UNAVAILABLE and not _error_name(error):
+                self._replace(channel)
+            raise
+
+    def _replace(self, old: _Channel) -> None:
+        """A new channel looks the name up again at once, where gRPC would wait for minutes."""
+        with self._lock:
+            young = time.monotonic() < old.opened + _RECONNECT_SECONDS
+            if young or self._closed or self._channel is not old:
+                return
+            self._channel = self._open()
+        old.grpc.close()
 
     def _retry(self, method: str, request: bytes, timeout: float, patient: bool) -> bytes:
         started = time.monotonic()
-        deadline, next_log, pause = started + timeout, started + _LOG_AFTER_SECONDS, 0.002
-        cause, suspicion = "", None
-        while not self._closed.is_set():
-            try:
-                return self._methods[method](request, deadline - time.monotonic(), self._metadata)
-            except ValueError:  # The channel was closed under the call.
-                break
-            except grpc.RpcError as error:
-                if error.code() != _Code.DEADLINE_EXCEEDED or not cause:
-                    cause = self._transient_cause(error)
-                reached = _error_name(error) is not None
-            if method == "Hello" and not reached and (left := deadline - time.monotonic()) > 0:
-                # A shard that dies during a handshake looks like a refusal, but not twice.
-                suspicion, before = diagnose(self.address, self._tls, left), suspicion
-                if suspicion and suspicion == before:
-                    raise errors.AccessDenied(f"shard {self.address}: {suspicion}")
-            now = time.monotonic()
-            if now + pause >= deadline:
-                self.outage = f"shard {self.address} did not answer within {timeout:g} s: {cause}"
-                raise errors.ShardUnavailable(self.outage)
-            if not patient and not suspicion and now > started + _RECONNECT_SECONDS:
-                raise errors.ShardUnavailable(f"shard {self.address} is not serving: {cause}")
-            if patient and now >= next_log:
-                left = deadline - now
-                log.warning("waiting up to %.0f s for shard %s: %s", left, self.address, cause)
-                next_log = now + _LOG_EVERY_SECONDS
-            self._closed.wait(pause * _RETRIES.uniform(0.5, 1))
-            pause = min(2 * pause, 0.25)
+        wait = _Wait(started, started + timeout)
+        pause, suspicion, warned, unanswered = 0.002, None, False, False
+        if patient:
+            self._waits.add(wait)
+        try:
+            while not self._closed:
+                try:
+                    return self._attempt(method, request, wait.deadline - time.monotonic())
+                except ValueError:  # The channel was closed or replaced under the call.
+                    continue
+                except grpc.RpcError as error:
+                    if error.code() != _Code.DEADLINE_EXCEEDED or not wait.cause:
+                        wait.cause = self._transient_cause(error)
+                    reached = _error_name(error) is not None
+                    unanswered = unanswered or not reached
+                if (
+                    method == "Hello"
+                    and not reached
+                    and (left := wait.deadline - time.monotonic()) > 0
+                ):
+                    # A shard that dies during a handshake looks like a refusal, but not twice.
+                    suspicion, before = diagnose(self.address, self._tls, left), suspicion
+                    if suspicion and suspicion == before:
+                        raise errors.AccessDenied(f"shard {self.address}: {suspicion}")
+                now, shard = time.monotonic(), f"shard {self.address}"
+                if now + pause >= wait.deadline:
+                    self.outage = f"{shard} did not answer within {timeout:g} s: {wait.cause}"
+                    raise errors.ShardUnavailable(self.outage)
+                if not patient and not suspicion and now > started + _RECONNECT_SECONDS:
+                    raise errors.ShardUnavailable(f"{shard} is not serving: {wait.cause}")
+                if patient and not warned and now >= started + _LOG_AFTER_SECONDS:
+                    warned = True
+                    self._warn(wait)
+                time.sleep(pause * _RETRIES.uniform(0.5, 1))
+                pause = min(2 * pause, 0.25)
+        except errors.Error as error:
+            error.in_doubt = unanswered
+            raise
+        finally:
+            self._waits.discard(wait)
         raise errors.Error("the connection is closed")
 
     def _transient_cause(self, error: Any) -> str:
         """Raises unless the failure may pass."""
         code, details = error.code(), error.details() or ""
         name = _error_name(error)
-        if name and errors.by_name(name) is not errors.Busy:
+        if name and errors.by_name(name) is not errors.Busy and not details.startswith(_STOPPING):
             raise errors.by_name(name)(f"shard {self.address}: {details}") from None
         if code == _Code.UNIMPLEMENTED:
             raise errors.Error(f"{self.address} is not a rowbank shard of this protocol") from None

@@ -1,9 +1,9 @@
 """One rank's side of a sequence of steps: stage on every shard, then commit or abort."""
 
+import contextlib
 import logging
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -15,17 +15,39 @@ from rowbank_proto.v1 import shard_pb2 as pb
 from .connection import Connection
 from .link import Link
 from .team import Team
-from .workers import results
+from .workers import Task, results
 
 log = logging.getLogger("rowbank")
 
 # Turns a request that has everything but its arrays into the messages for one shard.
 Packer = Callable[[Link, pb.StageRequest], list[bytes]]
 
-# After one of these the shard has certainly not staged, so no rank can have committed.
+# A shard that answers a Stage with one of these has not logged it, so no rank can have committed.
 _REFUSALS = (errors.InvalidInput, errors.TableNotFound, errors.StorageError)
 _FATAL = (errors.Fenced, errors.DataLost, errors.RankLost)
 _HINT_AFTER_SECONDS, _LOG_EVERY_SECONDS = 10.0, 60.0
+_FATES = {
+    False: "The step was not applied, and never will be, so its batch may be repeated",
+    True: (
+        "The step is committed, so do not repeat its batch: this connection completes it before"
+        " its next call. If you start a new job instead, check cluster.table(name).step there"
+    ),
+    None: (
+        "It is undecided whether the step will be applied, as other ranks may commit it. Restart"
+        " the job, which settles it; cluster.table(name).step then counts the steps applied"
+    ),
+}
+
+
+@contextlib.contextmanager
+def stating_fate(applied: bool | None) -> Iterator[None]:
+    """Make a timeout say what became of its step, unless an inner block has said it."""
+    try:
+        yield
+    except errors.ShardUnavailable as error:
+        if not any(fate in str(error) for fate in _FATES.values()):
+            error.args, error.applied = (f"{error}. {_FATES[applied]}",), applied
+        raise
 
 
 class Outcome(NamedTuple):
@@ -67,11 +89,13 @@ class Session:
         hint: str = "",
     ) -> Outcome:
         """Waits for the other ranks, for as long as they are alive. A long wait logs `hint`."""
-        self.abandon()
-        workers = self._connection.workers
-        sent: list[Future[pb.Verdict]] = []
+        with stating_fate(False):
+            self.abandon()
+        workers, links = self._connection.workers, self._connection.links
+        sent: list[Task[pb.Verdict]] = []
+        packed = 0
         try:
-            for link in self._connection.links:  # Each is on its way while the next is packed.
+            for link in links:  # Each is on its way while the next is packed.
                 request = pb.StageRequest(
                     header=link.header(),
                     turn=self._turn(),
@@ -80,12 +104,13 @@ class Session:
                     want_norm=want_norm,
                     note=note,
                 )
-                messages = pack(link, request)
+                messages, packed = pack(link, request), packed + 1
                 sent.append(workers.submit(_send, link, request.turn, messages, hint))
             verdicts = results(sent)
         except BaseException as error:
-            self._give_up(error, refused=len(sent) < len(self._connection.links))
-            raise
+            with stating_fate(None if self._team.world > 1 else False):
+                self._give_up(error, refused=packed < len(links))
+                raise
         self.is_open, self._deciders = True, verdicts[0].deciders
         names = sorted({name for verdict in verdicts for name in verdict.non_finite})
         for verdict in verdicts:
@@ -96,9 +121,7 @@ class Session:
         return Outcome(names, norm, verdicts[0].note, not verdicts[0].deciders)
 
     def commit(self, scale: float = 1.0, overrides: Sequence[NDArray[Any]] = ()) -> None:
-        for verdict in self._finish(pb.FinishRequest(commit=True, scale=scale), overrides):
-            if verdict.state != pb.Verdict.COMMITTED:
-                raise errors.Error(f"a shard did not apply the step: {verdict.reason}")
+        self._finish(pb.FinishRequest(commit=True, scale=scale), overrides)
 
     def abort(self, reason: str = "") -> None:
         """Give a reason only if the other ranks cannot come to the same end by themselves."""
@@ -132,8 +155,9 @@ class Session:
         try:
             ends = self._connection.each(lambda link: _wait(link, turn, pb.Verdict(), True))
         except BaseException as error:
-            self._give_up(error, refused=False)
-            raise
+            with stating_fate(None):
+                self._give_up(error, refused=False)
+                raise
         self._step, self.is_open = self._step + 1, False
         return all(end.state == pb.Verdict.COMMITTED for end in ends)
 
@@ -142,12 +166,12 @@ class Session:
         leave = pb.StageRequest.LEAVE
         self._connection.broadcast("Stage", pb.StageRequest, turn=self._turn(), kind=leave)
 
-    def settle(self) -> list[pb.Verdict]:
+    def settle(self) -> None:
         """Deliver the end of a step, if a shard was out of reach when it was decided."""
         if self._failure:
             raise type(self._failure)(*self._failure.args)
         if not self._owed:
-            return []
+            return
         request, arrays = self._owed
 
         def finish(link: Link) -> pb.Verdict:
@@ -157,22 +181,23 @@ class Session:
 
         verdicts = self._connection.each(finish)
         self._owed = None
-        return verdicts
+        for verdict in verdicts if request.commit else ():
+            if verdict.state != pb.Verdict.COMMITTED:
+                raise errors.Error(f"a shard did not apply the step: {verdict.reason}")
 
     def _owe(self, request: pb.FinishRequest, arrays: Sequence[NDArray[Any]] = ()) -> None:
         request.session, request.step = self._name, self._step
         self._owed, self._step, self.is_open = (request, arrays), self._step + 1, False
 
-    def _finish(
-        self, request: pb.FinishRequest, arrays: Sequence[NDArray[Any]] = ()
-    ) -> list[pb.Verdict]:
+    def _finish(self, request: pb.FinishRequest, arrays: Sequence[NDArray[Any]] = ()) -> None:
         self._owe(request, arrays)
-        return self.settle()
+        with stating_fate(request.commit):
+            self.settle()
 
     def _give_up(self, error: BaseException, refused: bool) -> None:
         if isinstance(error, _FATAL):
             self._failure = error
-        elif refused or isinstance(error, _REFUSALS):
+        elif refused or (isinstance(error, _REFUSALS) and not error.in_doubt):
             self.abort(f"rank {self._team.rank} failed: {error}")
         elif self._team.world == 1:
             self._owe(pb.FinishRequest(reason="it was interrupted"))

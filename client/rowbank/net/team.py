@@ -2,8 +2,8 @@
 
 import logging
 import os
-import threading
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch.distributed as dist
@@ -12,6 +12,7 @@ from rowbank_proto.v1 import shard_pb2 as pb
 
 from .connection import Connection
 from .link import Link
+from .workers import Pulse
 
 log = logging.getLogger("rowbank")
 
@@ -53,25 +54,15 @@ class Heartbeats:
     """A thread for each shard, so that a dead shard delays no other's."""
 
     def __init__(self, connection: Connection, team: Team) -> None:
-        self._team = team
-        self._period = min(connection.options.rank_timeout / 5, 2.0)
-        self._stop = threading.Event()
-        self._threads = [
-            threading.Thread(target=self._beat, args=[link], name="rowbank-heartbeat", daemon=True)
-            for link in connection.links
-        ]
-        for thread in self._threads:
-            thread.start()
+        period = min(connection.options.rank_timeout / 5, 2.0)
+
+        def beat(link: Link, goodbye: bool) -> Callable[[], None]:
+            request = pb.HeartbeatRequest(job=team.job, rank=team.rank, goodbye=goodbye)
+            return lambda: link.notify("Heartbeat", request, 2.0)
+
+        self._pulses = [Pulse(period, beat(k, False), beat(k, True)) for k in connection.links]
 
     def stop(self) -> None:
-        self._stop.set()
-        for thread in self._threads:
-            if thread is not threading.current_thread():  # The collector may close a cluster.
-                thread.join()
-
-    def _beat(self, link: Link) -> None:
-        request = pb.HeartbeatRequest(job=self._team.job, rank=self._team.rank)
-        while not request.goodbye:
-            link.notify("Heartbeat", request, 2.0)
-            request.goodbye = self._stop.wait(self._period)
-        link.notify("Heartbeat", request, 2.0)
+        for wait in (False, True):
+            for pulse in self._pulses:
+                pulse.stop(wait)

@@ -1,16 +1,52 @@
-"""Threads for blocking calls.
+"""Threads for blocking calls, and for calls that repeat.
 
 They are daemons, unlike those of ThreadPoolExecutor, so that a shard that never answers cannot
 keep an interrupted program from exiting, and so that exit handlers can still make calls.
+
+Ctrl-C can strike the main thread between any two Python statements. If it strikes just inside a
+`threading.Condition`, which futures, events, `Thread.start` and gRPC all use, that lock stays held
+for ever. So what the main thread calls here uses only locks and queues that are written in C.
 """
 
+import _thread
 import queue
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+
+
+class Task(Generic[T]):
+    """The result of work that may still be running. Any number of threads may wait for it."""
+
+    def __init__(self) -> None:
+        self.done = False
+        self._running = threading.Lock()
+        self._running.acquire()
+        self._value: Any = None
+        self._error: BaseException | None = None
+
+    def run(self, work: Callable[..., T], *args: Any) -> "Task[T]":
+        try:
+            self._value = work(*args)
+        except BaseException as error:
+            self._error = error
+        self.done = True
+        self._running.release()
+        return self
+
+    def exception(self) -> BaseException | None:
+        """Wait for the work to end, and return its failure if it had one."""
+        if not self.done:
+            with self._running:
+                pass
+        return self._error
+
+    def result(self) -> T:
+        if error := self.exception():
+            raise error
+        return self._value
 
 
 class Workers:
@@ -23,43 +59,67 @@ class Workers:
         self._threads = self._busy = 0
         self._closed = False
 
-    def submit(self, task: Callable[..., T], *args: Any) -> Future[T]:
-        future: Future[T] = Future()
+    def submit(self, work: Callable[..., T], *args: Any) -> Task[T]:
+        task: Task[T] = Task()
         with self._lock:
             self._busy += 1
-            self._tasks.put((future, task, args))
-            if self._closed or self._threads < min(self._busy, self._most):
-                self._threads += 1
-                threading.Thread(target=self._work, name=self._name, daemon=True).start()
             if self._closed:
-                self._tasks.put(None)
-        return future
+                _thread.start_new_thread(lambda: task.run(work, *args), ())
+                return task
+            if self._threads < min(self._busy, self._most):
+                _thread.start_new_thread(self._grow, ())
+            self._tasks.put((task, work, args))
+        return task
 
     def close(self) -> None:
+        """The threads end once the tasks that are queued have run."""
         with self._lock:
             self._closed = True
-            for _ in range(self._threads):
-                self._tasks.put(None)
+            self._tasks.put(None)
+
+    def _grow(self) -> None:
+        with self._lock:
+            while self._threads < min(self._busy, self._most):
+                threading.Thread(target=self._work, name=self._name, daemon=True).start()
+                self._threads += 1
 
     def _work(self) -> None:
         while item := self._tasks.get():
-            self._run(*item)
+            item[0].run(item[1], *item[2])
             del item
-
-    def _run(self, future: Future[T], task: Callable[..., T], args: Any) -> None:
-        try:
-            if future.set_running_or_notify_cancel():
-                future.set_result(task(*args))
-        except BaseException as error:
-            future.set_exception(error)
-        finally:
             with self._lock:
                 self._busy -= 1
+        self._tasks.put(None)
 
 
-def results(futures: Iterable[Future[T]]) -> list[T]:
+class Pulse:
+    """Calls `beat` every `period` seconds on a thread of its own, and then `last` once."""
+
+    def __init__(
+        self, period: float, beat: Callable[[], None], last: Callable[[], None] = lambda: None
+    ) -> None:
+        self._stop: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._task: Task[None] = Task()
+        self._thread = _thread.start_new_thread(self._task.run, (self._run, period, beat, last))
+
+    def stop(self, wait: bool = False) -> None:
+        self._stop.put(None)
+        if wait and self._thread != threading.get_ident():  # The collector may run on any thread.
+            self._task.exception()
+
+    def _run(self, period: float, beat: Callable[[], None], last: Callable[[], None]) -> None:
+        while True:
+            beat()
+            try:
+                self._stop.get(timeout=period)
+            except queue.Empty:
+                continue
+            return last()
+
+
+def results(tasks: Iterable[Task[T]]) -> list[T]:
     """Wait for every task, even after one has failed; then raise the first failure."""
-    futures = list(futures)
-    for future in futures:
-        future.exception()
-    return [future.result() for future in futures]
+    tasks = list(tasks)
+    for task in tasks:
+        task.exception()
+    return [task.result() for task in tasks]

@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rowbank_proto.errors import DataLost, InvalidInput, TableNotFound
+from rowbank_proto.errors import InvalidInput, TableNotFound
 from rowbank_proto.routing import buckets_of
 from rowbank_proto.v1 import table_pb2
 
 from ..optim.rules import Optimizer
 from .config import stored_optimizer
+from .survey import uneven_table
 
 
 class BoundTable:
@@ -62,10 +63,7 @@ class BoundTable:
         if self.gone:
             raise TableNotFound(f"table {self.name!r} was dropped or reset after it was opened")
         if training and self.uneven:
-            raise DataLost(
-                f"table {self.name!r} cannot be trained: a shard rolled back, so its parts are at"
-                " different steps. Load a checkpoint, or reset the table"
-            )
+            raise uneven_table(self.name, "trained")
 
     def check_ids(self, ids: NDArray[np.int64]) -> None:
         limit = self.spec.num_embeddings

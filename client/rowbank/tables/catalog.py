@@ -23,7 +23,7 @@ from ..net.link import Link
 from .bound import BoundTable
 from .config import stored_optimizer
 from .planner import plan
-from .survey import Found, Survey
+from .survey import Found, Survey, warn_of_uneven
 
 T = TypeVar("T")
 
@@ -46,20 +46,21 @@ class Catalog:
         self.version = 0  # Rises whenever a bound table's record or validity changes.
         self.openings: collections.Counter[str] = collections.Counter()
         self.bound: dict[str, BoundTable] = {}
+        self._split: set[int] = set()  # Generations that an earlier job left with a split step.
         self._lock = threading.RLock()
         job.on_claim = self._tidy
 
-    def survey(self) -> Survey:
-        return Survey(self.connection)
+    def survey(self, names: Sequence[str] = ()) -> Survey:
+        return Survey(self.connection, names)
 
     def find(self, names: Sequence[str], survey: Survey | None = None) -> list[Found]:
         """Shards answer at slightly different times, so a contradiction is looked at twice."""
         for pause in _RETRY_PAUSES:
             time.sleep(pause)
             with contextlib.suppress(DataLost):
-                return list(map((survey or self.survey()).find, names))
+                return list(map((survey or self.survey(names)).find, names))
             survey = None
-        return list(map(self.survey().find, names))
+        return list(map(self.survey(names).find, names))
 
     def bind(self, found: Found) -> BoundTable:
         record = table_pb2.Table()
@@ -76,7 +77,7 @@ class Catalog:
                 bound = self.bound[record.spec.name] = BoundTable(record)
             if bound.spec.optimizer.rule != record.spec.optimizer.rule:
                 bound.use(stored_optimizer(record.spec))
-            uneven = found.rolled_back and found.uneven
+            uneven = found.uneven and (found.rolled_back or record.generation in self._split)
             self.version += (bound.record.generation, bound.uneven) != (record.generation, uneven)
             bound.record, bound.uneven = record, uneven
             return bound
@@ -151,9 +152,10 @@ class Catalog:
         leader = min(links, key=lambda link: link.identity)
         publish = [pb.Publication(generation=g, replace=replace) for g in generations]
         leader.call("Alter", pb.AlterRequest(publish=publish))
-        survey = self.survey()
+        names = [creation.table.spec.name for creation in creations]
+        survey = self.survey(names)
         won = {g for known in survey.published.values() for g in known}
-        self.complete(survey, [creation.table.spec.name for creation in creations])
+        self.complete(survey, names)
         if lost := [generation for generation in generations if generation not in won]:
             self._alter(drop=lost)
 
@@ -182,7 +184,7 @@ class Catalog:
     def drop(self, name: str, missing_ok: bool) -> None:
         self.connection.check_writable(f"drop table {name!r}")
         self.job.drain()
-        survey = self.survey()
+        survey = self.survey([name])
         if name not in survey.published:
             if not missing_ok:
                 survey.find(name)
@@ -205,7 +207,7 @@ class Catalog:
                 self._alter(drop=list(self.survey().states))
                 self.refresh()
             return
-        epoch = claim_namespace(connection, namespace, secrets.token_hex(16))
+        epoch, _ = claim_namespace(connection, namespace, secrets.token_hex(16))
 
         def drop(link: Link) -> None:
             header = link.header(namespace)
@@ -225,7 +227,7 @@ class Catalog:
                 bound.gone = True
                 self.version += 1
 
-    def _tidy(self) -> None:
+    def _tidy(self, split: bool) -> None:
         """Finish or undo the replacements that an earlier job left half done."""
         survey = self.survey()
         self.complete(survey, list(survey.published))
@@ -233,3 +235,15 @@ class Catalog:
         old = [g for g in survey.states if survey.record(g).epoch < self.job.epoch]
         if orphans := [generation for generation in old if generation not in named]:
             self._alter(drop=orphans)
+        # A synchronous job takes no step without this rank, so the tables are at rest.
+        for generation in named if self.job.is_synchronous else ():
+            record, states = survey.record(generation), survey.states[generation]
+            holders = {cell.shard for cell in record.cells}
+            held = [state for link, state in states.items() if link.identity in holders]
+            if len({state.step for state in held}) > 1:
+                if split:
+                    self._split.add(generation)
+                    if bound := self.bound.get(record.spec.name):
+                        bound.uneven, self.version = True, self.version + 1
+                elif not any(state.rolled_back for state in held):
+                    warn_of_uneven(record.spec.name)

@@ -43,7 +43,7 @@ def open_tables(catalog: Catalog, openings: Sequence[Opening], if_exists: str) -
         catalog.connection.check_writable(f"use if_exists={if_exists!r}")
     job.drain()
     # Checked before claiming, so that a mistake does not fence a running job.
-    survey = catalog.survey()
+    survey = catalog.survey(names)
     if if_exists == "attach":
         existing = [o for o in openings if reading or o.table.name in survey.published]
         for opening, found in zip(existing, catalog.find([o.table.name for o in existing], survey)):
@@ -64,7 +64,7 @@ def open_tables(catalog: Catalog, openings: Sequence[Opening], if_exists: str) -
             _wait_for_rank_zero(catalog, names, if_exists != "attach")
         else:
             created = _create(catalog, openings, specs, if_exists)
-        survey = catalog.survey()
+        survey = catalog.survey(names)
         catalog.complete(survey, names)
         tables = catalog.find(names, survey)
         changed = []
@@ -106,7 +106,7 @@ def _create(
     specs: dict[str, table_pb2.TableSpec],
     if_exists: str,
 ) -> set[str]:
-    survey, replace = catalog.survey(), if_exists == "reset"
+    survey, replace = catalog.survey(list(specs)), if_exists == "reset"
     new = [o for o in openings if replace or o.table.name not in survey.published]
     if new:
         records = catalog.design(survey, [specs[opening.table.name] for opening in new])
@@ -121,7 +121,7 @@ def _wait_for_rank_zero(catalog: Catalog, names: list[str], anew: bool) -> None:
     timeout = catalog.connection.options.timeout
     progress = checked = time.monotonic()
     while True:
-        survey, now = catalog.survey(), time.monotonic()
+        survey, now = catalog.survey(names), time.monotonic()
         missing = {
             name
             for name in names
@@ -166,8 +166,9 @@ def _announce(wanted: table_pb2.TableSpec, found: Found) -> None:
         log.warning("table %r keeps its placement; save, reset and load to move it", wanted.name)
     if found.rolled_back:
         log.warning(
-            "table %r lost updates when a shard crashed under --durability snapshot;"
-            " load a checkpoint to make sure that all tables are from one step",
+            "table %r lost updates when a shard crashed under --durability snapshot, or may have"
+            " in a loss of power under --durability log; load a checkpoint to make sure that all"
+            " tables are from one step",
             wanted.name,
         )
 

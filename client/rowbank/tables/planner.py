@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rowbank_kernels.layout import record_words
 from rowbank_proto.errors import InvalidInput
 from rowbank_proto.routing import BUCKETS
+from rowbank_proto.specs import cell_traffic
 from rowbank_proto.v1.table_pb2 import Cell, TableSpec
 
 from .. import sharding as how
@@ -40,11 +41,6 @@ def cell_bytes(spec: TableSpec, cell: Cell) -> float:
     words = record_words(cell.column_end - cell.column_start, spec.row_type, spec.optimizer.rule)
     share = (cell.bucket_end - cell.bucket_start) / BUCKETS
     return (4 * words + _INDEX_BYTES) * spec.num_embeddings * share
-
-
-def cell_traffic(spec: TableSpec, cell: Cell) -> float:
-    share = (cell.bucket_end - cell.bucket_start) / BUCKETS
-    return max(len(spec.feature_names), 1) * (cell.column_end - cell.column_start) * share
 
 
 def _whole(spec: TableSpec) -> Cell:

@@ -1,10 +1,11 @@
 """Reading tables as they were at one step, while training goes on."""
 
 import contextlib
+import functools
 import time
 import uuid
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,9 @@ from rowbank_proto.v1 import table_pb2
 
 from ..checks import ROW_TYPES
 from ..net.connection import Connection
-from ..net.job import unfinished_steps
+from ..net.job import has_split_step, unfinished_steps
 from ..net.link import Link
+from ..net.workers import Pulse, Task
 from .catalog import Catalog
 from .rows import (
     Columns,
@@ -32,11 +34,12 @@ from .rows import (
     weight_bits,
     words_of,
 )
-from .survey import Found, Survey
+from .survey import Found, Survey, uneven_table, warn_of_uneven
 
 _LAST_ID = 2**64 - 1
 _PAGE_BYTES = 8 << 20  # Of one page from each of a table's cells together.
 _PATIENCE_SECONDS = 1.0  # For a half-committed step, before its trainer is taken for dead.
+_RENEW_SECONDS = 2.0
 
 # Given a table and a shard's identity: the position after which rows are wanted, or None for all.
 Since = Callable[[table_pb2.Table, str], pb.Position | None]
@@ -55,16 +58,18 @@ class Snapshot:
         """`names` defaults to every table."""
         self._connection = connection = catalog.connection
         self._name, self._since = "", since
+        self._renewals: list[Pulse] = []
+        weakref.finalize(self, _stop, self._renewals)  # In case `close` is interrupted.
         catalog.job.drain()
         started = time.monotonic()
         while True:
-            survey = catalog.survey()
+            survey = catalog.survey(names or ())
             wanted = sorted(survey.published) if names is None else names
             records = [found.table for found in catalog.find(wanted, survey)]
             waited = time.monotonic() - started
             try:
                 listings = self._take(records, waited > _PATIENCE_SECONDS)
-                survey = Survey(connection, listings)
+                survey = Survey(connection, listings=listings)
                 self.tables: dict[str, Found] = {name: survey.find(name) for name in wanted}
                 for record in records:
                     if self.tables[record.spec.name].table.generation != record.generation:
@@ -90,7 +95,8 @@ class Snapshot:
         # One at a time and in a fixed order, or two readers could each hold the other's shard.
         links.sort(key=lambda link: link.identity)
         replies = [link.call("Hold", pb.SnapshotRequest(name=name)) for link in links]
-        synchronous = all(reply.job != "async" for reply in replies)
+        self._synchronous = synchronous = all(reply.job != "async" for reply in replies)
+        self._split = has_split_step(replies)
         owed = unfinished_steps(links, replies) if synchronous else []
         if owed:
             self.close()
@@ -105,7 +111,7 @@ class Snapshot:
         def take(link: Link) -> pb.Listing:
             if link not in links:
                 return link.call("List", pb.ListRequest())
-            request = pb.SnapshotRequest(name=name)
+            request = pb.SnapshotRequest(name=name, renewed=True)
             for record in records:
                 if any(cell.shard == link.identity for cell in record.cells):
                     request.tables.add(
@@ -113,7 +119,19 @@ class Snapshot:
                     )
             return link.call("Snapshot", request)
 
+        for link in links:
+            renewal = pb.SnapshotRequest(header=link.header(), name=name)
+            renew = functools.partial(link.notify, "Renew", renewal, _RENEW_SECONDS)
+            self._renewals.append(Pulse(_RENEW_SECONDS, renew))
         return connection.each(take)
+
+    def check_even(self) -> None:
+        """Refuse, or else warn of, a table whose shards are at different steps."""
+        for name, found in self.tables.items():
+            if found.uneven and (found.rolled_back or (self._synchronous and self._split)):
+                raise uneven_table(name, "saved")
+            if found.uneven and self._synchronous:
+                warn_of_uneven(name)
 
     def blocks(self, name: str) -> Iterator[RowBlock]:
         """The table in unsigned id order, ids without a stored row included (see their flags)."""
@@ -161,6 +179,7 @@ class Snapshot:
 
     def close(self) -> None:
         name, self._name = self._name, ""
+        _stop(self._renewals)
         if name and not self._connection.closed:
             self._connection.each(
                 lambda link: link.notify(
@@ -174,6 +193,11 @@ class Snapshot:
     def __exit__(self, *_: object) -> None:
         with contextlib.suppress(RuntimeError):  # No thread can start while Python exits.
             self.close()
+
+
+def _stop(pulses: list[Pulse]) -> None:
+    while pulses:
+        pulses.pop().stop()
 
 
 class _Stream:
@@ -191,7 +215,7 @@ class _Stream:
         self._page: list[NDArray[Any]] = []
         self._next = self._fetch(None)
 
-    def _fetch(self, after: int | None) -> Future[tuple[Any, memoryview]]:
+    def _fetch(self, after: int | None) -> Task[tuple[Any, memoryview]]:
         request = pb.ScanRequest(after=after, **self._fields)  # type: ignore[arg-type]
         return self._workers.submit(self._link.exchange, "Scan", request)
 

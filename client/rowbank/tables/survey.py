@@ -1,14 +1,34 @@
 """What the shards, taken together, say about a namespace's tables."""
 
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rowbank_proto.errors import DataLost, TableNotFound
+from rowbank_proto.specs import cell_traffic
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
 from ..net.connection import Connection
 from ..net.link import Link
-from .planner import Load, cell_bytes, cell_traffic
+from .planner import Load, cell_bytes
+
+log = logging.getLogger("rowbank")
+
+
+def uneven_table(name: str, action: str) -> DataLost:
+    return DataLost(
+        f"table {name!r} cannot be {action}: a shard rolled back or dropped a step, so its parts"
+        " are at different steps. Load a checkpoint, or reset the table"
+    )
+
+
+def warn_of_uneven(name: str) -> None:
+    log.warning(
+        "the shards of table %r are at different steps. An asynchronous trainer that died can"
+        " cause that; if none has trained it, an update was lost, so load a checkpoint",
+        name,
+    )
 
 
 @dataclass(frozen=True)
@@ -23,9 +43,15 @@ class Found:
 
 
 class Survey:
-    def __init__(self, connection: Connection, listings: list[pb.Listing] | None = None) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        names: Sequence[str] = (),
+        listings: list[pb.Listing] | None = None,
+    ) -> None:
+        """With `names`, other tables may be left out, which spares the time to list them."""
         self._connection = connection
-        self.listings = listings or connection.broadcast("List", pb.ListRequest)
+        self.listings = listings or connection.broadcast("List", pb.ListRequest, names=names)
         self.states: dict[int, dict[Link, pb.TableState]] = {}  # By generation.
         self.published: dict[str, list[int]] = {}  # Each name's generations; normally one.
         for link, listing in zip(connection.links, self.listings):
@@ -55,7 +81,7 @@ class Survey:
         if name not in self.published:
             raise TableNotFound(
                 f"namespace {self._connection.options.namespace!r} has no table {name!r};"
-                f" it has {sorted(self.published)[:20]}"
+                f" it has {sorted(Survey(self._connection).published)[:20]}"
             )
         generation = self.newest(name)
         table, states = self.record(generation), self.states[generation]
@@ -96,6 +122,7 @@ class Survey:
             info = link.info
             load = Load(info.identity, info.host, info.hot_bytes, info.warm_bytes)
             load.stored_bytes, load.resident_bytes = listing.planned_bytes, listing.resident_bytes
+            load.traffic = listing.unlisted_traffic
             for table in (state.table for state in listing.tables if not state.hidden):
                 for cell in (cell for cell in table.cells if cell.shard == info.identity):
                     if table.spec.name in without:

@@ -62,10 +62,12 @@ class ShardInfo(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., identity: _Optional[str] = ..., host: _Optional[str] = ..., device: _Optional[str] = ..., hot_bytes: _Optional[int] = ..., warm_bytes: _Optional[int] = ..., durability: _Optional[str] = ..., read_only: bool = ...) -> None: ...
 
 class ListRequest(_message.Message):
-    __slots__ = ("header",)
+    __slots__ = ("header", "names")
     HEADER_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
     header: Header
-    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ...) -> None: ...
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TableState(_message.Message):
     __slots__ = ("table", "hidden", "step", "horizon", "rows", "rolled_back")
@@ -84,7 +86,7 @@ class TableState(_message.Message):
     def __init__(self, table: _Optional[_Union[_table_pb2.Table, _Mapping]] = ..., hidden: bool = ..., step: _Optional[int] = ..., horizon: _Optional[int] = ..., rows: _Optional[int] = ..., rolled_back: bool = ...) -> None: ...
 
 class Listing(_message.Message):
-    __slots__ = ("position", "tables", "namespaces", "epoch", "job", "planned_bytes", "resident_bytes")
+    __slots__ = ("position", "tables", "namespaces", "epoch", "job", "planned_bytes", "resident_bytes", "unlisted_traffic")
     POSITION_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     NAMESPACES_FIELD_NUMBER: _ClassVar[int]
@@ -92,6 +94,7 @@ class Listing(_message.Message):
     JOB_FIELD_NUMBER: _ClassVar[int]
     PLANNED_BYTES_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    UNLISTED_TRAFFIC_FIELD_NUMBER: _ClassVar[int]
     position: Position
     tables: _containers.RepeatedCompositeFieldContainer[TableState]
     namespaces: _containers.RepeatedScalarFieldContainer[str]
@@ -99,7 +102,8 @@ class Listing(_message.Message):
     job: str
     planned_bytes: int
     resident_bytes: int
-    def __init__(self, position: _Optional[_Union[Position, _Mapping]] = ..., tables: _Optional[_Iterable[_Union[TableState, _Mapping]]] = ..., namespaces: _Optional[_Iterable[str]] = ..., epoch: _Optional[int] = ..., job: _Optional[str] = ..., planned_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ...) -> None: ...
+    unlisted_traffic: float
+    def __init__(self, position: _Optional[_Union[Position, _Mapping]] = ..., tables: _Optional[_Iterable[_Union[TableState, _Mapping]]] = ..., namespaces: _Optional[_Iterable[str]] = ..., epoch: _Optional[int] = ..., job: _Optional[str] = ..., planned_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., unlisted_traffic: _Optional[float] = ...) -> None: ...
 
 class StatsRequest(_message.Message):
     __slots__ = ("header", "sweep")
@@ -387,14 +391,16 @@ class Selection(_message.Message):
     def __init__(self, generation: _Optional[int] = ..., since: _Optional[_Union[Position, _Mapping]] = ...) -> None: ...
 
 class SnapshotRequest(_message.Message):
-    __slots__ = ("header", "name", "tables")
+    __slots__ = ("header", "name", "tables", "renewed")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
+    RENEWED_FIELD_NUMBER: _ClassVar[int]
     header: Header
     name: str
     tables: _containers.RepeatedCompositeFieldContainer[Selection]
-    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., name: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[Selection, _Mapping]]] = ...) -> None: ...
+    renewed: bool
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., name: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[Selection, _Mapping]]] = ..., renewed: bool = ...) -> None: ...
 
 class ScanRequest(_message.Message):
     __slots__ = ("header", "name", "cell", "after", "limit")

@@ -131,7 +131,7 @@ class ColdTier:
             failure = None
             try:
                 self._backlog[0].run()
-            except Exception as error:
+            except BaseException as error:  # If this thread ended, the worker would wait for ever.
                 failure = StorageError(f"cold rows cannot be written: {error}")
                 if not self.failure:
                     log.error("%s", failure)

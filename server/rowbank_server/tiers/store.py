@@ -4,6 +4,9 @@ A request *leases* its distinct rows. Those in the hot tier are used in place; t
 *guests*, are assembled in a scratch buffer on the device. So a kernel always sees the whole
 request at once, however small the hot tier, and tiers cannot affect a result. Afterwards the
 guests are offered to the hot tier, and whatever leaves a tier moves down to the next.
+
+Allocations, copies and reads can fail, so each method does those first and changes the tiers last.
+A failure while the tiers are changing stops the shard, which then recovers the rows from its log.
 """
 
 from dataclasses import dataclass
@@ -18,7 +21,7 @@ from rowbank_kernels.interface import Kernels, Store
 from rowbank_kernels.layout import MAX_DIM
 from rowbank_proto.arrays import STORED
 
-from ..faults import Broken
+from ..faults import indivisible
 from .cold import ColdTier, fill
 from .entries import (
     DIRTY,
@@ -134,7 +137,7 @@ class RowStore:
         guests, scratch = _NO_GUESTS, self._no_scratch
         if misses:
             missing = np.flatnonzero(places < 0)
-            guests, data = self._fetch(numbers[missing], ids[missing], use)
+            (guests, data), warm_slots = self._fetch(numbers[missing], ids[missing])
             if initialise:
                 fill_initial(self.cells, guests, data, self._row)
             guests["uses"] += use & (guests["uses"] < 255)
@@ -144,7 +147,11 @@ class RowStore:
             scratch = self.kernels.upload(data)
         lease = Lease(Store(arena.buffer, scratch), addresses, places, slots, guests)
         if misses:
-            self.unsettled = lease
+            with indivisible():
+                if self.warm:
+                    self.warm.remove(warm_slots)
+                self.unsettled = lease
+            self.warm_hits += len(warm_slots) * use
         if use:
             self.requested += len(ids)
             self.hot_hits += len(ids) - misses
@@ -160,10 +167,8 @@ class RowStore:
         """Find homes for the last lease's guests. A lookup's reply need not wait for this."""
         lease, self.unsettled = self.unsettled, None
         if lease:
-            try:
+            with indivisible():
                 self._spill(self.hot.admit(lease.guests, lease.store.scratch, self._tick))
-            except Exception as error:  # Rows were between tiers; only the log still has them.
-                raise Broken(repr(error)) from error
 
     def overwrite(
         self,
@@ -179,10 +184,6 @@ class RowStore:
         entries = take(lease.entries(), which)
         gained = (history["flags"] & STORED).astype(np.int64) - (entries["flags"] & STORED)
         changes = np.bincount(entries["cell"], gained).astype(np.int64)
-        self.cells["rows"][: len(changes)] += changes
-        for name in ("sequence", "step", "count"):
-            lease.set_field(name, which, history[name])
-        lease.set_field("flags", which, history["flags"] | DIRTY)
         entries["flags"] = history["flags"]
         words = record_sizes(self.cells, entries)
         records = self.kernels.host_empty(pack(entries, words))
@@ -191,20 +192,29 @@ class RowStore:
         fill_initial(self.cells, entries, records, self._row)
         source, source_at = self.kernels.upload(records), addresses_of(entries)
         addresses = lease.addresses[which]
-        for target, at in ((lease.store.arena, addresses), (lease.store.scratch, ~addresses)):
-            self.kernels.copy(source, source_at[at >= 0], target, at[at >= 0], words[at >= 0])
+        with indivisible():
+            self.cells["rows"][: len(changes)] += changes
+            for name in ("sequence", "step", "count"):
+                lease.set_field(name, which, history[name])
+            lease.set_field("flags", which, history["flags"] | DIRTY)
+            for target, at in ((lease.store.arena, addresses), (lease.store.scratch, ~addresses)):
+                self.kernels.copy(source, source_at[at >= 0], target, at[at >= 0], words[at >= 0])
 
     def discard(self, lease: Lease) -> None:
         """End a lease by moving its rows straight to RocksDB, unless they are stored and hot."""
-        self.unsettled = None
         slots = lease.places[lease.places >= 0]
-        leaving = [self.hot.extract(slots[lease.hot["flags"][slots] & STORED == 0])]
+        slots = slots[lease.hot["flags"][slots] & STORED == 0]
+        leaving = [self.hot.read(slots)]
         if len(lease.guests):
-            leaving.append(export(self.kernels, self.cells, lease.store.scratch, lease.guests))
-        for rows in leaving:
-            spilled = self.cells["spilled"][rows.entries["cell"]] > 0
-            needed = take(rows.entries, spilled | has_history(rows.entries))
-            self.cold.write(Rows(needed, rows.data), self.era)
+            guests = lease.guests.copy()
+            leaving.append(export(self.kernels, self.cells, lease.store.scratch, guests))
+        with indivisible():
+            self.unsettled = None
+            self.hot.remove(slots)
+            for rows in leaving:
+                spilled = self.cells["spilled"][rows.entries["cell"]] > 0
+                needed = take(rows.entries, spilled | has_history(rows.entries))
+                self.cold.write(Rows(needed, rows.data), self.era)
 
     def restore(self, rows: Rows) -> None:
         """Take rows that no memory tier has."""
@@ -217,19 +227,20 @@ class RowStore:
             tier.remove(tier.index.select(wanted))
         self.cold.drop(wanted)
 
-    def _fetch(self, numbers: NDArray[np.uint16], ids: NDArray[np.int64], use: bool) -> Rows:
+    def _fetch(
+        self, numbers: NDArray[np.uint16], ids: NDArray[np.int64]
+    ) -> tuple[Rows, NDArray[np.int64]]:
+        """Copy rows out of the lower tiers. Also returns the warm slots that were copied."""
         entries = np.zeros(len(ids), ENTRY)
         entries["cell"], entries["id"] = numbers, ids
         size = pack(entries, self.cells["words"][numbers])
         rows = Rows(entries, self.kernels.host_empty(size))
         slots = self.warm.index.find(numbers, ids) if self.warm else np.full(len(ids), -1)
-        # RocksDB goes first: if it fails, no row has left the warm tier.
         self.cold.read(rows, np.flatnonzero(slots < 0), self.era)
+        found = np.flatnonzero(slots >= 0)
         if self.warm:
-            found = np.flatnonzero(slots >= 0)
-            fill(self.cells, rows, found, self.warm.extract(slots[found]))
-            self.warm_hits += len(found) * use
-        return rows
+            fill(self.cells, rows, found, self.warm.read(slots[found]))
+        return rows, slots[found]
 
     def _spill(self, leaving: list[Rows]) -> None:
         for rows in leaving:
