@@ -106,14 +106,16 @@ def look(addresses, namespace):
 
 @pytest.mark.faults
 @pytest.mark.timeout(1500)
+@pytest.mark.parametrize("first", [1, 2], ids=["odd", "even"])  # Halves, to share among workers.
 @pytest.mark.parametrize("kind", injection.KINDS)
-def test_no_failure_changes_the_result(kind, tmp_path, servers):
+def test_no_failure_changes_the_result(kind, first, tmp_path, servers):
     (steady,), marker = servers(), tmp_path / "fired"
     server = ForkedServer(tmp_path / "faulty", **TIERS)
     with socket.create_server(("127.0.0.1", 0)) as probe:  # Its first start may fail.
         server.port = probe.getsockname()[1]
     addresses, outcomes, expected = [server.address, steady.address], collections.Counter(), None
-    for nth in itertools.count():  # There is no operation 0, so that run is undisturbed.
+    # There is no operation 0, so that run is undisturbed.
+    for nth in itertools.chain([0], itertools.count(first, 2)):
         namespace = uuid.uuid4().hex
         shutil.rmtree(server.data_dir, ignore_errors=True)
         server.log_path.write_text("")

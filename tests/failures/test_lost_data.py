@@ -182,7 +182,9 @@ def test_a_timeout_says_what_became_of_its_step(servers, connect, method, world,
             )
         assert caught.value.applied is False
     pair[1].process.send_signal(signal.SIGCONT)
-    if applied is None:
+    if applied is not False:
+        cluster.close()
+        assert value(connect(addresses(pair), read_only=True)) == bool(applied)
         cluster = connect(addresses(pair))
         counter(cluster)
     assert value(cluster) == cluster.table("counter").step == bool(applied)

@@ -215,6 +215,8 @@ class Job:
             while self._deferred:
                 self._deferred.popleft().result()
         finally:
+            if self._sessions:
+                self._sessions[1].close()
             self._say_goodbye()
             self.background.close()
 

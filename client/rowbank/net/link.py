@@ -232,7 +232,9 @@ class Link:
                 now, shard = time.monotonic(), f"shard {self.address}"
                 if now + pause >= wait.deadline:
                     self.outage = f"{shard} did not answer within {timeout:g} s: {wait.cause}"
-                    raise errors.ShardUnavailable(self.outage)
+                    timed_out = errors.ShardUnavailable(self.outage)
+                    timed_out.applied = None if method in ("Write", "Alter") else False
+                    raise timed_out
                 if not patient and not suspicion and now > started + _RECONNECT_SECONDS:
                     raise errors.ShardUnavailable(f"{shard} is not serving: {wait.cause}")
                 if patient and not warned and now >= started + _LOG_AFTER_SECONDS:

@@ -26,6 +26,7 @@ Packer = Callable[[Link, pb.StageRequest], list[bytes]]
 _REFUSALS = (errors.InvalidInput, errors.TableNotFound, errors.StorageError)
 _FATAL = (errors.Fenced, errors.DataLost, errors.RankLost)
 _HINT_AFTER_SECONDS, _LOG_EVERY_SECONDS = 10.0, 60.0
+_LAST_TRY_SECONDS = 3.0
 _FATES = {
     False: "The step was not applied, and never will be, so its batch may be repeated",
     True: (
@@ -166,7 +167,17 @@ class Session:
         leave = pb.StageRequest.LEAVE
         self._connection.broadcast("Stage", pb.StageRequest, turn=self._turn(), kind=leave)
 
-    def settle(self) -> None:
+    def close(self) -> None:
+        """A timeout promised that its commit would be completed, so try once more, briefly."""
+        if any(link.outage for link in self._connection.links):
+            try:
+                self.settle(_LAST_TRY_SECONDS)
+            except errors.ShardUnavailable as error:
+                log.warning("the next job must settle this one's last step: %s", error)
+            except errors.Error:
+                return  # The trainer has been given this error already.
+
+    def settle(self, timeout: float | None = None) -> None:
         """Deliver the end of a step, if a shard was out of reach when it was decided."""
         if self._failure:
             raise type(self._failure)(*self._failure.args)
@@ -177,7 +188,7 @@ class Session:
         def finish(link: Link) -> pb.Verdict:
             own = pb.FinishRequest(header=link.header())
             own.MergeFrom(request)
-            return link.call("Finish", frame(own, arrays)[0] if arrays else own)
+            return link.call("Finish", frame(own, arrays)[0] if arrays else own, timeout)
 
         verdicts = self._connection.each(finish)
         self._owed = None
