@@ -25,7 +25,7 @@ test-compat: .venv/installed
 	$(PYTEST) -m compat tests/compat $(ARGS)
 
 test-faults: .venv/installed
-	$(PYTEST) -n 2 -m faults -rP tests/failures $(ARGS)
+	$(PYTEST) -n 2 -m faults -rP --show-capture=stdout tests/failures $(ARGS)
 
 test-deploy: .venv/installed
 	deploy/install-tools.sh .tools

@@ -194,6 +194,7 @@ def test_opening_a_table_does_not_list_the_others(cluster):
     assert bytes_to_open("among") < 1.2 * alone
 
 
-def test_tables_opened_one_by_one_are_still_spread(cluster):
+def test_tables_opened_one_by_one_are_still_spread(servers, connect):
+    cluster = connect([server.address for server in servers(2)])
     shards = [rb.Embedding(cluster, f"t{i}", 8, 100).plan[0].shard for i in range(8)]
     assert 2 <= sum(shards) <= 6
