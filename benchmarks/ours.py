@@ -12,7 +12,7 @@ import torch
 import rowbank as rb
 from benchmarks.peers.contender import time_steps
 from benchmarks.workloads import Workload
-from rowbank_kernels.interface import HYPER, SEGMENT, Bags, Gradients, Store
+from rowbank_kernels.interface import KERNEL_HYPER, KERNEL_SEGMENT, Bags, RowGradients, Store
 from rowbank_kernels.layout import RowType, Rule, record_words
 
 REPEATS = 8  # Of each bag, in the variable-batch workload.
@@ -136,23 +136,24 @@ class KernelWork:
     """A workload as the kernels take it. Row i of table t is record `t * rows + i`."""
 
     def __init__(self, workload: Workload, rule: Rule = Rule.ROWWISE_ADAGRAD) -> None:
-        from rowbank_kernels.cpu.grouping import RUN
+        from rowbank_kernels.cpu.grouping import CHECKED_SEGMENT
 
         self.workload, dim, batch = workload, workload.dim, workload.batch
         self.words = record_words(dim, RowType.FP32, rule)
         tables, ids = np.arange(workload.tables), batch * workload.bag
         self.bases = tables * workload.rows
         shapes = [(dim, RowType.FP32, rule, t * batch, batch, t * batch * dim) for t in tables]
-        self.segments = np.array(shapes, SEGMENT)
+        self.segments = np.array(shapes, KERNEL_SEGMENT)
         self.runs = np.array(
-            [(t, dim, t * ids, ids, t * batch, batch, t * batch * dim) for t in tables], RUN
+            [(t, dim, t * ids, ids, t * batch, batch, t * batch * dim) for t in tables],
+            CHECKED_SEGMENT,
         )
         lengths = np.full(workload.tables * batch, workload.bag, np.int32)
         self.bags = Bags(np.arange(len(lengths)) * workload.bag, lengths, np.empty(0, np.float32))
         # The kernels' output and gradient hold one table after another.
         by_table = workload.gradient().view(batch, workload.tables, dim).transpose(0, 1)
         self.gradient = by_table.contiguous().view(-1).numpy()
-        self.hyper = np.zeros(workload.tables, HYPER)
+        self.hyper = np.zeros(workload.tables, KERNEL_HYPER)
         self.hyper["lr"], self.hyper["eps"] = workload.lr, workload.eps
         for order, beta in (("1", 0.9), ("2", 0.999)):  # As at Adam's first step.
             self.hyper["beta" + order], self.hyper["rest" + order] = beta, 1 - beta
@@ -172,7 +173,7 @@ class KernelWork:
         groups, segments = group(self.runs, ids), self.segments.copy()
         segments["first"], segments["count"] = groups.counts.cumsum() - groups.counts, groups.counts
         addresses = (groups.ids + np.repeat(self.bases, groups.counts)) * self.words
-        gradients = Gradients(*contributions(groups, *self.bags[1:]), self.gradient, 1.0)
+        gradients = RowGradients(*contributions(groups, *self.bags[1:]), self.gradient, 1.0)
         return addresses, segments, self.hyper, gradients, np.empty(0, np.uint32)
 
 
@@ -180,7 +181,7 @@ class CpuKernelsAlone:
     """Lookup, grouping of duplicates, and update, on one thread."""
 
     def __init__(self, workload: Workload) -> None:
-        from rowbank_kernels.cpu import CpuKernels
+        from rowbank_kernels.cpu.backend import CpuKernels
 
         torch.set_num_threads(1)
         self._work, self._kernels = KernelWork(workload), CpuKernels()

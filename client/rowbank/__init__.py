@@ -19,10 +19,11 @@ from rowbank_proto.errors import (
     StorageError,
     TableNotFound,
 )
-from rowbank_proto.transport import tune_allocator
+from rowbank_proto.network import tune_allocator
 
 from . import init, optim, sharding
 from .batch import JaggedBatch
+from .checkpoint.dense import dense_state_dict, load_dense_state_dict
 from .cluster import Cluster, connect
 from .local import local_cluster
 from .modules.collections import EmbeddingBagCollection, EmbeddingCollection
@@ -31,7 +32,6 @@ from .modules.position import PositionWeighted
 from .net.tls import TLS
 from .offloading import offload
 from .pipeline import prefetch
-from .state import dense_state_dict, load_dense_state_dict
 from .tables.config import Table
 
 __all__ = [

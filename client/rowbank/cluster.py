@@ -8,69 +8,19 @@ from typing import Any, NoReturn
 
 import torch
 
-from rowbank_proto.errors import Error, InvalidInput
+from rowbank_proto.errors import Error
 from rowbank_proto.specs import check_name
-from rowbank_proto.tokens import token_from_environment
-from rowbank_proto.transport import check_token, split_address
 
 from .checkpoint.load import load
 from .checkpoint.save import save
-from .checks import ROW_TYPES, number, one_of
+from .direct.handle import TableHandle
 from .exchange.trainer import Trainer
-from .net.connection import Connection, Options
-from .net.job import Job
-from .net.tls import TLS, tls_from_environment
+from .job.job import Job
+from .net.connection import Connection
+from .net.options import Options, make_options, parse_addresses
+from .net.tls import TLS
 from .stats import collect_stats
 from .tables.catalog import Catalog
-from .tables.handle import TableHandle
-
-
-def parse_addresses(addresses: str | Sequence[str] | None) -> list[str]:
-    if addresses is None:
-        addresses = os.environ.get("ROWBANK_SHARDS", "")
-    if isinstance(addresses, str):
-        addresses = addresses.replace(",", " ").split()
-    if not isinstance(addresses, Sequence) or not all(isinstance(a, str) for a in addresses):
-        raise InvalidInput(f"addresses must be a string or a list of strings, not {addresses!r}")
-    if not addresses:
-        raise InvalidInput(
-            "no shard addresses: set ROWBANK_SHARDS, or give them as host:7400,host:7401"
-        )
-    return ["{}:{}".format(*split_address(address, "shard address")) for address in addresses]
-
-
-def make_options(
-    namespace: str = "default",
-    timeout: float = 120,
-    mode: str = "sync",
-    read_only: bool = False,
-    token: str | None = None,
-    tls: TLS | bool | None = None,
-    wire_dtype: torch.dtype | None = None,
-    rank_timeout: float | None = None,
-    reduction: str = "mean",
-) -> Options:
-    check_name(namespace, "namespace")
-    one_of(mode, "mode", "sync", "async")
-    one_of(reduction, "reduction", "mean", "sum")
-    timeout = min(number(timeout, "timeout", positive=True), 1e8)
-    if token is None:
-        token = token_from_environment()
-    if not isinstance(token, str | None) or not isinstance(tls, TLS | bool | None):
-        raise InvalidInput("token must be a string, and tls an rb.TLS, True or False")
-    if not isinstance(tls, TLS):
-        tls = None if tls is False else tls_from_environment() or (TLS() if tls else None)
-    return Options(
-        namespace,
-        timeout,
-        mode,
-        bool(read_only),
-        None if token is None else check_token(token, "the token"),
-        tls,
-        one_of(wire_dtype or torch.float32, "wire_dtype", *ROW_TYPES),
-        timeout if rank_timeout is None else number(rank_timeout, "rank_timeout", positive=True),
-        reduction,
-    )
 
 
 def connect(

@@ -16,7 +16,8 @@ from typing import Any
 from rowbank_proto.errors import Error, InvalidInput
 
 from .checks import integer
-from .cluster import Cluster, make_options
+from .cluster import Cluster
+from .net.options import make_options
 
 _START_SECONDS = 900.0  # The first start on a machine compiles the kernels.
 _lifelines: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
@@ -31,7 +32,7 @@ def _cut_lifelines() -> None:
 os.register_at_fork(after_in_child=_cut_lifelines)
 
 
-class _Server:
+class _ChildServer:
     """Stops when its socket to this process closes, so it dies with its parent."""
 
     def __init__(self, folder: Path, flags: dict[str, Any]) -> None:
@@ -93,7 +94,7 @@ def local_cluster(
         if isinstance(value, list | tuple) and len(value) != shards:
             raise InvalidInput(f"{name} has {len(value)} values for {shards} shards")
     root = Path(tempfile.mkdtemp(prefix="rowbank-") if data_dir is None else data_dir)
-    servers: list[_Server] = []
+    servers: list[_ChildServer] = []
 
     def stop() -> None:
         for server in servers:
@@ -108,7 +109,7 @@ def local_cluster(
             root.mkdir(parents=True, exist_ok=True)
             for index in range(shards):
                 own = {k: v[index] if isinstance(v, list | tuple) else v for k, v in flags.items()}
-                servers.append(_Server(root / f"shard-{index}", own))
+                servers.append(_ChildServer(root / f"shard-{index}", own))
         except OSError as error:
             raise Error(f"cannot start local shards in {root}: {error}") from None
         addresses = [server.address() for server in servers]

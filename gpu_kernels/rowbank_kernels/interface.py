@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 Buffer = Any  # A NumPy array on the CPU kernels; a torch tensor on the others.
 
-SEGMENT = np.dtype(
+KERNEL_SEGMENT = np.dtype(
     [
         ("dim", np.int64),
         ("row_type", np.int64),  # A layout.RowType.
@@ -27,7 +27,7 @@ SEGMENT = np.dtype(
 )
 
 # One record for each segment of an update. A rule reads only the fields that it needs.
-HYPER = np.dtype(
+KERNEL_HYPER = np.dtype(
     [
         (name, np.float32)
         for name in (
@@ -69,7 +69,7 @@ class Bags(NamedTuple):
     weights: NDArray[np.float32]  # Parallel to the addresses; empty if all are 1.
 
 
-class Gradients(NamedTuple):
+class RowGradients(NamedTuple):
     """Each row's gradient, still to be summed.
 
     Row `r` gets `scale * sum(weights[e] * values[sources[e] : sources[e] + dim])` over
@@ -135,7 +135,7 @@ class Kernels(Protocol):
         addresses: NDArray[np.int64],
         segments: NDArray[np.void],
         hyper: NDArray[np.void],
-        gradients: Gradients,
+        gradients: RowGradients,
         noise: NDArray[np.uint32],
     ) -> None:
         """Sum each row's gradient and apply its segment's rule, to weights and state in place.

@@ -33,7 +33,7 @@ class Rule(IntEnum):
     FTRL = 8
 
 
-class State(NamedTuple):
+class StateNames(NamedTuple):
     """The names of a rule's state, in record order. All state starts at zero."""
 
     vectors: tuple[str, ...] = ()
@@ -41,15 +41,15 @@ class State(NamedTuple):
 
 
 STATE = {
-    Rule.SGD: State(),
-    Rule.ADAGRAD: State(vectors=("sum",)),
-    Rule.ROWWISE_ADAGRAD: State(scalars=("sum",)),
-    Rule.ADAM: State(vectors=("exp_avg", "exp_avg_sq")),
-    Rule.PARTIAL_ROWWISE_ADAM: State(vectors=("exp_avg",), scalars=("exp_avg_sq",)),
-    Rule.LAMB: State(vectors=("exp_avg", "exp_avg_sq")),
-    Rule.PARTIAL_ROWWISE_LAMB: State(vectors=("exp_avg",), scalars=("exp_avg_sq",)),
-    Rule.LARS: State(vectors=("momentum",)),
-    Rule.FTRL: State(vectors=("linear", "sum")),
+    Rule.SGD: StateNames(),
+    Rule.ADAGRAD: StateNames(vectors=("sum",)),
+    Rule.ROWWISE_ADAGRAD: StateNames(scalars=("sum",)),
+    Rule.ADAM: StateNames(vectors=("exp_avg", "exp_avg_sq")),
+    Rule.PARTIAL_ROWWISE_ADAM: StateNames(vectors=("exp_avg",), scalars=("exp_avg_sq",)),
+    Rule.LAMB: StateNames(vectors=("exp_avg", "exp_avg_sq")),
+    Rule.PARTIAL_ROWWISE_LAMB: StateNames(vectors=("exp_avg",), scalars=("exp_avg_sq",)),
+    Rule.LARS: StateNames(vectors=("momentum",)),
+    Rule.FTRL: StateNames(vectors=("linear", "sum")),
 }
 
 

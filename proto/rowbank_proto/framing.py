@@ -34,7 +34,7 @@ class Blank(NamedTuple):
     size: int
 
 
-class _Memory:
+class _WritableBytes:
     """Lets NumPy write into a new `bytes`, the only type that gRPC sends, and keeps it alive."""
 
     def __init__(self, data: bytes) -> None:
@@ -64,7 +64,7 @@ def frame(
     tail = message.SerializeToString() + bytes(_ROOM * unfinished)
     length = sum(map(_aligned, sizes))
     data = _new_bytes(None, _START + length + len(tail))
-    memory = np.asarray(_Memory(data))
+    memory = np.asarray(_WritableBytes(data))
     raw = memory.data
     varint = bytes((length >> shift) & 0x7F | 0x80 for shift in (0, 7, 14, 21))
     raw[:_START] = _PREFIX + varint + bytes([length >> 28])
@@ -85,7 +85,7 @@ def finish(data: bytes, message: Any) -> bytes:
     fields = message.SerializeToString()
     left = _ROOM - len(fields) - 3
     padding = bytes([_PREFIX[0], left & 0x7F | 0x80, left >> 7]) + bytes(left)
-    np.asarray(_Memory(data)).data[-_ROOM:] = fields + padding
+    np.asarray(_WritableBytes(data)).data[-_ROOM:] = fields + padding
     return data
 
 

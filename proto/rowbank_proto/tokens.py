@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from .errors import InvalidInput
-from .transport import check_token
+from .network import check_token
 
 
 def read_token(value: str | None, file: Path | None, names: tuple[str, str]) -> str | None:

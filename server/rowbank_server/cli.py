@@ -10,6 +10,6 @@ def main() -> None:
     # by whichever import it interrupts, so these leave at once.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os._exit(0))
-    from .command import app
+    from .process.command import app
 
     app(prog_name="rowbank-server")

@@ -11,7 +11,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from rowbank_proto.errors import Error, InvalidInput, ShardUnavailable
-from rowbank_proto.transport import split_address
+from rowbank_proto.network import split_address
 
 from . import DEFAULT_LISTEN
 

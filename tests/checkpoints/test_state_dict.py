@@ -10,8 +10,8 @@ from safetensors.torch import save
 from torch import nn
 
 import rowbank as rb
+from rowbank.direct import views
 from rowbank.sharding import ColumnWise
-from rowbank.state import views
 from tests.checkpoints.support import assert_same, batch, everything, make_bags, train
 
 pytestmark = pytest.mark.usefixtures("small_parts")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import rowbank as rb
-from rowbank_proto.arrays import SEGMENT
+from rowbank_proto.arrays import WIRE_SEGMENT
 from rowbank_proto.framing import frame
 from rowbank_proto.v1 import shard_pb2 as pb
 from tests.core.common import bags_of
@@ -93,7 +93,11 @@ def test_the_server_checks_for_itself(bags, cluster, method, segment, ids, lengt
     request = pb.LookupRequest(header=link.header())
     if method == "Stage":
         request = pb.StageRequest(header=link.header(), turn=pb.Turn(session="raw", world=1))
-    arrays = [np.array([(handle, *segment)], SEGMENT), np.array(ids), np.array(lengths, np.int32)]
+    arrays = [
+        np.array([(handle, *segment)], WIRE_SEGMENT),
+        np.array(ids),
+        np.array(lengths, np.int32),
+    ]
     with pytest.raises(rb.InvalidInput, match=message):
         link.call(method, frame(request, arrays)[0])
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import rowbank as rb
-from rowbank.exchange import splitting
+from rowbank.exchange import messages
 from tests.core.common import bags_of, random_batch, total, train_on
 from tests.servers import addresses
 
@@ -159,7 +159,7 @@ def test_splitting_large_requests_changes_no_bit(connect, roomy, monkeypatch, pr
         return outputs, cluster.stats()["client"]["calls"]
 
     whole, few = run("whole")
-    monkeypatch.setattr(splitting, "_MESSAGE_BYTES", 2000)
+    monkeypatch.setattr(messages, "_MESSAGE_BYTES", 2000)
     parts, many = run("split")
     assert many > 2 * few
     assert all(map(torch.equal, whole, parts))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from rowbank.demo.dataset import Dataset, Feature, TableShape
+from rowbank.demo.dataset import Dataset, SparseColumn, TableShape
 from rowbank.demo.generated import generate_clicks
 from rowbank.demo.model import DIM, ClickModel, InProcessBags
 from rowbank.demo.training import auc, schedule, train
@@ -21,8 +21,10 @@ def test_batches_are_key_major_and_pool_the_rows_of_their_ids():
         description="four examples",
         tables=(TableShape("t", ("one", "many"), pooling="mean"),),
         features={
-            "one": Feature.one_hot(ids[:4]),
-            "many": Feature(ids, starts=np.array([0, 0, 0, 1]), lengths=np.array([0, 1, 2, 2])),
+            "one": SparseColumn.one_hot(ids[:4]),
+            "many": SparseColumn(
+                ids, starts=np.array([0, 0, 0, 1]), lengths=np.array([0, 1, 2, 2])
+            ),
         },
         dense=np.zeros((4, 0), np.float32),
         labels=np.array([0, 1, 0, 1], np.float32),

@@ -6,8 +6,8 @@ import os
 
 import rocksdict
 
-from rowbank_kernels.cpu import CpuKernels
-from rowbank_server import lookup
+from rowbank_kernels.cpu.backend import CpuKernels
+from rowbank_server.calls import lookup
 from rowbank_server.tiers import index
 
 FIRED = "injected failure fired"

@@ -19,7 +19,7 @@ import pytest
 import torch
 
 import rowbank as rb
-from rowbank.net.team import Team
+from rowbank.job.team import Team
 from tests.failures import injection
 from tests.recovery.forked import ForkedServer
 from tests.recovery.workload import assert_same, contents, loss_of

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import rowbank as rb
-from rowbank.net.team import Team
-from rowbank_kernels.cpu import CpuKernels
+from rowbank.job.team import Team
+from rowbank_kernels.cpu.backend import CpuKernels
 from rowbank_proto import limits
 from rowbank_proto.v1 import shard_pb2 as pb
-from rowbank_server import steps
+from rowbank_server.calls import steps
 from tests.failures.injection import PanicException
 from tests.recovery.forked import ForkedServer
 from tests.recovery.workload import assert_same, contents, train

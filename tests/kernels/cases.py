@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rowbank_kernels.interface import HYPER, SEGMENT, SKIP, Bags, Gradients, Store
+from rowbank_kernels.interface import KERNEL_HYPER, KERNEL_SEGMENT, SKIP, Bags, RowGradients, Store
 from rowbank_kernels.layout import RowType, Rule, record_words, state_columns, weight_words
 from rowbank_kernels.reference import ReferenceKernels
 from rowbank_kernels.reference.kernels import DTYPES
@@ -116,8 +116,8 @@ def random_lookup(rng, rows, gather=0, bags=0, longest=6, weighted=False):
     weights = rng.normal(size=len(addresses) if weighted else 0)
     return Lookup(
         frozen(addresses, np.int64),
-        frozen(gathered, SEGMENT),
-        frozen(pooled, SEGMENT),
+        frozen(gathered, KERNEL_SEGMENT),
+        frozen(pooled, KERNEL_SEGMENT),
         Bags(frozen(starts, np.int64), frozen(lengths, np.int32), frozen(weights, np.float32)),
         size,
     )
@@ -127,15 +127,15 @@ def hyper(step=1, lr=0.1, eps=1e-8, beta1=0.9, beta2=0.999, **others):
     fields = {"lr": lr, "eps": eps, "beta1": beta1, "beta2": beta2, **others}
     for n, beta in (("1", beta1), ("2", beta2)):
         fields |= {"rest" + n: 1 - beta, "unbias" + n: 1 / (1 - beta**step)}
-    assert set(fields) <= set(HYPER.names)
-    return tuple(fields.get(name, 0) for name in HYPER.names)
+    assert set(fields) <= set(KERNEL_HYPER.names)
+    return tuple(fields.get(name, 0) for name in KERNEL_HYPER.names)
 
 
 class Update(NamedTuple):
     addresses: np.ndarray
     segments: np.ndarray
     hyper: np.ndarray
-    gradients: Gradients
+    gradients: RowGradients
     noise: np.ndarray
 
     def run(self, kernels, rows):
@@ -152,9 +152,9 @@ def _update(rows, addresses, hypers, gradients, noise):
     types = (np.int64, np.int64, np.float32, np.float32)
     return Update(
         frozen(addresses, np.int64),
-        frozen(segments, SEGMENT),
-        frozen(hypers if isinstance(hypers, list) else [hypers] * len(segments), HYPER),
-        Gradients(*map(frozen, gradients[:4], types), gradients[4]),
+        frozen(segments, KERNEL_SEGMENT),
+        frozen(hypers if isinstance(hypers, list) else [hypers] * len(segments), KERNEL_HYPER),
+        RowGradients(*map(frozen, gradients[:4], types), gradients[4]),
         frozen(noise if rounded else [], np.uint32),
     )
 

@@ -15,12 +15,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from rowbank_kernels.layout import RowType, Rule
-from rowbank_kernels.triton.memory import Memory
-from rowbank_kernels.triton.plan import Planner
+from rowbank_kernels.triton.launches import LaunchPlanner
+from rowbank_kernels.triton.memory import DeviceMemory
 from rowbank_kernels.triton.tiles import GPU_TILE_SIZE
 from tests.kernels.cases import REFERENCE, Rows, Table, hyper, random_lookup, random_update
 
-PLANNER = Planner(Memory("cpu"), GPU_TILE_SIZE)
+PLANNER = LaunchPlanner(DeviceMemory("cpu"), GPU_TILE_SIZE)
 
 # Every rule once, and every pairing of a common width with a row type.
 COMMON = [((16, 64, 128)[rule % 3], RowType(rule // 3), rule) for rule in Rule]

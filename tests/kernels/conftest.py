@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rowbank_kernels.cpu import CpuKernels
+from rowbank_kernels.cpu.backend import CpuKernels
 from rowbank_kernels.triton import TritonKernels
 from rowbank_kernels.triton.kernels import INTERPRETED
 from tests.kernels.cases import ON_GPU

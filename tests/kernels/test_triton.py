@@ -9,7 +9,7 @@ import torch
 
 from rowbank_kernels.layout import RowType, Rule
 from rowbank_kernels.triton import TritonKernels
-from rowbank_kernels.triton.memory import Memory, registered_empty
+from rowbank_kernels.triton.memory import DeviceMemory, registered_empty
 from rowbank_kernels.triton.tiles import GPU_TILE_SIZE
 from tests.kernels.cases import (
     ON_GPU,
@@ -33,8 +33,8 @@ def test_launches_and_uploads_do_not_grow_with_segments(triton_kernels, monkeypa
     rows = Rows(rng, kinds * repeats)
     store = rows.store(triton_kernels)
     lookup = random_lookup(rng, rows, gather=2, bags=2)
-    uploads, send = [], Memory._send
-    monkeypatch.setattr(Memory, "_send", lambda *both: uploads.append(1) or send(*both))
+    uploads, send = [], DeviceMemory._send
+    monkeypatch.setattr(DeviceMemory, "_send", lambda *both: uploads.append(1) or send(*both))
 
     lookups = triton_kernels.plan.lookup(store, *lookup[:4], triton_kernels.empty(lookup.size))
     updates = triton_kernels.plan.update(store, *random_update(rng, rows, hyper()))

@@ -12,7 +12,7 @@ import torch
 import yaml
 
 import rowbank as rb
-from rowbank_server.access import Access
+from rowbank_server.rpc.access import Access
 from tests.operations.containers import Containers, compose, stateful_set
 from tests.operations.image import copy_build_context, image_health_check, install
 from tests.operations.support import (

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from rowbank_server import devices
+from rowbank_server.process import devices
 from tests.operations.support import Scrape, clean_environment, refusal, run, train
 from tests.servers import Server
 

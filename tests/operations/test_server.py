@@ -17,10 +17,10 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 import rowbank as rb
 from rowbank.net import link
 from rowbank_proto import limits
+from rowbank_proto.network import SERVICE
 from rowbank_proto.sizes import parse_size
-from rowbank_proto.transport import SERVICE
 from rowbank_proto.v1 import shard_pb2 as pb
-from rowbank_server.command import app
+from rowbank_server.process.command import app
 from tests.operations.support import (
     ROOT,
     Scrape,

@@ -1,5 +1,6 @@
 """What holds the packages together."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -35,6 +36,20 @@ def test_importing_the_client_loads_nothing_heavy():
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
     heavy = {"rocksdict", "triton", "torchrec", "fbgemm_gpu", "numba", "rowbank_server"}
     assert "rowbank" in loaded.split() and not heavy & set(loaded.split())
+
+
+def test_no_two_classes_or_dtypes_share_a_name():
+    sources = (
+        p
+        for part in ("client", "gpu_kernels", "proto", "server")
+        for p in (ROOT / part).rglob("*.py")
+    )
+    pattern = r"^class _?(\w+)|^_?(\w+) = (?:np\.dtype|_record)\("
+    names = [
+        "".join(found) for path in sources for found in re.findall(pattern, path.read_text(), re.M)
+    ]
+    assert len(names) > 150
+    assert {name for name in names if names.count(name) > 1} == set()
 
 
 def test_kernels_and_protocol_agree_on_their_numbers():

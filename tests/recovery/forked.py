@@ -13,10 +13,11 @@ from tests.servers import Server
 CONTEXT = multiprocessing.get_context("forkserver")
 _IMPORTS = [
     "pytest",  # Every child runs the imports of the main script again.
-    "rowbank_kernels.cpu",
+    "rowbank_kernels.cpu.backend",
+    "rowbank.exchange.route",
     "rowbank_server.cli",
-    "rowbank_server.server",
-    "rowbank_server.shard",
+    "rowbank_server.process.server",
+    "rowbank_server.shard.handlers",
     "tests.recovery.workload",
     "torch._dynamo",  # Which a torch optimizer imports when it is first made.
 ]

@@ -9,19 +9,19 @@ import numpy as np
 import pytest
 
 import rowbank as rb
-from rowbank_kernels.cpu import CpuKernels
+from rowbank_kernels.cpu.backend import CpuKernels
 from rowbank_server.recovery import points
 from rowbank_server.recovery.directory import DataDirectory
-from rowbank_server.recovery.journal import Journal
 from rowbank_server.recovery.records import Kind, read_records, write_record
 from rowbank_server.settings import Settings
+from rowbank_server.shard.handlers import Shard
 from rowbank_server.tiers.entries import ENTRY
 from rowbank_server.tiers.index import Index
 from tests.recovery.workload import train
 from tests.servers import Server
 
 POINT = "points/0000000001"
-SEGMENT = "log/0000000001.log"
+WIRE_SEGMENT = "log/0000000001.log"
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,7 @@ def recover(folder):
     """As a starting server does. Returns how many changes the shard has made."""
     directory = DataDirectory(folder)
     try:
-        journal = Journal(directory, Settings(folder, hot_bytes=8192), CpuKernels())
+        journal = Shard(directory, Settings(folder, hot_bytes=8192), CpuKernels())._journal
         journal.close()
         return journal.state.sequence
     finally:
@@ -68,7 +68,7 @@ def flip(path, at):
 
 
 def test_a_torn_last_record_is_dropped(folder, caplog):
-    path = folder / SEGMENT
+    path = folder / WIRE_SEGMENT
     whole, (*_, previous, last) = path.read_bytes(), read_records(path)
     cuts = [previous.end + size for size in (1, 39, 40, 41)] + [last.end - 1]
     # A loss of power can also leave a file at its new length, without its new contents.
@@ -84,16 +84,16 @@ def test_a_torn_last_record_is_dropped(folder, caplog):
 
 
 def test_ids_that_spell_a_header_in_a_left_over_record(folder, tmp_path):
-    *_, last = read_records(folder / SEGMENT)
+    *_, last = read_records(folder / WIRE_SEGMENT)
     with open(tmp_path / "ids", "wb") as file:
         write_record(file.fileno(), Kind.WRITE, last.sequence + 5)
-    with open(folder / SEGMENT, "ab", buffering=0) as file:
+    with open(folder / WIRE_SEGMENT, "ab", buffering=0) as file:
         file.write(b"the rest of a record")
         write_record(file.fileno(), Kind.STAGE, 1, (tmp_path / "ids").read_bytes())
     assert recover(folder) == last.sequence
 
 
-@pytest.mark.parametrize("name", [SEGMENT, f"{POINT}/memory"])
+@pytest.mark.parametrize("name", [WIRE_SEGMENT, f"{POINT}/memory"])
 def test_a_changed_bit_in_any_field_of_any_record(folder, name):
     path = folder / name
     starts = [0, *(record.end for record in read_records(path))][:-2]
@@ -106,23 +106,23 @@ def test_a_changed_bit_in_any_field_of_any_record(folder, name):
 
 
 def test_a_record_cut_out_of_the_log(folder):
-    path = folder / SEGMENT
+    path = folder / WIRE_SEGMENT
     data, ends = path.read_bytes(), [record.end for record in read_records(path)]
     path.write_bytes(data[: ends[3]] + data[ends[4] :])
     assert_refused(folder, path, "changes are missing")
 
 
 def test_a_torn_segment_that_is_not_the_last(folder):
-    os.truncate(folder / SEGMENT, (folder / SEGMENT).stat().st_size - 1)
+    os.truncate(folder / WIRE_SEGMENT, (folder / WIRE_SEGMENT).stat().st_size - 1)
     (folder / "log/0000000002.log").touch()
-    assert_refused(folder, folder / SEGMENT, "cut short")
+    assert_refused(folder, folder / WIRE_SEGMENT, "cut short")
 
 
 def test_a_record_of_an_unknown_kind(folder):
-    *_, last = read_records(folder / SEGMENT)
-    with open(folder / SEGMENT, "ab") as file:
+    *_, last = read_records(folder / WIRE_SEGMENT)
+    with open(folder / WIRE_SEGMENT, "ab") as file:
         write_record(file.fileno(), 99, last.sequence + 1)
-    assert_refused(folder, folder / SEGMENT, "unknown kind 99")
+    assert_refused(folder, folder / WIRE_SEGMENT, "unknown kind 99")
 
 
 def test_a_point_that_is_cut_short(folder):
@@ -153,10 +153,10 @@ def test_any_file_of_a_point_missing_or_changed(folder):
 @pytest.mark.parametrize(
     ("removed", "named", "problem"),
     [
-        ([SEGMENT], SEGMENT, "is missing"),
-        (["log"], SEGMENT, "is missing"),
+        ([WIRE_SEGMENT], WIRE_SEGMENT, "is missing"),
+        (["log"], WIRE_SEGMENT, "is missing"),
         ([POINT], "log/0000000000.log", "or else recovery point 1 is"),
-        (["points", SEGMENT], "log/0000000000.log", "is missing"),
+        (["points", WIRE_SEGMENT], "log/0000000000.log", "is missing"),
         (["shard.json"], "shard.json", "is missing"),
     ],
 )
@@ -167,7 +167,7 @@ def test_missing_parts(folder, removed, named, problem):
 
 
 def test_what_a_crash_leaves_behind_is_cleared_away(folder):
-    *_, last = read_records(folder / SEGMENT)
+    *_, last = read_records(folder / WIRE_SEGMENT)
     litter = [folder / name for name in ("points/draft/x", "points/0000000000/x", "live/x.sst")]
     litter.append(folder / "log/0000000000.log")
     for path in litter:
@@ -199,7 +199,7 @@ def test_a_newer_format_is_refused_untouched(folder):
 
 
 def test_a_server_exits_with_the_name_of_the_damaged_file(folder):
-    flip(folder / SEGMENT, 200)
+    flip(folder / WIRE_SEGMENT, 200)
     server = Server(folder)
     try:
         server.launch()
@@ -207,7 +207,7 @@ def test_a_server_exits_with_the_name_of_the_damaged_file(folder):
         assert server.process.wait(60) == 1
     finally:
         server.kill()
-    assert f"{folder / SEGMENT} is damaged" in server.log
+    assert f"{folder / WIRE_SEGMENT} is damaged" in server.log
     assert "Traceback" not in server.log
 
 
@@ -219,7 +219,7 @@ def test_a_damaged_block_of_cold_rows_is_reported_whenever_it_is_needed(folder):
     with pytest.raises(rb.StorageError, match=path.name):  # The log's updates need those rows.
         recover(folder)
 
-    os.truncate(folder / SEGMENT, 0)
+    os.truncate(folder / WIRE_SEGMENT, 0)
     server = Server(folder)
     try:
         with rb.connect(server.start().address, read_only=True) as cluster:

@@ -9,13 +9,13 @@ import pytest
 import torch
 
 import rowbank as rb
-from rowbank_kernels.cpu import CpuKernels
+from rowbank_kernels.cpu.backend import CpuKernels
 from rowbank_proto.errors import Busy
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_server.recovery.directory import DataDirectory
-from rowbank_server.recovery.journal import Journal
 from rowbank_server.recovery.records import read_records
 from rowbank_server.settings import Settings
+from rowbank_server.shard.handlers import Shard
 from tests.recovery.wire import Wire
 from tests.recovery.workload import assert_same, contents, train
 
@@ -129,7 +129,7 @@ def test_a_reused_log_file_replays_only_its_new_records(servers, connect):
 def test_a_slow_replay_makes_a_point_due_unless_the_log_has_a_size(tmp_path, log_bytes):
     directory = DataDirectory(tmp_path)
     settings = Settings(tmp_path, hot_bytes=8192, log_bytes=log_bytes)
-    journal = Journal(directory, settings, CpuKernels())
+    journal = Shard(directory, settings, CpuKernels())._journal
     for seconds, due in ((5, False), (2, log_bytes is None)):
         with mock.patch("rowbank_server.recovery.journal.time") as time:
             time.monotonic.side_effect = [0, seconds]

@@ -5,14 +5,14 @@ from unittest import mock
 
 import pytest
 
-from rowbank_kernels.cpu import CpuKernels
+from rowbank_kernels.cpu.backend import CpuKernels
 from rowbank_proto.errors import StorageError
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_server.faults import Broken
 from rowbank_server.recovery.directory import DataDirectory
-from rowbank_server.recovery.journal import Journal
 from rowbank_server.recovery.records import Kind, read_records
 from rowbank_server.settings import Durability, Settings
+from rowbank_server.shard.handlers import Shard
 
 FAILED = OSError(errno.EIO, "Input/output error")
 RECOVERY = "rowbank_server.recovery"
@@ -22,7 +22,7 @@ RECOVERY = "rowbank_server.recovery"
 def journal(tmp_path):
     directory = DataDirectory(tmp_path)
     settings = Settings(tmp_path, hot_bytes=8192, durability=Durability.FSYNC)
-    journal = Journal(directory, settings, CpuKernels())
+    journal = Shard(directory, settings, CpuKernels())._journal
     yield journal
     journal.close()
     directory.close()
@@ -52,7 +52,7 @@ def test_a_failed_append(journal, tmp_path, failures, outcome):
 
 def test_anything_raised_by_a_logged_change_breaks_the_shard(journal):
     with (
-        mock.patch("rowbank_server.jobs.Writers.take_over", side_effect=SystemExit),
+        mock.patch("rowbank_server.state.jobs.Writers.take_over", side_effect=SystemExit),
         pytest.raises(Broken, match="SystemExit"),
     ):
         claim(journal, 1)

@@ -5,15 +5,19 @@ import numpy as np
 
 from rowbank_kernels.layout import record_words
 from rowbank_proto import errors, limits
-from rowbank_proto.arrays import HYPER, ROWS_FORM, SEGMENT
+from rowbank_proto.arrays import ROWS_FORM, WIRE_HYPER, WIRE_SEGMENT
 from rowbank_proto.framing import frame, unframe
+from rowbank_proto.network import GRPC_OPTIONS, SERVICE
 from rowbank_proto.routing import BUCKETS
-from rowbank_proto.transport import GRPC_OPTIONS, SERVICE
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
 METHODS = {method.name: method for method in pb.DESCRIPTOR.services_by_name["Shard"].methods}
-_OPTIONS = [*GRPC_OPTIONS, ("grpc.enable_http_proxy", 0), ("grpc.max_reconnect_backoff_ms", 200)]
+_OPTIONS = [
+    *GRPC_OPTIONS.items(),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_reconnect_backoff_ms", 200),
+]
 
 
 def encode(message, arrays=()):
@@ -21,7 +25,7 @@ def encode(message, arrays=()):
 
 
 def hyper(count):
-    values = np.zeros(count, HYPER)
+    values = np.zeros(count, WIRE_HYPER)
     values["lr"], values["eps"], values["beta1"], values["beta2"] = 0.1, 1e-3, 0.9, 0.99
     return values
 
@@ -90,7 +94,7 @@ class Wire:
         self.call("Alter", request)
 
     def lookup(self, table, ids):
-        segments = np.array([(table.generation, len(ids), ROWS_FORM)], SEGMENT)
+        segments = np.array([(table.generation, len(ids), ROWS_FORM)], WIRE_SEGMENT)
         return pb.LookupRequest(header=self.header, presence=True), [segments, np.int64(ids)]
 
     def write(self, table, ids, value, client="client", number=0):

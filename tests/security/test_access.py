@@ -16,9 +16,9 @@ from typer.testing import CliRunner
 
 import rowbank as rb
 from rowbank.cli import app
-from rowbank_proto.transport import SERVICE
+from rowbank_proto.network import SERVICE
 from rowbank_proto.v1 import shard_pb2 as pb
-from rowbank_server.access import Access
+from rowbank_server.rpc.access import Access
 from tests.operations.support import (
     ROOT,
     Scrape,

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from rowbank_proto import errors, limits
-from rowbank_proto.arrays import HISTORY, ROWS_FORM, SEGMENT, STORED
+from rowbank_proto.arrays import HISTORY, ROWS_FORM, STORED, WIRE_SEGMENT
 from rowbank_proto.framing import unframe
 from rowbank_proto.routing import BUCKETS, buckets_of
 from rowbank_proto.v1 import shard_pb2 as pb
@@ -76,13 +76,15 @@ class Fuzzer(Wire):
     def work(self):
         """Weighted bags of one table and rows of the other; and how many values that makes."""
         segments = [(self.bounded.generation, 6, 3), (self.open.generation, 6, ROWS_FORM)]
-        arrays = [np.array(segments, SEGMENT), np.tile(IDS, 2), np.int32([2, 0, 4])]
+        arrays = [np.array(segments, WIRE_SEGMENT), np.tile(IDS, 2), np.int32([2, 0, 4])]
         return [*arrays, np.ones(12, np.float32)], 3 * 5 + 6 * 4
 
     def rows(self):
         request = pb.LookupRequest(header=self.header, presence=True)
         segments = [(t.generation, 6, ROWS_FORM) for t in (self.bounded, self.open, self.hidden)]
-        reply = self.send("Lookup", encode(request, [np.array(segments, SEGMENT), np.tile(IDS, 3)]))
+        reply = self.send(
+            "Lookup", encode(request, [np.array(segments, WIRE_SEGMENT), np.tile(IDS, 3)])
+        )
         return bytes(unframe(pb.LookupReply, reply)[1])
 
     def valid(self, method):

@@ -8,7 +8,7 @@ import pytest
 
 import rowbank as rb
 from rowbank_proto import errors, limits
-from rowbank_proto.arrays import SEGMENT
+from rowbank_proto.arrays import WIRE_SEGMENT
 from rowbank_proto.v1 import shard_pb2 as pb
 from tests.recovery.wire import Wire, encode
 from tests.servers import Server
@@ -64,7 +64,7 @@ def test_row_width_and_what_a_small_lookup_may_ask_for(wire):
     wire.create(table)
     with refused(limits.MAX_MESSAGE_BYTES):
         wire.call("Lookup", *wire.lookup(table, np.arange(10_000)))
-    one_bag = [np.array([(table.generation, 30_000, 1)], SEGMENT), np.arange(30_000)]
+    one_bag = [np.array([(table.generation, 30_000, 1)], WIRE_SEGMENT), np.arange(30_000)]
     with refused(limits.MAX_LOOKUP_BYTES):
         wire.call("Lookup", wire.lookup(table, [])[0], [*one_bag, np.int32([30_000])])
 
@@ -104,7 +104,7 @@ def test_overload_pushes_back_and_a_client_waits_its_turn(wire, server, connect)
     handle = connect(server.address, read_only=True).table("t")
     expected = handle.read([1, 2])
     # A small request and a small reply, with much work between them.
-    bag = [np.array([(table.generation, 2000, 1)], SEGMENT), np.arange(2000), np.int32([2000])]
+    bag = [np.array([(table.generation, 2000, 1)], WIRE_SEGMENT), np.arange(2000), np.int32([2000])]
     data = encode(wire.lookup(table, [])[0], bag)
     calls = [wire.stubs["Lookup"].future(data, timeout=200) for _ in range(4 * limits.MAX_CALLS)]
     assert handle.read([1, 2]).equal(expected)

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import rowbank as rb
-from rowbank.net import session
+from rowbank.job import session
 from tests.training.jobs import RUNS, train
 from tests.training.pushes import IDS, commit_on_first_shard_only, counter, push, value
 

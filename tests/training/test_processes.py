@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import rowbank as rb
 from rowbank_proto.v1 import shard_pb2 as pb
-from rowbank_server import ranks
+from rowbank_server.rpc import heartbeats
 from tests.training.pushes import IDS, counter, push, value
 from tests.training.twins import loss, pair, samples
 
@@ -79,8 +79,8 @@ def test_a_rank_that_writes_before_init_process_group_is_warned(cluster, monkeyp
 
 def test_a_stalled_shard_blames_no_rank(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(ranks, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
-    heard, turn = ranks.Ranks(), pb.Turn(job="job", rank_timeout=5)
+    monkeypatch.setattr(heartbeats, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    heard, turn = heartbeats.Ranks(), pb.Turn(job="job", rank_timeout=5)
     heard.hear("job", 1)
     for now[0] in 60, 61, 62:
         heard.check(turn, [1])

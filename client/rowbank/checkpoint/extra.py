@@ -10,7 +10,7 @@ import torch
 
 from rowbank_proto.errors import CheckpointError, Error
 
-from ..state.sharded import is_partial_copy
+from ..dtensors import is_partial_copy
 from .files import Draft, check_digest, chunks_of, opened
 from .manifest import File, Manifest
 from .screening import foreign_names

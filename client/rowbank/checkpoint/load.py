@@ -18,17 +18,17 @@ from ..checks import one_of
 from ..modules.base import open_modules
 from ..net.connection import Connection
 from ..net.workers import Task, Workers, results
-from ..optim.rules import BY_RULE
 from ..tables.catalog import Catalog, shape_of
 from ..tables.planner import plan
 from ..tables.rows import RowBlock, column_slices, delete_rows, reslice, write_rows
 from ..tables.survey import Survey
+from ..update_rules import BY_RULE
 from .extra import read_extra
 from .files import as_folder
 from .manifest import File, Layers, Manifest, SavedTable, read_layers, read_manifest
 from .parts import read_part
 from .progress import progress
-from .ranks import together
+from .together import together
 
 log = logging.getLogger("rowbank")
 
@@ -46,7 +46,7 @@ def load(
     manifest = read_manifest(as_folder(path))
     layers = read_layers(manifest, _chosen(manifest, names))
     extra = read_extra(manifest) if with_extra else None
-    together(catalog.job, _Load(catalog, manifest, layers, weights_only).run)
+    together(catalog.job, _Loading(catalog, manifest, layers, weights_only).run)
     catalog.refresh()
     for module in open_modules(catalog):
         # They were taken at the old rows.
@@ -68,7 +68,7 @@ def _chosen(manifest: Manifest, names: Sequence[str] | None) -> Sequence[str]:
     return sorted(set(names))
 
 
-class _Load:
+class _Loading:
     def __init__(
         self, catalog: Catalog, manifest: Manifest, layers: dict[str, Layers], weights_only: bool
     ) -> None:

@@ -29,7 +29,7 @@ from .manifest import (
 )
 from .parts import PartWriter, checkpoint_schema, export_schema
 from .progress import progress
-from .ranks import together
+from .together import together
 
 _ATTEMPTS = 5  # Each but the last may meet a shard's restart.
 
@@ -37,10 +37,10 @@ _ATTEMPTS = 5  # Each but the last may meet a shard's restart.
 def save(catalog: Catalog, path: Any, base: Any, extra: Any) -> None:
     folder = as_folder(path)
     earlier = None if base is None else as_folder(base, "base")
-    together(catalog.job, lambda: _Save(catalog, folder, earlier).run(extra))
+    together(catalog.job, lambda: _Saving(catalog, folder, earlier).run(extra))
 
 
-class _Save:
+class _Saving:
     def __init__(self, catalog: Catalog, folder: Path, base: Path | None) -> None:
         self._catalog, self._folder = catalog, folder
         self._base = base and _read_base(base, folder)

@@ -14,8 +14,8 @@ from rich.cells import cell_len
 from rowbank_proto.sizes import format_size
 
 from ..checks import number
-from ..cluster import make_options, parse_addresses
-from ..net.connection import Connection, Options
+from ..net.connection import Connection
+from ..net.options import Options, make_options, parse_addresses
 from ..stats import PATIENCE_SECONDS, collect_stats
 
 _TIERS = ("hot", "warm", "cold")

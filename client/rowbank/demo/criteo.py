@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rowbank.demo.dataset import Dataset, Feature, TableShape, in_last_fifth
+from rowbank.demo.dataset import Dataset, SparseColumn, TableShape, in_last_fifth
 from rowbank.demo.delimited import Column, TableFile, whole_number
 
 _COUNTS = 13
@@ -57,7 +57,7 @@ def read_criteo(path: Path, max_rows: int | None = None) -> Dataset:
     rows = np.frombuffer(cells, np.int64).reshape(-1, len(_COLUMNS))
     counts = rows[:, 1 : 1 + _COUNTS].astype(np.float32)
     features = {
-        column.name: Feature.one_hot(ids, present=ids != _ABSENT)
+        column.name: SparseColumn.one_hot(ids, present=ids != _ABSENT)
         for column, ids in zip(_COLUMNS[-_IDS:], rows.T[-_IDS:])
     }
     return Dataset(

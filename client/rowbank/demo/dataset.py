@@ -16,7 +16,7 @@ Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
-class Feature:
+class SparseColumn:
     """One bag of ids an example: bag i is `ids[starts[i] : starts[i] + lengths[i]]`.
 
     Bags may overlap, so a sliding window over a user's history costs no copies.
@@ -27,7 +27,7 @@ class Feature:
     lengths: Ints
 
     @classmethod
-    def one_hot(cls, ids: Ints, present: NDArray[np.bool_] | None = None) -> Feature:
+    def one_hot(cls, ids: Ints, present: NDArray[np.bool_] | None = None) -> SparseColumn:
         """One id an example, or an empty bag where `present` is false."""
         lengths = np.ones_like(ids) if present is None else present.astype(np.int64)
         return cls(ids, np.arange(len(ids)), lengths)
@@ -69,7 +69,7 @@ class Batch:
 class Dataset:
     description: str
     tables: tuple[TableShape, ...]
-    features: dict[str, Feature]
+    features: dict[str, SparseColumn]
     dense: Floats  # [examples, numeric columns]; there may be none.
     labels: Floats
     held_out: NDArray[np.bool_]

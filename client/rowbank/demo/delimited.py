@@ -56,7 +56,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _Dialect:
     separator: str
     positions: list[int | None]  # Of each expected column within a row.
     width: int
@@ -105,7 +105,7 @@ class TableFile:
         text = io.TextIOWrapper(raw, _encoding(start), errors="backslashreplace", newline="")
         return stack.enter_context(text)
 
-    def _find_header(self, head: list[str]) -> _Layout | None:
+    def _find_header(self, head: list[str]) -> _Dialect | None:
         known = {
             _plain(name): index
             for index, column in enumerate(self._columns)
@@ -138,9 +138,9 @@ class TableFile:
             cells = _trimmed(_split(text, separator))
             if len(cells) > 1 and cells[0].isdigit():
                 raise self.error(above, f"a row of data comes before the header on line {line}")
-        return _Layout(separator, positions, len(_trimmed(header)), header, skip=line)
+        return _Dialect(separator, positions, len(_trimmed(header)), header, skip=line)
 
-    def _assume_order(self, head: list[str]) -> _Layout:
+    def _assume_order(self, head: list[str]) -> _Dialect:
         width = len(self._columns)
         names = _listed([column.name for column in self._columns])
         filled = [(n, text) for n, text in enumerate(head, 1) if text.strip(_PADDING + ",;|")]
@@ -152,14 +152,14 @@ class TableFile:
             cells = _split(text, separator)
             if len(cells) > 1 and re.fullmatch(r"[+-]?\d+([.,]0+)?", cells[0]):
                 self.notes.append(f"{self.path.name} has no header; reading it as {names}")
-                return _Layout(separator, list(range(width)), width)
+                return _Dialect(separator, list(range(width)), width)
         raise self.error(
             line,
             f"expected a header or a row with the {width} columns {names}, separated by commas, "
             f"tabs or semicolons, but found {_quoted(text.strip())}",
         )
 
-    def _records(self, lines: Iterable[str], layout: _Layout) -> Iterator[tuple[int, list[str]]]:
+    def _records(self, lines: Iterable[str], layout: _Dialect) -> Iterator[tuple[int, list[str]]]:
         line = layout.skip + 1
         if layout.separator == "::":  # Too long for the csv module, and never quoted.
             yield from enumerate((text.split("::") for text in lines), line)
@@ -173,7 +173,7 @@ class TableFile:
         except csv.Error as error:
             raise self.error(line, f"not valid CSV ({error}); check its quotes") from error
 
-    def _parse(self, lines: Iterable[str], layout: _Layout) -> Iterator[tuple[int, list[Any]]]:
+    def _parse(self, lines: Iterable[str], layout: _Dialect) -> Iterator[tuple[int, list[Any]]]:
         width = layout.width
         rows = 0
         first_short: tuple[int, int] | None = None
@@ -209,7 +209,7 @@ class TableFile:
                 f"{first_short[0]}); reading their last cells as empty"
             )
 
-    def _values(self, line: int, cells: list[str], layout: _Layout) -> list[Any]:
+    def _values(self, line: int, cells: list[str], layout: _Dialect) -> list[Any]:
         values = []
         for column, position in zip(self._columns, layout.positions):
             cell = "" if position is None else cells[position]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from rowbank.demo.dataset import Dataset, Feature, Ints, TableShape, in_last_fifth
+from rowbank.demo.dataset import Dataset, Ints, SparseColumn, TableShape, in_last_fifth
 
 _USERS = 4_000
 _ADS = 8_000
@@ -35,9 +35,9 @@ def generate_clicks(seed: int, examples: int = 50_000) -> Dataset:
         ),
         features={
             # Like hashes, these ids span all 63 bits: tables need no vocabulary.
-            "user": Feature.one_hot(rng.integers(0, 2**63, _USERS)[user]),
-            "ad": Feature.one_hot(rng.integers(0, 2**63, _ADS)[ad]),
-            "topics": Feature(topics, np.cumsum(lengths) - lengths, lengths),
+            "user": SparseColumn.one_hot(rng.integers(0, 2**63, _USERS)[user]),
+            "ad": SparseColumn.one_hot(rng.integers(0, 2**63, _ADS)[ad]),
+            "topics": SparseColumn(topics, np.cumsum(lengths) - lengths, lengths),
         },
         dense=np.zeros((examples, 0), np.float32),
         labels=(rng.logistic(size=examples) < logit).astype(np.float32),

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import rowbank as rb
-from rowbank.demo.dataset import Dataset, Feature, Ints, TableShape, in_last_fifth
+from rowbank.demo.dataset import Dataset, Ints, SparseColumn, TableShape, in_last_fifth
 from rowbank.demo.delimited import Column, TableFile, whole_number
 
 HISTORY = 20
@@ -91,9 +91,9 @@ def read_movielens(path: Path, max_rows: int | None = None) -> Dataset:
             TableShape("genres", ("genres",), pooling="mean"),
         ),
         features={
-            "user": Feature.one_hot(user),
-            "movie": Feature.one_hot(movie),
-            "history": Feature(movie, example - remembered, remembered),
+            "user": SparseColumn.one_hot(user),
+            "movie": SparseColumn.one_hot(movie),
+            "history": SparseColumn(movie, example - remembered, remembered),
             "genres": _genre_bags(movies, ratings, line, movie),
         },
         dense=np.zeros((len(user), 0), np.float32),
@@ -130,7 +130,7 @@ def _refuse_repeats(ratings: TableFile, line: Ints, user: Ints, movie: Ints) -> 
         )
 
 
-def _genre_bags(movies: TableFile, ratings: TableFile, line: Ints, movie: Ints) -> Feature:
+def _genre_bags(movies: TableFile, ratings: TableFile, line: Ints, movie: Ints) -> SparseColumn:
     genres: dict[int, set[str]] = {}
     for number, (movie_id, _, names) in movies:
         if genres.setdefault(movie_id, names) != names:
@@ -146,4 +146,4 @@ def _genre_bags(movies: TableFile, ratings: TableFile, line: Ints, movie: Ints) 
     bags = [sorted(genre_ids[name] for name in genres[movie_id]) for movie_id in rated.tolist()]
     lengths = np.array([len(bag) for bag in bags], np.int64)
     ids = np.array([genre for bag in bags for genre in bag], np.int64)
-    return Feature(ids, (np.cumsum(lengths) - lengths)[bag_of], lengths[bag_of])
+    return SparseColumn(ids, (np.cumsum(lengths) - lengths)[bag_of], lengths[bag_of])

@@ -8,7 +8,7 @@ import torch
 
 from rowbank_proto.errors import Error
 
-from ..net.job import Job
+from ..job.job import Job
 from ..net.workers import Task
 from .inputs import Inputs
 from .lookup import Lookup, Request, learns_weights

@@ -1,7 +1,7 @@
 """Turning output gradients into each shard's Stage messages."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -13,23 +13,24 @@ from rowbank_proto.framing import Blank, finish, frame
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..net.link import Link
-from .compiled import kernels
-from .route import Route, Share
-from .splitting import cuts
+from .messages import Share, messages_of
+
+if TYPE_CHECKING:
+    from .route import Route
 
 
 class Contribution(NamedTuple):
     """The gradient of one module call's output."""
 
     order: int  # Of the call.
-    route: Route
+    route: "Route"
     gradient: NDArray[np.float32]
     unscale: float = 1.0  # From a GradScaler; applies before element-wise clipping.
     clip: float = 1.0  # From clip_grad_norm_; applies after it.
     split: dict[Link, NDArray[np.float32]] | None = None  # Each shard's values; replaces the rest.
 
 
-class Gradients:
+class StepGradients:
     """One rank's part of a step. Takes the optimizers' settings as they are on construction."""
 
     def __init__(self, contributions: Sequence[Contribution], scale: float = 1.0) -> None:
@@ -61,7 +62,7 @@ class Gradients:
             return [request.SerializeToString()], np.empty(0, np.float32)
         share = _join([self._contributions[at].route.shares[link] for at in own])
         hyper = np.concatenate([self._segment_hyper(at, link) for at in own])
-        parts, wire = list(cuts(share)), value_type(request.wire_type)
+        parts, wire = list(messages_of(share)), value_type(request.wire_type)
         if len(parts) == 1 and not request.wire_type:
             data, views = frame(request, [*share[:4], Blank(wire, share.values), hyper], unfinished)
             self._fill(link, own, views[4])
@@ -69,21 +70,23 @@ class Gradients:
         wide = self._values(link, own)
         values = self._narrowed(wide, request) if request.wire_type else wide
         messages = []
-        for piece, cut in enumerate(parts):
-            request.piece, request.more = piece, piece + 1 < len(parts)
-            arrays = [*cut.share[:4], values[cut.values], hyper[cut.segments]]
+        for number, message in enumerate(parts):
+            request.piece, request.more = number, number + 1 < len(parts)
+            arrays = [*message.share[:4], values[message.values], hyper[message.segments]]
             messages.append(frame(request, arrays, unfinished)[0])
         return messages, wide
 
     def _narrowed(self, wide: NDArray[np.float32], request: pb.StageRequest) -> NDArray[np.uint16]:
         """FP16 needs a loss scale against underflow, so that stays on until the shard."""
+        from rowbank_kernels.cpu.wire import narrow
+
         unscale = max(contribution.unscale for contribution in self._contributions)
         if request.wire_type == RowType.FP16 and 0 < np.float32(unscale) < 1:
             request.unscale = unscale
             with np.errstate(over="ignore"):
                 wide = wide / np.float32(unscale)
         values = np.empty(len(wide), np.uint16)
-        kernels().narrow(wide, request.wire_type, values)
+        narrow(wide, request.wire_type, values)
         return values
 
     def by_table(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
@@ -93,7 +96,7 @@ class Gradients:
             layout = route.layout
             for link, share in route.shares.items():
                 values = self._values(link, [at])
-                lanes = route.pieces["lane"][layout.shards[link]]
+                lanes = route.segments["lane"][layout.shards[link]]
                 for lane, (ids, rows) in zip(lanes, _rows_by_segment(share, values)):
                     spec = layout.features[layout.feature_of_lane[lane]].table.spec
                     part = (ids, rows, int(layout.lane_columns[lane]), spec.dim)
@@ -116,7 +119,7 @@ class Gradients:
 
     def _segment_hyper(self, at: int, link: Link) -> NDArray[np.float64]:
         layout = self._contributions[at].route.layout
-        return self._hypers[at][layout.table_of_piece[layout.shards[link]], :-1]
+        return self._hypers[at][layout.table_of_segment[layout.shards[link]], :-1]
 
     def _fill(self, link: Link, own: list[int], values: NDArray[np.float32]) -> None:
         start = 0

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rowbank_kernels.routes import LANE, PIECE
+from rowbank_kernels.routing.records import LANE, ROUTED_SEGMENT
 from rowbank_proto.arrays import starts_of
 
 from ..batch import UnknownKey
@@ -41,7 +41,7 @@ class Layout:
         self.table_of_feature = np.array([numbers[f.table] for f in features], np.int64)
         self._places: dict[tuple[tuple[str, ...], str], NDArray[np.int64]] = {}
         self._rows: list[tuple[float, ...]] = []
-        self._cut(catalog)
+        self._divide(catalog)
         # Gradients take the same route, unless some features get none.
         trained = [at for at, feature in enumerate(features) if feature.trainable]
         self.trained = np.array(trained, np.int64)
@@ -49,9 +49,9 @@ class Layout:
         if 0 < len(trained) < len(features):
             self.training = Layout(catalog, [features[at] for at in trained])
 
-    def _cut(self, catalog: Catalog) -> None:
+    def _divide(self, catalog: Catalog) -> None:
         lanes: list[tuple[int, ...]] = []
-        pieces: list[tuple[int, ...]] = []
+        segments: list[tuple[int, ...]] = []
         lane_places = []
         maps: dict[tuple[int, ...], int] = {}
         # Partial sums add up in the order of the placement, however the addresses were listed.
@@ -64,9 +64,9 @@ class Layout:
             for (start, end), cells in slices.items():
                 sizes = tuple(cell.bucket_end - cell.bucket_start for _, cell in cells)
                 bucket_map = maps.setdefault(sizes, len(maps))
-                limit, first = record.spec.num_embeddings, len(pieces)
+                limit, first = record.spec.num_embeddings, len(segments)
                 ranks = [(order[cell.shard], index) for index, cell in cells]
-                pieces += [
+                segments += [
                     (rank[0], len(lanes), rank == min(ranks), rank == max(ranks), handle)
                     for rank in ranks
                     for handle in [record.generation + rank[1]]
@@ -78,13 +78,13 @@ class Layout:
         self.bucket_maps = np.concatenate(
             [np.repeat(np.arange(len(sizes), dtype=np.uint16), sizes) for sizes in maps]
         )
-        matrix = np.array(pieces, np.int64)
+        matrix = np.array(segments, np.int64)
         by_shard = np.argsort(matrix[:, 0], kind="stable")
-        self.piece_numbers = np.argsort(by_shard)
+        self.segment_numbers = np.argsort(by_shard)
         ranks_sorted, *fields, self.handles = matrix[by_shard].T
-        self.pieces = np.zeros(len(pieces), PIECE)
-        self.pieces["lane"], self.pieces["opens"], self.pieces["closes"] = fields
-        self.table_of_piece = self.table_of_feature[self.feature_of_lane[self.pieces["lane"]]]
+        self.segments = np.zeros(len(segments), ROUTED_SEGMENT)
+        self.segments["lane"], self.segments["opens"], self.segments["closes"] = fields
+        self.table_of_segment = self.table_of_feature[self.feature_of_lane[self.segments["lane"]]]
         edges = np.searchsorted(ranks_sorted, np.arange(len(shards) + 1)).tolist()
         self.shards: dict[Link, slice] = {
             catalog.connection.by_identity[identity]: slice(start, end)

@@ -12,15 +12,13 @@ from rowbank_proto.errors import Error
 from rowbank_proto.framing import frame, unpack
 from rowbank_proto.v1 import shard_pb2 as pb
 
-from ..net.job import Job
+from ..job.job import Job
 from ..net.link import Link
 from ..net.workers import Task
-from .compiled import kernels
 from .inputs import Inputs
 from .layout import Layout
+from .messages import Share, messages_of
 from .phases import phase
-from .route import Route, Share, shape_of
-from .splitting import cuts
 
 Vectors = NDArray[np.float32]
 
@@ -35,6 +33,8 @@ class Request(NamedTuple):
 class Lookup:
     def __init__(self, job: Job, layout: Layout, request: Request, training: bool) -> None:
         """`training` promises the shards an update. Reads the request's tensors only here."""
+        from .route import Route, shape_of
+
         self._job, self.training = job, training
         self._wire_type = job.connection.options.wire_type
         inputs = request.inputs
@@ -98,27 +98,29 @@ class Lookup:
 
     def _ask(self, link: Link, share: Share, earlier: Vectors | None) -> Vectors:
         parts, sequences = [], []
-        for cut in cuts(share) if len(share.ids) else ():
+        for message in messages_of(share) if len(share.ids) else ():
             request = pb.LookupRequest(
                 header=link.header(),
                 wire_type=self._wire_type,  # type: ignore[arg-type]
                 training=self.training,
                 since=self._sequences.get(link),
             )
-            reply, payload = link.exchange("Lookup", frame(request, cut.share[:4])[0])
+            reply, payload = link.exchange("Lookup", frame(request, message.share[:4])[0])
             values, changed, _ = unpack(reply, payload, value_type(self._wire_type), np.int32, "u1")
-            if earlier is None and len(values) != cut.share.values:
+            if earlier is None and len(values) != message.share.values:
                 raise Error(
-                    f"shard {link.address} sent {len(values)} values, not {cut.share.values}"
+                    f"shard {link.address} sent {len(values)} values, not {message.share.values}"
                 )
             if self._wire_type:
+                from rowbank_kernels.cpu.wire import widen
+
                 values, narrow = np.empty(len(values), np.float32), values
-                kernels().widen(narrow, self._wire_type, values)
+                widen(narrow, self._wire_type, values)
             if earlier is None:
                 parts.append(values)
             else:
                 earlier = earlier if earlier.flags.writeable else earlier.copy()
-                self.route.patch(link, changed + np.int32(cut.first_vector), values, earlier)
+                self.route.patch(link, changed + np.int32(message.first_vector), values, earlier)
             sequences.append(reply.position.sequence)
         self._sequences[link] = min(sequences, default=0)
         if earlier is not None:

@@ -1,4 +1,7 @@
-"""One batch's way to the shards, and back into one output."""
+"""One batch's way to the shards, and back into one output.
+
+Importing this loads Numba, so a lookup does it on first use, and `import rowbank` stays quick.
+"""
 
 import copy
 from typing import Any, NamedTuple
@@ -6,29 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rowbank_kernels.routes import EXPANSION
-from rowbank_proto.arrays import ROWS_FORM, SEGMENT, starts_of
+from rowbank_kernels.cpu.distinct import table_for
+from rowbank_kernels.routing import bucketize, gathering
+from rowbank_kernels.routing.records import EXPANSION
+from rowbank_proto.arrays import ROWS_FORM, WIRE_SEGMENT, starts_of
 from rowbank_proto.errors import InvalidInput, LimitExceeded
 
 from ..checks import float_array
 from ..net.link import Link
-from .compiled import kernels
 from .inputs import Inputs
 from .layout import Layout
+from .messages import Share
 
 
-class Share(NamedTuple):
-    """One shard's part of a batch, as it travels."""
-
-    segments: NDArray[np.void]
-    ids: NDArray[np.int64]
-    lengths: NDArray[np.int32]
-    weights: NDArray[np.float32]
-    dims: NDArray[np.int64]  # Of each segment.
-    values: int  # In its reply, or in its gradient.
-
-
-class Shape(NamedTuple):
+class OutputShape(NamedTuple):
     """Where each feature's bags go.
 
     They are the columns of one matrix, or else a block each in a flat buffer. A variable batch's
@@ -43,26 +37,26 @@ class Shape(NamedTuple):
     expansion: NDArray[np.void] | None = None
     indices: NDArray[np.int64] | None = None
 
-    def only(self, features: NDArray[np.int64]) -> "Shape":
+    def only(self, features: NDArray[np.int64]) -> "OutputShape":
         expansion = None if self.expansion is None else self.expansion[features]
         own = (self.bags[features], self.starts[features], self.strides[features])
-        return Shape(*own, self.size, self.output, expansion, self.indices)
+        return OutputShape(*own, self.size, self.output, expansion, self.indices)
 
 
-def shape_of(layout: Layout, inputs: Inputs, blocks: bool) -> Shape:
+def shape_of(layout: Layout, inputs: Inputs, blocks: bool) -> OutputShape:
     bags, dims = inputs.strides[layout.places(inputs.keys)], layout.dims
     width, samples = int(dims.sum()), int(bags[0])
     if not blocks and inputs.inverse is None and (bags == samples).all():
         strides = np.full(len(dims), width)
-        return Shape(bags, layout.columns, strides, samples * width, (samples, width))
+        return OutputShape(bags, layout.columns, strides, samples * width, (samples, width))
     starts, size = starts_of(bags * dims), int(bags @ dims)
     if inputs.inverse is None:
-        return Shape(bags, starts, dims, size, (size,))
+        return OutputShape(bags, starts, dims, size, (size,))
     keys, indices = inputs.inverse
     samples, expansion = indices.shape[1], np.empty(len(dims), EXPANSION)
     expansion["block"], expansion["dim"], expansion["column"] = starts, dims, layout.columns
     expansion["first_index"] = layout.places(keys, "inverse_indices") * samples
-    return Shape(bags, starts, dims, size, (samples, width), expansion, indices.flatten())
+    return OutputShape(bags, starts, dims, size, (samples, width), expansion, indices.flatten())
 
 
 def _weights_of(inputs: Inputs) -> NDArray[np.float32]:
@@ -75,7 +69,7 @@ class Route:
     """Keeps no reference to the caller's tensors, which may change before the backward pass."""
 
     def __init__(
-        self, layout: Layout, inputs: Inputs, shape: Shape, value_bytes: int, rows_only: bool
+        self, layout: Layout, inputs: Inputs, shape: OutputShape, value_bytes: int, rows_only: bool
     ) -> None:
         self.layout, self.shape, self.offsets = layout, shape, inputs.offsets
         self.weights = _weights_of(inputs)
@@ -84,37 +78,39 @@ class Route:
         lanes["first_bag"] = starts_of(inputs.strides)[layout.places(inputs.keys)[feature]]
         lanes["bags"], lanes["stride"] = shape.bags[feature], shape.strides[feature]
         lanes["out"] = shape.starts[feature] + layout.lane_columns
-        self.pieces = pieces = layout.pieces.copy()
-        bags = lanes["bags"][pieces["lane"]]
-        pieces["first_count"] = starts_of(bags)
+        self.segments = segments = layout.segments.copy()
+        bags = lanes["bags"][segments["lane"]]
+        segments["first_count"] = starts_of(bags)
         sizes = self.offsets[lanes["first_bag"] + lanes["bags"]] - self.offsets[lanes["first_bag"]]
         entries, weighted = int(sizes.sum()), inputs.weights is not None
         self._check(inputs, entries)
 
-        k, numbers = kernels(), layout.piece_numbers
+        numbers = layout.segment_numbers
         self.counts = counts = np.zeros(bags.sum(), np.int32)
         self.origins = np.empty(entries if weighted else 0, np.int32)
         self.inverse = np.empty(entries, np.int32)
         ids, distinct = np.empty(entries, np.int64), np.empty(entries, np.int64)
         batch = (self.offsets, inputs.values)
-        k.bucketize(lanes, numbers, layout.bucket_maps, *batch, pieces, counts, ids, self.origins)
-        space = (k.table_for(int(sizes.max())), distinct, self.inverse)
-        k.choose_forms(
-            lanes, numbers, pieces, counts, ids, value_bytes, weighted, rows_only, *space
+        bucketize.bucketize(
+            lanes, numbers, layout.bucket_maps, *batch, segments, counts, ids, self.origins
+        )
+        space = (table_for(int(sizes.max())), distinct, self.inverse)
+        bucketize.choose_forms(
+            lanes, numbers, segments, counts, ids, value_bytes, weighted, rows_only, *space
         )
 
-        segments, dims = np.empty(len(pieces), SEGMENT), lanes["dim"][pieces["lane"]]
-        segments["cell"], segments["ids"] = layout.handles, pieces["ids"]
-        segments["bags"] = np.where(pieces["pooled"], pieces["vectors"], ROWS_FORM)
+        wire_segments, dims = np.empty(len(segments), WIRE_SEGMENT), lanes["dim"][segments["lane"]]
+        wire_segments["cell"], wire_segments["ids"] = layout.handles, segments["ids"]
+        wire_segments["bags"] = np.where(segments["pooled"], segments["vectors"], ROWS_FORM)
         self.shares: dict[Link, Share] = {}
         for link, span in layout.shards.items():
-            own = pieces[span]
+            own = segments[span]
             count, pooled = own["ids"].sum(), own["vectors"] @ own["pooled"]
             wire: Any = (np.empty(count, np.int64), np.empty(pooled, np.int32))
             wire += (np.empty(count if weighted and pooled else 0, np.float32),)
-            k.emit(lanes, own, counts, ids, distinct, self.origins, self.weights, *wire)
+            bucketize.emit(lanes, own, counts, ids, distinct, self.origins, self.weights, *wire)
             values = int(own["vectors"] @ dims[span])
-            self.shares[link] = Share(segments[span], *wire, dims[span], values)  # type: ignore[call-arg]
+            self.shares[link] = Share(wire_segments[span], *wire, dims[span], values)  # type: ignore[call-arg]
 
     def reweighed(self, inputs: Inputs) -> "Route":
         """For a route on which nothing is pooled by the shards, so that no weights travel."""
@@ -125,7 +121,7 @@ class Route:
     def _check(self, inputs: Inputs, entries: int) -> None:
         if max(entries, len(inputs.values)) >= 2**31:
             raise LimitExceeded(f"a batch has {entries} ids; the limit is {2**31 - 1}")
-        at = kernels().first_out_of_range(self.lanes, self.offsets, inputs.values)
+        at = bucketize.first_out_of_range(self.lanes, self.offsets, inputs.values)
         if at >= 0:
             feature = self.layout.features[self.layout.feature_of_lane[at]]
             first, bags = self.lanes["first_bag"][at], self.lanes["bags"][at]
@@ -136,13 +132,13 @@ class Route:
             except InvalidInput as error:
                 raise InvalidInput(f"feature {feature.key!r}: {error}") from None
 
-    def _of(self, link: Link) -> tuple[Any, ...]:
-        pieces = self.pieces[self.layout.shards[link]]
-        return self.lanes, pieces, self.offsets, self.counts, self.inverse, self.origins
+    def _of(self, link: Link) -> tuple[Any, Any, Any, Any, Any, Any]:
+        segments = self.segments[self.layout.shards[link]]
+        return self.lanes, segments, self.offsets, self.counts, self.inverse, self.origins
 
     def merge(self, link: Link, reply: NDArray[np.float32], bags: NDArray[np.float32]) -> None:
         """Call for every shard, in the order of `shares`."""
-        kernels().merge(*self._of(link), self.weights, reply, bags)
+        gathering.merge(*self._of(link), self.weights, reply, bags)
 
     def patch(
         self,
@@ -151,19 +147,22 @@ class Route:
         fresh: NDArray[np.float32],
         reply: NDArray[np.float32],
     ) -> None:
-        kernels().patch(*self._of(link)[:2], changed, fresh, reply)
+        gathering.patch(*self._of(link)[:2], changed, fresh, reply)
 
     def expand(self, bags: NDArray[np.float32], out: NDArray[np.float32]) -> None:
-        shape = self.shape
-        kernels().expand(shape.expansion, shape.indices, bags, *shape.output, out)
+        shape: Any = self.shape
+        gathering.expand(
+            shape.expansion, shape.indices, bags, shape.output[0], shape.output[1], out
+        )
 
     def collapse(
         self, gradient: NDArray[np.float32], scale: float, bounds: NDArray[np.float32]
     ) -> NDArray[np.float32]:
         """The gradient of a variable batch's distinct bags. `bounds` has one for each feature."""
-        shape, bags = self.shape, np.zeros(self.shape.size, np.float32)
-        kernels().collapse(
-            shape.expansion, shape.indices, gradient, *shape.output, scale, bounds, bags
+        shape: Any = self.shape
+        bags, (samples, width) = np.zeros(shape.size, np.float32), shape.output
+        gathering.collapse(
+            shape.expansion, shape.indices, gradient, samples, width, scale, bounds, bags
         )
         return bags
 
@@ -176,7 +175,7 @@ class Route:
         wire: NDArray[np.float32],
     ) -> None:
         """`bounds` has one for each lane."""
-        kernels().split(*self._of(link), self.weights, gradient, scale, bounds, wire)
+        gathering.split(*self._of(link), self.weights, gradient, scale, bounds, wire)
 
     def weight_gradients(
         self, replies: dict[Link, NDArray[np.float32]], gradient: NDArray[np.float32]
@@ -185,5 +184,5 @@ class Route:
             gradient = self.collapse(gradient, 1.0, np.full(len(self.shape.bags), np.inf, "f4"))
         out = np.zeros(len(self.weights), np.float32)
         for link, reply in replies.items():
-            kernels().weight_gradients(*self._of(link), reply, gradient, out)
+            gathering.weight_gradients(*self._of(link), reply, gradient, out)
         return out

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
@@ -17,48 +17,58 @@ from rowbank_proto.errors import Error, NonFiniteGradient
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..checks import float_array
-from ..net.session import Outcome, stating_fate
+from ..job.session import Outcome, stating_fate
+from ..job.step import Phase
 from ..net.workers import Task
 from ..tables.bound import BoundTable
 from ..tables.catalog import Catalog
 from .autograd import after_backward
-from .gradients import Contribution, Gradients
+from .gradients import Contribution, StepGradients
 from .inputs import Inputs
 from .layout import Feature, Layout
 from .lookup import Lookup, Request
 from .phases import phase
-from .route import Route
 
 if TYPE_CHECKING:
-    from ..modules.base import RemoteModule
+    from .route import Route
 
 Kind = pb.StageRequest
-Modules = Sequence["RemoteModule"]
 
 _FUSED = "fused"  # A fused step's note, which tells a skipping rank what it took part in.
 
 
 @dataclass(eq=False)
 class Pending:
-    """A stepped module's gradients, between backward and the optimizer's step."""
+    """Where a module's gradients go. Unless `fused`, they wait here for the optimizer's step."""
 
+    fused: bool
+    tables: list[BoundTable]  # Those that the module trains.
     contributions: list[Contribution] = field(default_factory=list)
     version: int = 0  # Rises when they change in a way that the shards cannot follow.
     scaled: bool = False  # A GradScaler has unscaled them, and will skip an overflow.
     overflowed: bool = False  # They were dropped for that, and so is the step.
 
 
+Modules = Sequence[Pending]
+
+
+class Connected(Protocol):
+    """A cluster, as the layers below `rb.Cluster` see it."""
+
+    _trainer: "Trainer"
+
+
 @dataclass
 class _Backward:
     """One backward pass's gradients. Only the engine's callback holds it, so it dies with that."""
 
-    calls: list[tuple["RemoteModule", Contribution]] = field(default_factory=list)
-    framed: Gradients | None = None  # The first fused call's, if they could not wait.
+    calls: list[tuple[Pending, Contribution]] = field(default_factory=list)
+    framed: StepGradients | None = None  # The first fused call's, if they could not wait.
 
 
 @dataclass
-class _Staged:
-    """Stepped gradients that the shards hold, so that the step needs only a commit."""
+class _Inspection:
+    """What clipping or a scaler learned by staging gradients, whose step then needs only a commit."""
 
     versions: dict[Pending, int]
     hypers: dict[BoundTable, tuple[float, ...]]
@@ -80,11 +90,11 @@ class _Staged:
 
 
 def _versions(modules: Modules) -> dict[Pending, int]:
-    return {module.pending: module.pending.version for module in modules}
+    return {module: module.version for module in modules}
 
 
 def _contributions(modules: Modules) -> list[Contribution]:
-    return [own for module in modules for own in module.pending.contributions]
+    return [own for module in modules for own in module.contributions]
 
 
 def non_finite(outcome: Outcome) -> NonFiniteGradient:
@@ -101,17 +111,15 @@ class Trainer:
         # While rb.prefetch runs, updates are deferred, and it is told of each.
         self.on_deferred: list[Callable[[], None]] = []
         self._backwards: weakref.WeakValueDictionary[int, _Backward] = weakref.WeakValueDictionary()
-        self._staged: _Staged | None = None
+        self._inspected: _Inspection | None = None
         self._skip: Task[Outcome] | None = None  # Until an optimizer's call stands for it.
 
     @property
-    def share(self) -> float:
+    def rank_weight(self) -> float:
         """What this rank's gradients are multiplied by."""
         return 1 / self.job.peers if self.job.connection.options.reduction == "mean" else 1.0
 
-    def deliver(
-        self, module: "RemoteModule", order: int, route: Route, gradient: torch.Tensor
-    ) -> None:
+    def deliver(self, module: Pending, order: int, route: "Route", gradient: torch.Tensor) -> None:
         """Take a module call's gradient, during backward."""
         task = torch._C._current_graph_task_id()
         backward = self._backwards.get(task)
@@ -127,19 +135,19 @@ class Trainer:
 
     def inspect(self, modules: Modules) -> Outcome:
         """Stage stepped gradients on every rank, to learn their norm and if they are finite."""
-        staged = self._find_staged(modules)
+        staged = self._find_inspection(modules)
         if staged is None:
             if self._is_idle(modules):
                 return Outcome([], 0.0, "", idle=True)
-            gradients = Gradients(_contributions(modules), self.share)
-            self._staged = None
+            gradients = StepGradients(_contributions(modules), self.rank_weight)
+            self._inspected = None
             with self.job.changing("update rows"):
                 outcome = self._stage(Kind.STEPPED, gradients, want_norm=True)
-            staged = self._note_staged(modules, outcome, skipped=False)
+            staged = self._note_inspection(modules, outcome, skipped=False)
         return staged.outcome._replace(squared_norm=staged.outcome.squared_norm * staged.scale**2)
 
     def unscale(self, modules: Modules, factor: float) -> None:
-        for pending in _versions(modules):
+        for pending in modules:
             pending.contributions[:] = [
                 own._replace(unscale=own.unscale * factor) for own in pending.contributions
             ]
@@ -148,29 +156,33 @@ class Trainer:
 
     def clip(self, modules: Modules, factor: float) -> None:
         """Scale the gradients that `inspect` has just measured."""
-        for pending in _versions(modules):
+        for pending in modules:
             pending.contributions[:] = [
                 own._replace(clip=own.clip * factor) for own in pending.contributions
             ]
-        if self._staged and self._staged.holds(modules):
-            self._staged.scale *= factor
+        if self._inspected and self._inspected.holds(modules):
+            self._inspected.scale *= factor
 
     def step(self, modules: Modules) -> None:
         """Apply stepped gradients. With none, this rank still takes part in the others' step."""
-        staged = self._find_staged(modules)
+        staged = self._find_inspection(modules)
         if staged and (staged.outcome.non_finite or staged.skipped):
-            self._staged = None
+            self._inspected = None
             if staged.outcome.non_finite:
                 raise non_finite(staged.outcome)
-        elif staged and self.job.steps.is_open:
+        elif staged and self.job.steps.step.phase is Phase.STAGED:
             self._run(self._commit_staged, staged.scale, staged.overrides())
         elif not self._is_idle(modules):
-            self._run(self._update, Kind.STEPPED, Gradients(_contributions(modules), self.share))
+            self._run(
+                self._update, Kind.STEPPED, StepGradients(_contributions(modules), self.rank_weight)
+            )
 
     def forget(self, pending: Pending) -> None:
-        """Its module has dropped these gradients."""
-        if self._staged and pending in self._staged.versions:
-            self._staged, self.job.trainer_thread = None, threading.get_ident()
+        """Drop a module's gradients, on the shards too if they were staged."""
+        pending.contributions, pending.version = [], pending.version + 1
+        pending.scaled = pending.overflowed = False
+        if self._inspected and pending in self._inspected.versions:
+            self._inspected, self.job.trainer_thread = None, threading.get_ident()
             self.job.defer(self.job.steps.abandon)
 
     def skip(self) -> None:
@@ -178,28 +190,28 @@ class Trainer:
         self.job.claim("skip a step")
         if self.job.peers > 1:
             self.job.trainer_thread = threading.get_ident()
-            staging = self.job.defer(lambda: self._stage(Kind.SKIP, Gradients([])))
-            self._staged, self._skip = None, staging
+            staging = self.job.defer(lambda: self._stage(Kind.SKIP, StepGradients([])))
+            self._inspected, self._skip = None, staging
             self._defer(self._follow, staging)
 
     def apply_gradients(
         self, table: BoundTable, ids: NDArray[np.int64], grads: NDArray[np.float32]
     ) -> None:
         with stating_fate(False), self.job.changing(f"update table {table.name!r}"):
-            self._staged = self._skip = None
+            self._inspected = self._skip = None
             table.check(training=True)
             layout = Layout(self.catalog, [Feature(table.name, table.name, table)])
             offsets, strides = np.arange(len(ids) + 1), np.array([len(ids)])
             inputs = Inputs((table.name,), ids, offsets, strides, torch.device("cpu"))
             route = Lookup(self.job, layout, Request(inputs), training=True).route
-            gradients = Gradients([Contribution(0, route, grads.reshape(-1))], self.share)
+            gradients = StepGradients([Contribution(0, route, grads.reshape(-1))], self.rank_weight)
             self._update(Kind.STEPPED, gradients)
 
-    def _keep(self, backward: _Backward, module: "RemoteModule", own: Contribution) -> Contribution:
+    def _keep(self, backward: _Backward, module: Pending, own: Contribution) -> Contribution:
         """A copy. Most backward passes have one fused call, and its frames serve as that."""
         if module.fused and not any(other.fused for other, _ in backward.calls):
             with contextlib.suppress(Error):  # It is raised again as backward ends.
-                gradients = Gradients([own], self.share)
+                gradients = StepGradients([own], self.rank_weight)
                 split = gradients.frame_now(self.job.connection.options.wire_type)
                 backward.framed = gradients
                 return own._replace(gradient=np.empty(0, np.float32), split=split)
@@ -210,12 +222,13 @@ class Trainer:
         backward.calls, backward.framed = [], None
         for module, contribution in calls:
             if not module.fused:
-                module.pending.contributions.append(contribution)
-                module.pending.version += 1
-                module.pending.overflowed = False
+                module.contributions.append(contribution)
+                module.version, module.overflowed = module.version + 1, False
         try:
             if fused := [contribution for module, contribution in calls if module.fused]:
-                gradients = framed if framed and len(fused) == 1 else Gradients(fused, self.share)
+                gradients = (
+                    framed if framed and len(fused) == 1 else StepGradients(fused, self.rank_weight)
+                )
                 self._run(self._update, Kind.FUSED, gradients)
         except Exception as error:
             # Raised last, so that DDP's own callback runs and it is ready for another step.
@@ -224,21 +237,21 @@ class Trainer:
     def _is_idle(self, modules: Modules) -> bool:
         return not _contributions(modules) and self.job.peers == 1
 
-    def _find_staged(self, modules: Modules) -> _Staged | None:
+    def _find_inspection(self, modules: Modules) -> _Inspection | None:
         skip, self._skip = self._skip, None
         if skip and not _contributions(modules) and skip.exception() is None:
             outcome = skip.result()
             if outcome.note != _FUSED:  # The others were in this very call.
-                return self._note_staged(modules, outcome, skipped=True)
-        return self._staged if self._staged and self._staged.holds(modules) else None
+                return self._note_inspection(modules, outcome, skipped=True)
+        return self._inspected if self._inspected and self._inspected.holds(modules) else None
 
-    def _note_staged(self, modules: Modules, outcome: Outcome, skipped: bool) -> _Staged:
-        hypers = {table: table.hyper() for module in modules for table in module._trained_tables()}
-        self._staged = _Staged(_versions(modules), hypers, outcome, skipped)
-        return self._staged
+    def _note_inspection(self, modules: Modules, outcome: Outcome, skipped: bool) -> _Inspection:
+        hypers = {table: table.hyper() for module in modules for table in module.tables}
+        self._inspected = _Inspection(_versions(modules), hypers, outcome, skipped)
+        return self._inspected
 
     def _run(self, change: Callable[..., None], *args: Any) -> None:
-        self._staged = self._skip = None
+        self._inspected = self._skip = None
         if self.on_deferred:
             self.job.claim("update rows")
             self._defer(change, *args)
@@ -253,7 +266,7 @@ class Trainer:
 
     # The rest holds the job's lock, and may run on its background thread.
 
-    def _stage(self, kind: Any, gradients: Gradients, want_norm: bool = False) -> Outcome:
+    def _stage(self, kind: Any, gradients: StepGradients, want_norm: bool = False) -> Outcome:
         note = _FUSED if kind == Kind.FUSED else ""
         with phase("stage"):
             outcome = self.job.steps.stage(kind, gradients.pack, want_norm, note)
@@ -261,7 +274,7 @@ class Trainer:
             self.job.steps.abort()
         return outcome
 
-    def _update(self, kind: Any, gradients: Gradients) -> None:
+    def _update(self, kind: Any, gradients: StepGradients) -> None:
         outcome = self._stage(kind, gradients)
         if outcome.non_finite:
             raise non_finite(outcome)

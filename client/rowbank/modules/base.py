@@ -5,31 +5,28 @@ import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 from rowbank_proto.errors import Error, InvalidInput
 
-from ..checks import one_of
+from ..checks import check_cluster, one_of
+from ..direct.table_array import TableArray
+from ..direct.views import TableView
 from ..exchange import autograd
 from ..exchange.ahead import Ahead
-from ..exchange.gradients import Gradients
+from ..exchange.gradients import StepGradients
 from ..exchange.layout import Feature, Layout
 from ..exchange.lookup import Lookup, Request
-from ..exchange.trainer import Pending
-from ..optim.rules import Optimizer, check_optimizer
-from ..state.arrays import TableArray
-from ..state.views import TableView
+from ..exchange.trainer import Connected, Pending
 from ..tables.bound import BoundTable
 from ..tables.catalog import Catalog
 from ..tables.config import Table
 from ..tables.opening import Opening, open_tables
-from ..tables.plan import Plan
-
-if TYPE_CHECKING:
-    from ..cluster import Cluster
+from ..tables.placement import Plan
+from ..update_rules import Optimizer, check_optimizer
 
 _ZERO_GRAD = nn.Module.zero_grad.__code__
 _COLLECTIONS = ("embedding_bags", "embeddings")
@@ -71,7 +68,7 @@ class RemoteModule(nn.Module):
 
     def __init__(
         self,
-        cluster: "Cluster",
+        cluster: Connected,
         openings: Sequence[Opening],
         fused: bool,
         if_exists: str,
@@ -79,13 +76,9 @@ class RemoteModule(nn.Module):
     ) -> None:
         """`bound` is for tables that are open already."""
         super().__init__()
-        if not hasattr(cluster, "_trainer"):
-            raise InvalidInput(
-                f"the first argument must be a cluster, not {type(cluster).__name__}"
-            )
+        check_cluster(cluster)
         one_of(fused, "fused", True, False)
         self.cluster, self.fused = cluster, fused
-        self.pending = Pending()
         self._trainer = trainer = cluster._trainer
         self._configs = [opening.table for opening in openings]
         self._tables = list(bound or open_tables(trainer.catalog, openings, if_exists))
@@ -103,6 +96,7 @@ class RemoteModule(nn.Module):
             for config, table in zip(self._configs, self._tables)
             for key in config.feature_names
         ]
+        self.pending = Pending(fused, self._trained_tables())
         self._layouts: dict[tuple[str, ...] | None, Layout] = {}
         self._ahead: list[Ahead] = []  # For the current batch of rb.prefetch.
         self._selections: dict[tuple[str, ...] | None, None] = {}  # Used since it last asked.
@@ -117,7 +111,7 @@ class RemoteModule(nn.Module):
         """This rank's pending gradient: for each table, ascending ids and their summed rows."""
         if self.fused:
             raise InvalidInput("a fused module keeps no gradient; build it with fused=False")
-        found = Gradients(self.pending.contributions).by_table()
+        found = StepGradients(self.pending.contributions).by_table()
         sums = {}
         for table in self._trained_tables():
             empty = (torch.empty(0, dtype=torch.int64), torch.empty(0, table.spec.dim))
@@ -222,7 +216,6 @@ class RemoteModule(nn.Module):
 
     def _drop_gradients(self) -> None:
         self._trainer.forget(self.pending)
-        self.pending = Pending()
 
     def _request(self, *args: Any, **kwargs: Any) -> Request:
         """From the arguments of `forward`."""
@@ -280,7 +273,7 @@ class RemoteModule(nn.Module):
         deliver = weigh = None
         if training:
             route, order = lookup.gradient_route, next(trainer.calls)
-            deliver = functools.partial(trainer.deliver, self, order, route)
+            deliver = functools.partial(trainer.deliver, self.pending, order, route)
             if self.fused and autograd.in_backward():
                 deliver = _refuse  # type: ignore[assignment]
         if lookup.learns_weights and torch.is_grad_enabled():

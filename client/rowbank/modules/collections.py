@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,14 +14,12 @@ from ..batch import JaggedOutput, PooledOutput
 from ..checks import check_cluster, names_in, one_of
 from ..exchange.inputs import Inputs, check_weights, offsets_of, read_batch
 from ..exchange.lookup import Request
-from ..optim.rules import Optimizer
+from ..exchange.trainer import Connected
 from ..tables.bound import BoundTable
 from ..tables.config import Table, from_spec
 from ..tables.opening import Opening
+from ..update_rules import Optimizer
 from .base import RemoteModule, with_optimizer
-
-if TYPE_CHECKING:
-    from ..cluster import Cluster
 
 C = TypeVar("C", bound="_Collection")
 
@@ -50,7 +48,7 @@ def pooled_output(
 class _Collection(RemoteModule):
     def __init__(
         self,
-        cluster: "Cluster",
+        cluster: Connected,
         tables: Sequence[Table],
         optimizer: Optimizer | None = None,
         fused: bool = True,
@@ -62,7 +60,7 @@ class _Collection(RemoteModule):
         super().__init__(cluster, openings, fused, if_exists, _bound)
 
     @classmethod
-    def open(cls: type[C], cluster: "Cluster", names: Sequence[str], **options: Any) -> C:
+    def open(cls: type[C], cluster: Connected, names: Sequence[str], **options: Any) -> C:
         """A module over existing tables, with the settings stored for them."""
         check_cluster(cluster)
         names = names_in(names, "names")
@@ -82,7 +80,7 @@ class EmbeddingBagCollection(_Collection):
 
     def __init__(
         self,
-        cluster: "Cluster",
+        cluster: Connected,
         tables: Sequence[Table],
         optimizer: Optimizer | None = None,
         fused: bool = True,
@@ -132,7 +130,7 @@ class EmbeddingCollection(_Collection):
 
     def __init__(
         self,
-        cluster: "Cluster",
+        cluster: Connected,
         tables: Sequence[Table],
         optimizer: Optimizer | None = None,
         fused: bool = True,

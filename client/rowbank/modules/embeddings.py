@@ -1,7 +1,7 @@
 """Single tables, called like torch's."""
 
 from dataclasses import fields, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,14 +11,12 @@ from rowbank_proto.errors import InvalidInput
 from ..checks import integer, integer_array, one_of
 from ..exchange.inputs import Inputs, check_weights
 from ..exchange.lookup import Request
-from ..optim.rules import Optimizer
+from ..exchange.trainer import Connected
 from ..tables.bound import BoundTable
 from ..tables.config import Table
 from ..tables.opening import Opening
+from ..update_rules import Optimizer
 from .base import RemoteModule
-
-if TYPE_CHECKING:
-    from ..cluster import Cluster
 
 
 class _Single(RemoteModule):
@@ -26,7 +24,7 @@ class _Single(RemoteModule):
 
     def __init__(
         self,
-        cluster: "Cluster",
+        cluster: Connected,
         name: str,
         embedding_dim: int,
         num_embeddings: int | None = None,
@@ -83,7 +81,7 @@ class EmbeddingBag(_Single):
 
     def __init__(
         self,
-        cluster: "Cluster",
+        cluster: Connected,
         name: str,
         embedding_dim: int,
         num_embeddings: int | None = None,

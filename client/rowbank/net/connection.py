@@ -6,13 +6,12 @@ import threading
 import uuid
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from rowbank_proto.errors import AccessDenied, Error, InvalidInput
 
 from .link import Link
-from .tls import TLS
+from .options import Options
 from .workers import Pulse, Workers, results
 
 T = TypeVar("T")
@@ -39,19 +38,6 @@ def _warn_of_waits(links: list[Link]) -> None:
         link.warn_of_wait()
 
 
-@dataclass(frozen=True)
-class Options:
-    namespace: str
-    timeout: float
-    mode: str
-    read_only: bool
-    token: str | None = field(repr=False)
-    tls: TLS | None
-    wire_type: int
-    rank_timeout: float
-    reduction: str
-
-
 class Connection:
     def __init__(self, addresses: list[str], options: Options) -> None:
         global _grpc_pid
@@ -61,8 +47,7 @@ class Connection:
         self.client = uuid.uuid4().hex
         self.closed = False
         self.workers = Workers("rowbank-call", 1024)
-        shared = (options.namespace, options.timeout, options.token, options.tls, self.workers)
-        self.links = links = [Link(address, *shared) for address in addresses]
+        self.links = links = [Link(address, options, self.workers) for address in addresses]
         self._warnings = Pulse(1.0, lambda: _warn_of_waits(links))
         self.by_identity: dict[str, Link] = {}
         # A shard applies a client's writes in the order of their numbers.

@@ -11,7 +11,7 @@ import grpc
 
 from rowbank_proto import certificates
 from rowbank_proto.errors import InvalidInput
-from rowbank_proto.transport import split_address
+from rowbank_proto.network import split_address
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 _PROBE_SECONDS = 2.0

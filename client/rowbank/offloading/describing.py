@@ -6,8 +6,8 @@ from typing import Any
 
 from rowbank_proto.errors import InvalidInput
 
-from ..optim.rules import Optimizer
 from ..tables.config import Table
+from ..update_rules import Optimizer
 from .finding import Use, matching
 from .initial import initialiser_of
 from .marks import marked_optimizer

@@ -7,7 +7,7 @@ import torch
 
 from rowbank_proto.errors import InvalidInput
 
-from ..optim import rules
+from .. import update_rules as rules
 
 log = logging.getLogger("rowbank")
 

@@ -12,7 +12,7 @@ from rowbank_proto.errors import Error
 from ..exchange.inputs import read_batch
 from ..exchange.lookup import Request
 from ..modules.position import check_lengths
-from .collections import OffloadedBags
+from .torchrec_collections import OffloadedBags
 
 
 class ProcessedBags(nn.Module):

@@ -5,20 +5,20 @@ import gc
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
 from rowbank_proto.errors import InvalidInput
 
 from ..checks import check_cluster, one_of
+from ..cluster import Cluster
 from ..modules.base import open_modules
 from ..modules.embeddings import Embedding, EmbeddingBag
-from ..optim.rules import Optimizer, check_optimizer
 from ..tables.bound import BoundTable
 from ..tables.config import Table
 from ..tables.opening import Opening, open_tables
-from .collections import OffloadedBags, OffloadedSequences
+from ..update_rules import Optimizer, check_optimizer
 from .describing import describe, settings_by_weight
 from .finding import BAGS, PROCESSED, Use, choose, find_uses, kind_of
 from .initial import upload
@@ -31,9 +31,7 @@ from .refusals import (
     check_use,
     refusing,
 )
-
-if TYPE_CHECKING:
-    from ..cluster import Cluster
+from .torchrec_collections import OffloadedBags, OffloadedSequences
 
 log = logging.getLogger("rowbank")
 
@@ -43,7 +41,7 @@ _Opened = dict[int, tuple[Table, BoundTable]]  # By the `id` of the weight.
 
 def offload(
     model: Model,
-    cluster: "Cluster",
+    cluster: Cluster,
     optimizer: Optimizer | None = None,
     fused: bool = True,
     include: str | Sequence[str] | None = None,
@@ -104,7 +102,7 @@ def offload(
     return _swapped(model, swaps)
 
 
-def _warn_of_sharing(cluster: "Cluster", tables: list[BoundTable]) -> None:
+def _warn_of_sharing(cluster: Cluster, tables: list[BoundTable]) -> None:
     """Two models, such as a teacher and a student, easily have modules at the same path."""
 
     def shared() -> list[str]:
@@ -122,7 +120,7 @@ def _warn_of_sharing(cluster: "Cluster", tables: list[BoundTable]) -> None:
             )
 
 
-def _replacement(cluster: "Cluster", uses: list[Use], opened: _Opened, fused: bool) -> Any:
+def _replacement(cluster: Cluster, uses: list[Use], opened: _Opened, fused: bool) -> Any:
     owner, remote = uses[0].owner, {}
     if not uses[0].config:
         return _single(cluster, owner, *opened[id(owner.weight)], fused)
@@ -135,7 +133,7 @@ def _replacement(cluster: "Cluster", uses: list[Use], opened: _Opened, fused: bo
     return kind(cluster, owner, remote, fused)
 
 
-def _single(cluster: "Cluster", old: Any, table: Table, bound: BoundTable, fused: bool) -> Any:
+def _single(cluster: Cluster, old: Any, table: Table, bound: BoundTable, fused: bool) -> Any:
     settings: dict[str, Any] = {"padding_idx": old.padding_idx, "fused": fused, "_bound": bound}
     settings |= vars(table)
     if isinstance(old, nn.EmbeddingBag):

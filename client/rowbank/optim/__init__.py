@@ -1,8 +1,6 @@
 """The optimizers that shards apply, and the torch optimizer that drives them."""
 
-from typing import TYPE_CHECKING, Any
-
-from .rules import (
+from ..update_rules import (
     FTRL,
     LAMB,
     LARS,
@@ -13,9 +11,7 @@ from .rules import (
     PartialRowWiseLAMB,
     RowWiseAdagrad,
 )
-
-if TYPE_CHECKING:
-    from .sparse import SparseOptimizer, clip_grad_norm_
+from .sparse import SparseOptimizer, clip_grad_norm_
 
 __all__ = [
     "FTRL",
@@ -30,12 +26,3 @@ __all__ = [
     "SparseOptimizer",
     "clip_grad_norm_",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    # These two build on the modules, which build on the rules.
-    if name in __all__:
-        from . import sparse
-
-        return getattr(sparse, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,18 +10,18 @@ from torch import nn
 
 from rowbank_proto.errors import InvalidInput, NonFiniteGradient
 
+from .. import dtensors
 from ..checks import number
-from ..exchange.trainer import Trainer, non_finite
+from ..exchange.trainer import Pending, Trainer, non_finite
 from ..modules.base import RemoteModule, remote_modules
-from ..state import sharded
-from ..state.optimizer import OptimizerWithRemoteState
 from ..tables.bound import BoundTable
+from .remote_state import OptimizerWithRemoteState
 
 
-def _by_trainer(modules: list[RemoteModule]) -> dict[Trainer, list[RemoteModule]]:
-    found: dict[Trainer, list[RemoteModule]] = {}
+def _by_trainer(modules: list[RemoteModule]) -> dict[Trainer, list[Pending]]:
+    found: dict[Trainer, list[Pending]] = {}
     for module in modules:
-        found.setdefault(module._trainer, []).append(module)
+        found.setdefault(module._trainer, []).append(module.pending)
     return found
 
 
@@ -181,9 +181,9 @@ def clip_grad_norm_(model: nn.Module | list[nn.Module], max_norm: float) -> torc
 
 
 def _squared_norm(gradients: list[torch.Tensor], device: torch.device) -> float:
-    spread = [g for g in gradients if sharded.is_dtensor(g)]
-    plain = [g for g in gradients if not sharded.is_dtensor(g)]
+    spread = [g for g in gradients if dtensors.is_dtensor(g)]
+    plain = [g for g in gradients if not dtensors.is_dtensor(g)]
     values = [g.coalesce().values() if g.is_sparse else g for g in plain]
     norms = [torch.linalg.vector_norm(v.detach().float()).to(device) for v in values]
     squared = float(torch.stack(norms).cpu().double().square().sum()) if norms else 0.0
-    return squared + sharded.squared_norm(spread)
+    return squared + dtensors.squared_norm(spread)

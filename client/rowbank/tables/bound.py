@@ -9,7 +9,7 @@ from rowbank_proto.errors import InvalidInput, TableNotFound
 from rowbank_proto.routing import buckets_of
 from rowbank_proto.v1 import table_pb2
 
-from ..optim.rules import Optimizer
+from ..update_rules import Optimizer
 from .config import stored_optimizer
 from .survey import uneven_table
 

@@ -18,7 +18,7 @@ from rowbank_proto.limits import HASH_VERSION
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
-from ..net.job import Job, claim_namespace
+from ..job.job import Job, claim_namespace
 from ..net.link import Link
 from .bound import BoundTable
 from .config import stored_optimizer

@@ -16,7 +16,7 @@ from rowbank_proto.v1 import table_pb2
 from .. import sharding as shardings
 from ..checks import ROW_TYPES, integer, one_of
 from ..init import Constant, Initialiser, Normal, Uniform
-from ..optim.rules import BY_RULE, SGD, Optimizer, check_optimizer
+from ..update_rules import BY_RULE, SGD, Optimizer, check_optimizer
 
 _INITIALISERS = (Uniform, Normal, Constant)  # In the order of their kinds.
 
@@ -90,8 +90,9 @@ def stored_sharding(spec: table_pb2.TableSpec) -> shardings.Sharding | None:
     if not spec.sharding:
         return None
     settings = json.loads(spec.sharding)
-    kind = shardings.__all__[one_of(settings.pop("type"), "a sharding", *shardings.__all__)]
-    return getattr(shardings, kind)(**settings)
+    kinds = {kind.__name__: kind for kind in shardings.Sharding.__subclasses__()}
+    one_of(name := settings.pop("type"), "a sharding", *shardings.__all__)
+    return kinds[name](**settings)
 
 
 def to_spec(table: Table, padding_id: int | None = None) -> table_pb2.TableSpec:

@@ -10,7 +10,7 @@ from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
 from ..checks import one_of
-from ..optim.rules import BY_RULE
+from ..update_rules import BY_RULE
 from .bound import BoundTable
 from .catalog import Catalog, shape_of
 from .config import Table, to_spec

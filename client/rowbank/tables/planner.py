@@ -49,7 +49,7 @@ def _whole(spec: TableSpec) -> Cell:
 
 def plan(specs: Sequence[TableSpec], loads: list[Load]) -> dict[str, list[Cell]]:
     """Each table's cells. Adds them to `loads`."""
-    planner = _Planner(specs, loads)
+    planner = _Placer(specs, loads)
     # Requests first, as they leave no choice; then the largest, as they leave the least.
     order = sorted(
         specs,
@@ -58,7 +58,7 @@ def plan(specs: Sequence[TableSpec], loads: list[Load]) -> dict[str, list[Cell]]
     return {spec.name: planner.place(spec) for spec in order}
 
 
-class _Planner:
+class _Placer:
     def __init__(self, specs: Sequence[TableSpec], loads: list[Load]) -> None:
         self._loads = loads
         self._capacity = sum(load.capacity(False) for load in loads)

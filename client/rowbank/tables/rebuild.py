@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from rowbank_proto.v1 import shard_pb2 as pb
 
-from ..optim.rules import Optimizer
+from ..update_rules import Optimizer
 from .catalog import Catalog
 from .config import optimizer_spec
 from .rows import RowBlock, write_rows

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from rowbank_kernels.layout import STATE, Rule, record_words, state_columns
-from rowbank_proto.arrays import ROWS_FORM, SEGMENT
+from rowbank_proto.arrays import ROWS_FORM, WIRE_SEGMENT
 from rowbank_proto.errors import InvalidInput, ShardUnavailable
 from rowbank_proto.framing import Blank, frame, unpack
 from rowbank_proto.routing import table_key
@@ -143,7 +143,7 @@ def read_rows(
 
     def read(link: Link) -> None:
         for handle, (start, end), positions in calls[link]:
-            segment = np.array([(handle, len(positions), ROWS_FORM)], SEGMENT)
+            segment = np.array([(handle, len(positions), ROWS_FORM)], WIRE_SEGMENT)
             request = pb.LookupRequest(header=link.header(), presence=True)
             reply = link.exchange("Lookup", frame(request, [segment, ids[positions]])[0])
             values, _, stored = unpack(*reply, np.float32, np.int32, np.uint8)

@@ -19,8 +19,8 @@ from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
 from ..checks import ROW_TYPES
+from ..job.job import has_split_step, unfinished_steps
 from ..net.connection import Connection
-from ..net.job import has_split_step, unfinished_steps
 from ..net.link import Link
 from ..net.workers import Pulse, Task
 from .catalog import Catalog

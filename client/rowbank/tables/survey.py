@@ -39,7 +39,6 @@ class Found:
     rows: int
     rolled_back: bool  # One of its shards has.
     uneven: bool  # Its shards are at different steps.
-    unpublished: list[Link]  # Its shards that have yet to give it its name.
 
 
 class Survey:
@@ -103,7 +102,6 @@ class Survey:
             sum(state.rows for state in held),
             any(state.rolled_back for state in held),
             len({state.step for state in held}) > 1,
-            [link for link, state in states.items() if state.hidden],
         )
 
     def _explain_absence(self, table: table_pb2.Table, identity: str) -> str:

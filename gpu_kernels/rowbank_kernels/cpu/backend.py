@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..interface import Bags, Buffer, Gradients, Store
+from ..interface import Bags, Buffer, RowGradients, Store
 from ..layout import MAX_DIM, RowType, Rule
 from . import rows, update
 
@@ -81,7 +81,7 @@ class CpuKernels:
         addresses: NDArray[np.int64],
         segments: NDArray[np.void],
         hyper: NDArray[np.void],
-        gradients: Gradients,
+        gradients: RowGradients,
         noise: NDArray[np.uint32],
     ) -> None:
         for width, rule, own in _by_kernel(segments, rules=True):

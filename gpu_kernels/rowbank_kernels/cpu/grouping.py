@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 from .distinct import number_ids, open_table, table_for
 from .jit import F32, I32, I64, OutF32, OutI32, OutI64, kernel, reads
 
-# A run of a request's ids, all in one cell.
-RUN = np.dtype(
+# A segment of a request's ids, all in one cell.
+CHECKED_SEGMENT = np.dtype(
     [
         (name, np.int64)
         for name in ("cell", "dim", "first_id", "ids", "first_bag", "bags", "first_value")
     ]
 )
-ROWS_FORM = -1  # As a run's `bags`: it has one vector for each id.
+ROWS_FORM = -1  # As a segment's `bags`: it has one vector for each id.
 
-Runs = Annotated[NDArray[np.void], reads(RUN)]
+CheckedSegments = Annotated[NDArray[np.void], reads(CHECKED_SEGMENT)]
 
 
 class Groups(NamedTuple):
@@ -28,40 +28,40 @@ class Groups(NamedTuple):
 
     ids: NDArray[np.int64]
     inverse: NDArray[np.int32]  # Which of them each id of the request is.
-    runs: NDArray[np.void]  # The request's runs, stably ordered by cell.
-    leaders: NDArray[np.intp]  # Each cell's first run, as numbered in the request.
+    segments: NDArray[np.void]  # The request's segments, stably ordered by cell.
+    leaders: NDArray[np.intp]  # Each cell's first segment, as numbered in the request.
     cells: NDArray[np.int64]
     counts: NDArray[np.int64]  # Distinct rows in each cell.
 
 
-def group(runs: NDArray[np.void], ids: NDArray[np.int64]) -> Groups:
-    order = np.argsort(runs["cell"], kind="stable")
-    runs = runs[order]
-    cells = runs["cell"]
-    opens = np.ones(len(runs) + 1, bool)
+def group(segments: NDArray[np.void], ids: NDArray[np.int64]) -> Groups:
+    order = np.argsort(segments["cell"], kind="stable")
+    segments = segments[order]
+    cells = segments["cell"]
+    opens = np.ones(len(segments) + 1, bool)
     opens[1:-1] = cells[1:] != cells[:-1]
     edges = np.flatnonzero(opens)
-    sizes = np.add.reduceat(runs["ids"], edges[:-1])
+    sizes = np.add.reduceat(segments["ids"], edges[:-1])
     distinct, inverse = np.empty(len(ids), np.int64), np.empty(len(ids), np.int32)
     table = table_for(int(sizes.max(initial=0)))
-    found = _number(runs, edges, ids, table, sizes, distinct, inverse)
-    return Groups(distinct[:found], inverse, runs, order[edges[:-1]], cells[edges[:-1]], sizes)
+    found = _number(segments, edges, ids, table, sizes, distinct, inverse)
+    return Groups(distinct[:found], inverse, segments, order[edges[:-1]], cells[edges[:-1]], sizes)
 
 
 def contributions(
     groups: Groups, lengths: NDArray[np.int32], weights: NDArray[np.float32]
 ) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float32]]:
-    """The starts, sources and weights of `interface.Gradients`, in the request's order."""
+    """The starts, sources and weights of `interface.RowGradients`, in the request's order."""
     starts = np.zeros(len(groups.ids) + 2, np.int64)
     sources = np.empty(len(groups.inverse), np.int64)
     ordered = np.empty(len(weights), np.float32)
-    _transpose(groups.runs, groups.inverse, lengths, weights, starts, sources, ordered)
+    _transpose(groups.segments, groups.inverse, lengths, weights, starts, sources, ordered)
     return starts[:-1], sources, ordered
 
 
 @kernel
 def _number(
-    runs: Runs,
+    segments: CheckedSegments,
     edges: I64,
     ids: I64,
     table: OutI32,
@@ -73,8 +73,8 @@ def _number(
     end = 0
     for cell in range(len(sizes)):
         bits, begin = open_table(table, sizes[cell]), end
-        for run in runs[edges[cell] : edges[cell + 1]]:
-            first, count = run["first_id"], run["ids"]
+        for segment in segments[edges[cell] : edges[cell + 1]]:
+            first, count = segment["first_id"], segment["ids"]
             end = number_ids(ids, first, first + count, table, bits, distinct, end, count, inverse)
         sizes[cell] = end - begin
     return end
@@ -82,7 +82,7 @@ def _number(
 
 @kernel
 def _transpose(
-    runs: Runs,
+    segments: CheckedSegments,
     inverse: I32,
     lengths: I32,
     weights: F32,
@@ -95,11 +95,11 @@ def _transpose(
         starts[np.uint32(inverse[entry] + 2)] += 1
     for row in range(2, len(starts)):
         starts[row] += starts[row - 1]
-    for run in runs:
-        entry, pooled = run["first_id"], run["bags"] != ROWS_FORM
-        for vector in range(run["bags"] if pooled else run["ids"]):
-            source = run["first_value"] + vector * run["dim"]
-            for _ in range(lengths[run["first_bag"] + vector] if pooled else 1):
+    for segment in segments:
+        entry, pooled = segment["first_id"], segment["bags"] != ROWS_FORM
+        for vector in range(segment["bags"] if pooled else segment["ids"]):
+            source = segment["first_value"] + vector * segment["dim"]
+            for _ in range(lengths[segment["first_bag"] + vector] if pooled else 1):
                 cursor = np.uint32(inverse[np.uint64(entry)] + 1)
                 place = np.uint64(starts[cursor])
                 starts[cursor] += 1

@@ -1,7 +1,7 @@
 """The optimizers' formulas (docs/optimizers.md), each for one row.
 
 A formula updates FP32 weights at `w[at:]` and state at `s[state:]` from the summed gradient `g`,
-which it may overwrite. `h` is the segment's HYPER record.
+which it may overwrite. `h` is the segment's KERNEL_HYPER record.
 """
 
 from typing import Any

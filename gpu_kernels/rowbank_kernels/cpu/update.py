@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..interface import HYPER, SKIP
+from ..interface import KERNEL_HYPER, SKIP
 from ..layout import STATE, Rule
 from .hashes import column_bits
 from .jit import F32, I64, U32, OutF32, inline, kernel, reads, variant
@@ -14,9 +14,9 @@ from .rows import BF16, FP32, Segments, fetch_ahead, kind_of, locate, read_row, 
 from .rules import apply_rule
 from .simd import LANES, load, store_bf16, store_fp16
 
-Hypers = Annotated[NDArray[np.void], reads(HYPER)]
+Hypers = Annotated[NDArray[np.void], reads(KERNEL_HYPER)]
 
-_AHEAD = 24  # Gradients between a prefetch and its use.
+_AHEAD = 24  # RowGradients between a prefetch and its use.
 _PER_COLUMN = np.array([len(STATE[rule].vectors) for rule in Rule])
 _PER_ROW = np.array([len(STATE[rule].scalars) for rule in Rule])
 

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rowbank_kernels.interface import SKIP, Bags, Gradients, Store
+from rowbank_kernels.interface import SKIP, Bags, RowGradients, Store
 from rowbank_kernels.layout import RowType, Rule, state_columns, weight_words
 from rowbank_kernels.reference.rounding import round_stochastically
 from rowbank_kernels.reference.rules import FORMULAS
@@ -75,7 +75,7 @@ class ReferenceKernels:
         addresses: NDArray[np.int64],
         segments: NDArray[np.void],
         hyper: NDArray[np.void],
-        gradients: Gradients,
+        gradients: RowGradients,
         noise: NDArray[np.uint32],
     ) -> None:
         for (dim, row_type, rule, first, count, _), values in zip(segments.tolist(), hyper):
@@ -111,7 +111,7 @@ def _factor(weights: NDArray[np.float32], entry: int) -> float:
     return float(weights[entry]) if len(weights) else 1.0
 
 
-def _gradient(gradients: Gradients, row: int, dim: int) -> Tensor:
+def _gradient(gradients: RowGradients, row: int, dim: int) -> Tensor:
     total = torch.zeros(dim, dtype=torch.float64)
     for entry in range(gradients.starts[row], gradients.starts[row + 1]):
         source = gradients.sources[entry]

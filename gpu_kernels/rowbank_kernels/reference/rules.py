@@ -1,6 +1,6 @@
 """The formulas of docs/optimizers.md, for one row.
 
-Each takes the weights `w`, the gradient `g`, the row's state by name and a `HYPER` record's fields.
+Each takes the weights `w`, the gradient `g`, the row's state by name and a `KERNEL_HYPER` record's fields.
 It changes the state in place and returns the new weights.
 """
 
@@ -12,36 +12,36 @@ from torch import Tensor
 
 from rowbank_kernels.layout import Rule
 
-State = dict[str, Tensor]
+RowState = dict[str, Tensor]
 
 
-def _sgd(w: Tensor, g: Tensor, state: State, h: Hyper) -> Tensor:
+def _sgd(w: Tensor, g: Tensor, state: RowState, h: Hyper) -> Tensor:
     return w - h.lr * g
 
 
-def _adagrad(w: Tensor, g: Tensor, state: State, h: Hyper) -> Tensor:
+def _adagrad(w: Tensor, g: Tensor, state: RowState, h: Hyper) -> Tensor:
     state["sum"] += g**2
     return w - h.lr * g / (state["sum"].sqrt() + h.eps)
 
 
-def _rowwise_adagrad(w: Tensor, g: Tensor, state: State, h: Hyper) -> Tensor:
+def _rowwise_adagrad(w: Tensor, g: Tensor, state: RowState, h: Hyper) -> Tensor:
     state["sum"] += ((g + h.l2 * w) ** 2).mean()
     k = h.lr / (state["sum"].sqrt() + h.eps)
     w = (1 - k * h.l2 - h.lr * h.decay) * w - k * g
     return w * h.max_norm / w.norm() if w.norm() > h.max_norm > 0 else w
 
 
-def _adam_direction(w: Tensor, g: Tensor, square: Tensor, state: State, h: Hyper) -> Tensor:
+def _adam_direction(w: Tensor, g: Tensor, square: Tensor, state: RowState, h: Hyper) -> Tensor:
     m = state["exp_avg"] = h.beta1 * state["exp_avg"] + h.rest1 * g
     v = state["exp_avg_sq"] = h.beta2 * state["exp_avg_sq"] + h.rest2 * square
     return m * h.unbias1 / ((v * h.unbias2).sqrt() + h.eps) + h.decay * w
 
 
-def _adam(w: Tensor, g: Tensor, state: State, h: Hyper) -> Tensor:
+def _adam(w: Tensor, g: Tensor, state: RowState, h: Hyper) -> Tensor:
     return w - h.lr * _adam_direction(w, g, g**2, state, h)
 
 
-def _partial_rowwise_adam(w: Tensor, g: Tensor, state: State, h: Hyper) -> Tensor:
+def _partial_rowwise_adam(w: Tensor, g: Tensor, state: RowState, h: Hyper) -> Tensor:
     return w - h.lr * _adam_direction(w, g, (g**2).mean(), state, h)
 
 
@@ -49,22 +49,22 @@ def _trusted(w: Tensor, u: Tensor) -> Tensor:
     return u * w.norm() / u.norm() if w.norm() > 0 and u.norm() > 0 else u
 
 
-def _lamb(w: Tensor, g: Tensor, state: State, h: Hyper) -> Tensor:
+def _lamb(w: Tensor, g: Tensor, state: RowState, h: Hyper) -> Tensor:
     return w - h.lr * _trusted(w, _adam_direction(w, g, g**2, state, h))
 
 
-def _partial_rowwise_lamb(w: Tensor, g: Tensor, state: State, h: Hyper) -> Tensor:
+def _partial_rowwise_lamb(w: Tensor, g: Tensor, state: RowState, h: Hyper) -> Tensor:
     return w - h.lr * _trusted(w, _adam_direction(w, g, (g**2).mean(), state, h))
 
 
-def _lars(w: Tensor, g: Tensor, state: State, h: Hyper) -> Tensor:
+def _lars(w: Tensor, g: Tensor, state: RowState, h: Hyper) -> Tensor:
     divisor = g.norm() + h.l2 * w.norm()
     rate = h.lr * h.eta * w.norm() / divisor if w.norm() > 0 and divisor > 0 else h.lr
     state["momentum"] = h.beta1 * state["momentum"] + rate * (g + h.l2 * w)
     return w - state["momentum"]
 
 
-def _ftrl(w: Tensor, g: Tensor, state: State, h: Hyper) -> Tensor:
+def _ftrl(w: Tensor, g: Tensor, state: RowState, h: Hyper) -> Tensor:
     if h.lr == 0:
         return w
     before = state["sum"].sqrt()
@@ -75,7 +75,7 @@ def _ftrl(w: Tensor, g: Tensor, state: State, h: Hyper) -> Tensor:
     return torch.where((z.abs() > h.l1) & (q > 0), (z.sign() * h.l1 - z) / q, 0)
 
 
-FORMULAS: dict[Rule, Callable[[Tensor, Tensor, State, Hyper], Tensor]] = {
+FORMULAS: dict[Rule, Callable[[Tensor, Tensor, RowState, Hyper], Tensor]] = {
     Rule.SGD: _sgd,
     Rule.ADAGRAD: _adagrad,
     Rule.ROWWISE_ADAGRAD: _rowwise_adagrad,

@@ -8,10 +8,10 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rowbank_kernels.interface import Bags, Gradients, Store
+from rowbank_kernels.interface import Bags, RowGradients, Store
 from rowbank_kernels.triton.copy import copy_kernel
-from rowbank_kernels.triton.memory import Memory
-from rowbank_kernels.triton.plan import Launch, Planner
+from rowbank_kernels.triton.launches import Launch, LaunchPlanner
+from rowbank_kernels.triton.memory import DeviceMemory
 from rowbank_kernels.triton.tiles import GPU_TILE_SIZE, INTERPRETER_TILE_SIZE
 
 # Triton reads TRITON_INTERPRET when a kernel is defined, so ask a kernel and not the environment.
@@ -35,9 +35,9 @@ class TritonKernels:
                 "or set TRITON_INTERPRET=1 before Triton is imported"
             )
         self.device = device
-        self._memory = Memory(device)
+        self._memory = DeviceMemory(device)
         default_size = INTERPRETER_TILE_SIZE if INTERPRETED else GPU_TILE_SIZE
-        self.plan = Planner(self._memory, tile_size or default_size)
+        self.plan = LaunchPlanner(self._memory, tile_size or default_size)
 
     def empty(self, words: int) -> Tensor:
         return self._memory.empty(words)
@@ -87,7 +87,7 @@ class TritonKernels:
         addresses: NDArray[np.int64],
         segments: NDArray[np.void],
         hyper: NDArray[np.void],
-        gradients: Gradients,
+        gradients: RowGradients,
         noise: NDArray[np.uint32],
     ) -> None:
         self.run(self.plan.update(store, addresses, segments, hyper, gradients, noise))

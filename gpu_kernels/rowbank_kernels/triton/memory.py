@@ -26,7 +26,7 @@ _TORCH_TYPES = {
 }
 
 
-class Memory:
+class DeviceMemory:
     """Everything is queued on the device's current stream; only `fetch` and `download` wait."""
 
     def __init__(self, device: str) -> None:

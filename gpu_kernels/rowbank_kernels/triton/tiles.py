@@ -25,7 +25,7 @@ INTERPRETER_TILE_SIZE = 8192  # The interpreter pays by the operation, hardly by
 _FIELDS = tl.constexpr(5)
 
 
-class Shape(NamedTuple):
+class TileShape(NamedTuple):
     rows: int
     block: int
 
@@ -34,8 +34,8 @@ class Shape(NamedTuple):
         return max(1, self.rows * self.block // (_WARP * _VALUES_PER_THREAD))
 
 
-def tile_shape(block: int, tile_size: int) -> Shape:
-    return Shape(max(1, tile_size // block), block)
+def tile_shape(block: int, tile_size: int) -> TileShape:
+    return TileShape(max(1, tile_size // block), block)
 
 
 def block_widths(dims: NDArray[np.int64]) -> NDArray[np.int64]:

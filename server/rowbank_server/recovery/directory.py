@@ -15,7 +15,7 @@ from .records import damaged
 from .spares import Spares
 
 FORMAT = 1
-SEGMENT_SUFFIX = ".log"
+LOG_SUFFIX = ".log"
 _OURS = ("log", "points", "live")
 
 
@@ -58,8 +58,8 @@ class DataDirectory:
         self._reserve = min(256 << 20, disk.total // 20)
         self.free = disk.free  # As of the last `check_space`.
 
-    def segment(self, number: int) -> Path:
-        return self.log / f"{number:010}{SEGMENT_SUFFIX}"
+    def log_file(self, number: int) -> Path:
+        return self.log / f"{number:010}{LOG_SUFFIX}"
 
     def _identify(self) -> str:
         file = self.path / "shard.json"
@@ -73,7 +73,7 @@ class DataDirectory:
             self.log.mkdir(exist_ok=True)
             self.points.mkdir(exist_ok=True)
             # From here on there is always a segment, so a shard without one has lost its log.
-            self.segment(0).touch()
+            self.log_file(0).touch()
             sync(self.log)
             sync(self.path)
             draft = file.with_suffix(".tmp")

@@ -7,20 +7,17 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rowbank_kernels.interface import Kernels
 from rowbank_proto.errors import Busy, Error, StorageError
 from rowbank_proto.framing import unframe
 from rowbank_proto.sizes import format_size
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from .. import faults
-from ..alter import prepare_alter
-from ..catalog import Catalog
+from ..calls.alter import prepare_alter
+from ..calls.steps import prepare_claim, prepare_finish, prepare_stage
+from ..calls.write import prepare_write
 from ..settings import Durability, Settings
-from ..state import Change, State
-from ..steps import prepare_claim, prepare_finish, prepare_stage
-from ..tiers.store import RowStore
-from ..write import prepare_write
+from ..state.shard_state import Change, ShardState
 from . import points
 from .directory import DataDirectory
 from .log import Log
@@ -29,7 +26,7 @@ from .records import Kind, damaged
 
 log = logging.getLogger(__name__)
 
-_CHANGES: dict[int, tuple[Any, Callable[[State, Any, bytes], Change]]] = {
+_CHANGES: dict[int, tuple[Any, Callable[[ShardState, Any, bytes], Change]]] = {
     Kind.CLAIM: (pb.ClaimRequest, prepare_claim),
     Kind.ALTER: (pb.AlterRequest, prepare_alter),
     Kind.WRITE: (pb.WriteRequest, prepare_write),
@@ -45,9 +42,15 @@ _USUAL_LOG_BYTES = 2 << 30
 
 
 class Journal:
-    """Recovers the state on construction. For the shard's one worker thread."""
+    """Fills an empty state from the point and the log. For the shard's one worker thread."""
 
-    def __init__(self, directory: DataDirectory, settings: Settings, kernels: Kernels) -> None:
+    def __init__(
+        self,
+        directory: DataDirectory,
+        settings: Settings,
+        point: points.LatestPoint,
+        state: ShardState,
+    ) -> None:
         self._directory, self._settings = directory, settings
         self.points = 0  # Taken since the start.
         self.pause = 0.0  # Seconds for which the last one held up the shard.
@@ -56,10 +59,7 @@ class Journal:
         self._not_before = 0.0
         self._publisher: threading.Thread | None = None
         self._published = True
-        point = points.LatestPoint(directory)
-        catalog = Catalog(directory.identity)
-        budgets = (settings.hot_bytes, settings.warm_bytes)
-        self.state = State(catalog, RowStore(kernels, catalog.cells, *budgets, directory.live))
+        self.state = state
         self.log = Log(directory, point.number)
         self._mark = UnflushedMark(directory.path)
         try:
@@ -100,7 +100,7 @@ class Journal:
         self._begin(lost)
 
     def _begin(self, lost: bool) -> None:
-        """Record this start, and any rollback before it, so that no later crash hides either."""
+        """FileRecord this start, and any rollback before it, so that no later crash hides either."""
         state = self.state
         state.boots.append(state.sequence)
         if lost:
@@ -201,7 +201,7 @@ class Journal:
         try:
             points.write_draft(self._directory, self.state)
             # Under `snapshot` the segment is tiny, and its end must be on the disk before the next.
-            self.log.start_segment(self._settings.durability != Durability.LOG, reuse=routine)
+            self.log.start_file(self._settings.durability != Durability.LOG, reuse=routine)
             size, self._bytes, self._seconds, self._unlogged = self._bytes, 0, 0.0, False
             publisher = threading.Thread(target=self._publish, args=[self.log.number, routine])
             publisher.start()

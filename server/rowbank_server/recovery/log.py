@@ -9,8 +9,8 @@ from pathlib import Path
 from rowbank_proto.errors import StorageError
 
 from ..faults import Broken
-from .directory import SEGMENT_SUFFIX, DataDirectory, numbered, sync
-from .records import Kind, Record, read_ahead, read_records, write_record
+from .directory import LOG_SUFFIX, DataDirectory, numbered, sync
+from .records import FileRecord, Kind, read_ahead, read_records, write_record
 
 log = logging.getLogger(__name__)
 
@@ -18,20 +18,20 @@ log = logging.getLogger(__name__)
 class Log:
     def __init__(self, directory: DataDirectory, first: int) -> None:
         """Call `replay` to its end before anything else."""
-        self._folder, self._path = directory.log, directory.segment
+        self._folder, self._path = directory.log, directory.log_file
         self._spares = directory.spares
         self._first = self.number = first
         self._fd = -1
         self._size = 0
 
-    def replay(self, sequence: int) -> Iterator[tuple[Path, Record]]:
+    def replay(self, sequence: int) -> Iterator[tuple[Path, FileRecord]]:
         """Every record since the point at `sequence`; then the log is open, less any torn one."""
-        segments = self._segments()
-        self.number = max([self._first, *segments])
+        files = self._files()
+        self.number = max([self._first, *files])
         for number in range(self._first, self.number + 1):
             path, self._size = self._path(number), 0
-            if number not in segments:
-                later = min((n for n in segments if n > number), default=None)
+            if number not in files:
+                later = min((n for n in files if n > number), default=None)
                 other = f", or else recovery point {later} is" if later else ""
                 raise StorageError(f"{path} is missing{other}")
             records = read_records(path, sequence if number == self.number else None)
@@ -71,7 +71,7 @@ class Log:
             os.fdatasync(self._fd)
         self._size += size
 
-    def start_segment(self, durable: bool, reuse: bool) -> None:
+    def start_file(self, durable: bool, reuse: bool) -> None:
         """`reuse` needs a change in this segment, so that a spare's records are all older.
 
         After any failure but `Broken`, the log goes on in the segment that it was in.
@@ -102,7 +102,7 @@ class Log:
 
     def forget_before(self, number: int, keep: bool = False) -> None:
         """May be called from another thread."""
-        for old, path in self._segments().items():
+        for old, path in self._files().items():
             if old < number:
                 if keep:
                     self._spares.keep(path, "log")
@@ -111,12 +111,12 @@ class Log:
     def flush(self) -> None:
         """Put every segment on the disk."""
         self._cut()
-        for path in self._segments().values():
+        for path in self._files().values():
             sync(path)
 
     def disk_bytes(self) -> int:
         total = 0
-        for path in self._segments().values():
+        for path in self._files().values():
             try:
                 total += path.stat().st_size
             except FileNotFoundError:
@@ -134,8 +134,8 @@ class Log:
         os.ftruncate(self._fd, self._size)
         os.lseek(self._fd, self._size, os.SEEK_SET)
 
-    def _segments(self) -> dict[int, Path]:
-        return numbered(self._folder, SEGMENT_SUFFIX)
+    def _files(self) -> dict[int, Path]:
+        return numbered(self._folder, LOG_SUFFIX)
 
     def _open(self, number: int) -> int:
         fd = os.open(self._path(number), os.O_CREAT | os.O_WRONLY, 0o644)

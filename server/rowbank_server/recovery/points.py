@@ -14,18 +14,18 @@ from rowbank_proto.errors import StorageError
 from rowbank_proto.v1 import storage_pb2
 
 from .. import faults
-from ..jobs import Writers
-from ..state import State
-from ..steps import judge, restore_part
+from ..calls.steps import judge, restore_message
+from ..state.jobs import Writers
+from ..state.shard_state import ShardState
 from ..tiers.entries import ENTRY, Rows
 from .directory import DataDirectory, numbered, sync
-from .records import Kind, Record, damaged, read_ahead, read_records, write_record
+from .records import FileRecord, Kind, damaged, read_ahead, read_records, write_record
 
 _DRAFT = "draft"
 _SAMPLE = 4096
 
 
-def write_draft(directory: DataDirectory, state: State) -> None:
+def write_draft(directory: DataDirectory, state: ShardState) -> None:
     """Capture the state. It may change again as soon as this returns."""
     draft, store = directory.points / _DRAFT, state.store
     discard_draft(directory)
@@ -54,8 +54,8 @@ def write_draft(directory: DataDirectory, state: State) -> None:
                 write(Kind.ROWS, len(entries).to_bytes(16, "little"), entries.view(np.uint8), data)
         for writers in state.writers.values():
             for session in writers.sessions.values():
-                for part in session.parts.values():
-                    for message in part.messages:
+                for share in session.shares.values():
+                    for message in share.requests:
                         write(Kind.STAGE, message)
         write(Kind.END)
         file.truncate()
@@ -110,7 +110,7 @@ class LatestPoint:
     def __init__(self, directory: DataDirectory) -> None:
         points = numbered(directory.points)
         self.number = max(points, default=0)
-        self._records: Iterator[Record] = iter(())
+        self._records: Iterator[FileRecord] = iter(())
         files = []
         if points:
             self._path = points[self.number] / "memory"
@@ -127,7 +127,7 @@ class LatestPoint:
         for file in files:
             _bring(file, directory.live / file.name)
 
-    def restore(self, state: State) -> None:
+    def restore(self, state: ShardState) -> None:
         if not self.number:
             return
         stored = storage_pb2.StoredShard.FromString(self._expect(Kind.STATE))
@@ -141,7 +141,7 @@ class LatestPoint:
             if kind == Kind.END:
                 break
             if kind == Kind.STAGE:
-                restore_part(state, data)
+                restore_message(state, data)
                 continue
             entries = np.frombuffer(data, ENTRY, int.from_bytes(data[:16], "little"), 16).copy()
             records = np.frombuffer(data, np.float32, offset=16 + entries.nbytes)

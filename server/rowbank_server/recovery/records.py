@@ -34,7 +34,7 @@ class Kind(enum.IntEnum):
     END = 18
 
 
-class Record(NamedTuple):
+class FileRecord(NamedTuple):
     kind: int
     sequence: int
     data: bytes
@@ -74,7 +74,7 @@ def _parse(header: bytes) -> tuple[Any, ...] | None:
     return None
 
 
-def read_records(path: Path, open_since: int | None = None) -> Iterator[Record]:
+def read_records(path: Path, open_since: int | None = None) -> Iterator[FileRecord]:
     """`open_since` is for the last segment: the sequence number at which it began.
 
     There, records with lower numbers are left from the file's earlier use. One of those ends the
@@ -92,7 +92,7 @@ def read_records(path: Path, open_since: int | None = None) -> Iterator[Record]:
                 end = at + _HEADER + length
                 data = file.read(min(length, size))
                 if len(data) == length and xxhash.xxh3_64_intdigest(data) == digest:
-                    yield Record(kind, sequence, data, end)
+                    yield FileRecord(kind, sequence, data, end)
                     at = end
                     continue
             if open_since is not None and not _has_header(file.fileno(), end, open_since):
@@ -100,7 +100,7 @@ def read_records(path: Path, open_since: int | None = None) -> Iterator[Record]:
             raise damaged(path, f"the record at byte {at} is cut short or fails its checksum")
 
 
-def read_ahead(records: Iterator[Record]) -> Iterator[Record]:
+def read_ahead(records: Iterator[FileRecord]) -> Iterator[FileRecord]:
     """Read and check the next record on another thread, while the caller uses this one."""
     with ThreadPoolExecutor(1, "reader") as pool:
         reading = pool.submit(next, records, None)

@@ -7,7 +7,7 @@ import contextlib
 import shutil
 from pathlib import Path
 
-_FREE_SHARE = 1 / 8  # Of the disk's free space, above which a file is not worth keeping.
+_FREE_FRACTION = 1 / 8  # Of the disk's free space, above which a file is not worth keeping.
 
 
 class Spares:
@@ -22,7 +22,7 @@ class Spares:
         with contextlib.suppress(OSError):
             stat = path.stat()
             # A second link would be someone's backup.
-            if stat.st_nlink == 1 and stat.st_size < _FREE_SHARE * shutil.disk_usage(path).free:
+            if stat.st_nlink == 1 and stat.st_size < _FREE_FRACTION * shutil.disk_usage(path).free:
                 self._folder.mkdir(exist_ok=True)
                 path.replace(self._folder / name)
 

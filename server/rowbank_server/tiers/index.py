@@ -16,7 +16,7 @@ from .entries import ENTRY, Cells, Entries, OutEntries, is_expired, take
 MAX_LOAD = 0.7
 BYTES_PER_ROW = 48  # An entry, with its share of the free slots.
 _AHEAD = 16
-_RUN = 8  # Slots that a search for victims reads together.
+_BLOCK = 8  # Slots that a search for victims reads together.
 _PROTECTED_TICKS = 16  # Lookups after which a promised update is no longer expected.
 
 Flags = Annotated[NDArray[np.bool_], reads(np.bool_)]
@@ -72,7 +72,7 @@ class Index:
 
 def _empty_slots(rows: int) -> NDArray[np.void]:
     """Aligned, so that no entry straddles two cache lines."""
-    size = (int(rows / MAX_LOAD) // _RUN + 8) * _RUN * ENTRY.itemsize
+    size = (int(rows / MAX_LOAD) // _BLOCK + 8) * _BLOCK * ENTRY.itemsize
     block = np.zeros(size + 64, np.uint8)
     start = -block.ctypes.data % 64
     return block[start : start + size].view(ENTRY)
@@ -223,14 +223,14 @@ def pick_victims(
 ) -> int:
     """Find rows with at most `most_uses` until they add up to `words`, or none is left.
 
-    Runs of slots are visited `stride` apart. Sweeping in order would empty one end of the table
+    Blocks of slots are visited `stride` apart. Sweeping in order would empty one end of the table
     while insertions filled the other.
     """
-    runs, run, count = len(slots) // _RUN, start, 0
-    for _ in range(runs):
-        for line in range(0, _RUN, 2):
-            prefetch(slots, (run + 4 * stride) % runs * _RUN + line)
-        for slot in range(run * _RUN, (run + 1) * _RUN):
+    blocks, block, count = len(slots) // _BLOCK, start, 0
+    for _ in range(blocks):
+        for line in range(0, _BLOCK, 2):
+            prefetch(slots, (block + 4 * stride) % blocks * _BLOCK + line)
+        for slot in range(block * _BLOCK, (block + 1) * _BLOCK):
             entry = slots[slot]
             if entry["uses"] > most_uses or not entry["cell"]:
                 continue
@@ -244,14 +244,14 @@ def pick_victims(
             words -= cell["words"] + overhead
             if words <= 0 or count == len(found):
                 return count
-        run = (run + stride) % runs
+        block = (block + stride) % blocks
     return count
 
 
 def walk(slots: NDArray[np.void], random: np.random.Generator) -> tuple[int, int]:
-    """A start and a stride with which `pick_victims` visits every run once."""
-    runs = len(slots) // _RUN
+    """A start and a stride with which `pick_victims` visits every block once."""
+    blocks = len(slots) // _BLOCK
     while True:
-        start, stride = random.integers(runs, size=2).tolist()
-        if np.gcd(stride, runs) == 1:
+        start, stride = random.integers(blocks, size=2).tolist()
+        if np.gcd(stride, blocks) == 1:
             return start, stride

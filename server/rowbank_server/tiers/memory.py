@@ -17,7 +17,7 @@ from .arena import Arena
 from .entries import DIRTY, GRAIN, Rows, addresses_of, pack, record_sizes, take
 from .index import BYTES_PER_ROW, Index, pick_victims, walk
 
-_OPEN_SHARE = 1 / 8
+_OPEN_FRACTION = 1 / 8
 _SAMPLE = 4096  # Slots that stand for the tier when choosing whom to evict.
 _CHUNK_WORDS = 1 << 20
 
@@ -124,7 +124,7 @@ class MemoryTier:
         uses = self._sample_uses()
         ranks = (shortfalls * (len(uses) / max(self.used, 1))).astype(np.int64)
         rivals = uses[ranks.clip(0, len(uses) - 1)]
-        deserving = (shortfalls <= capacity * _OPEN_SHARE) | (worth[order] > rivals)
+        deserving = (shortfalls <= capacity * _OPEN_FRACTION) | (worth[order] > rivals)
         count = max(int(deserving.sum()), min(len(order), 1))
         leaving = []
         if count and shortfalls[count - 1] > 0:

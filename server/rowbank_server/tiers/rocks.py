@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +16,8 @@ from rowbank_kernels.cpu.rows import copy
 from rowbank_proto.arrays import DELETED, STORED, starts_of
 from rowbank_proto.errors import StorageError
 
-from .. import faults, open_files
+from .. import faults
+from . import open_files
 from .entries import ENTRY, Rows, addresses_of, has_history, take
 
 KEY = np.dtype([("cell", ">u8"), ("id", ">i8")])
@@ -32,6 +34,7 @@ HEADER = np.dtype(
 )
 HEADER_WORDS = HEADER.itemsize // 4
 _SHARED_FIELDS = ("sequence", "step", "count", "flags", "uses")
+_Batch = rocksdict.WriteBatch
 _BATCH = 4096  # Rows a write. rocksdict holds the GIL while it writes.
 _FORMAT_VERSION = 6  # Of SST files. A newer default would write files that older shards refuse.
 
@@ -55,7 +58,7 @@ def _options() -> rocksdict.Options:
     options.set_memtable_prefix_bloom_ratio(0.03)  # type: ignore[attr-defined]
     options.set_level_compaction_dynamic_level_bytes(True)
     options.set_max_background_jobs(2)
-    options.set_max_open_files(open_files.share_for_rocksdb())
+    options.set_max_open_files(open_files.allowance_for_rocksdb())
     options.set_table_cache_num_shard_bits(0)  # Split into parts, that limit would be rounded up.
     options.set_max_log_file_size(1 << 20)
     options.set_keep_log_file_num(2)
@@ -151,19 +154,19 @@ class Rocks:
                 entries = take(rows.entries, which)
                 keys = _keys(handles[which], entries["id"])
                 if size < 0:
-                    self._write("delete", keys)
+                    self._write(_Batch.delete, keys)
                 else:
-                    self._write("put", keys, _encode(entries, rows.data, size, era))
+                    self._write(_Batch.put, keys, _encode(entries, rows.data, size, era))
                 faults.reach("spill")
 
     def drop(self, handle: int) -> None:
         begin, end = _range(handle)
-        self._write("delete_range", [begin], [end])
+        self._write(_Batch.delete_range, [begin], [end])
 
-    def _write(self, operation: str, *columns: list[bytes]) -> None:
+    def _write(self, operation: Any, *columns: list[bytes]) -> None:
         while True:
-            batch = rocksdict.WriteBatch(raw_mode=True)
-            collections.deque(map(getattr(batch, operation), *columns), 0)
+            batch = _Batch(raw_mode=True)
+            collections.deque(map(operation, itertools.repeat(batch), *columns), 0)
             try:
                 with _translated(self._path):
                     return self._db.write(batch, self._writing)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rowbank_kernels.cpu import CpuKernels
+from rowbank_kernels.cpu.backend import CpuKernels
 from rowbank_kernels.interface import Kernels, Store
 from rowbank_kernels.layout import MAX_DIM
 from rowbank_proto.arrays import STORED

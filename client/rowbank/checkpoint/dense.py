@@ -1,0 +1,128 @@
+"""The state of a model or an optimizer without the tables, in a form that any job can load."""
+
+import collections
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves, tree_map
+
+from rowbank_proto.errors import InvalidInput
+
+from ..direct.views import TableView
+from ..dtensors import gathered, is_dtensor, placed_like
+from ..optim.remote_state import OptimizerWithRemoteState
+
+
+def dense_state_dict(model: nn.Module | Optimizer) -> dict[str, Any]:
+    """The `state_dict` of a model or an optimizer, less what `cluster.save` stores.
+
+    Under FSDP2 every rank calls this, and gets whole tensors on the host.
+    """
+    if isinstance(model, OptimizerWithRemoteState):
+        return model.state_dict() | {"state": {}}
+    if isinstance(model, Optimizer):
+        return _optimizer_state(model)
+    state = _unwrapped(model).state_dict()
+    for key, value in list(state.items()):
+        if isinstance(value, TableView):
+            del state[key]
+        else:
+            state[key] = gathered(value)
+    return state
+
+
+def load_dense_state_dict(
+    model: nn.Module | Optimizer, state_dict: Mapping[str, Any], strict: bool = True
+) -> Any:
+    """Like `load_state_dict`, but it neither needs nor changes the tables.
+
+    Under FSDP2 every rank calls this, and keeps its own part of each tensor.
+    """
+    if not isinstance(state_dict, Mapping):
+        raise InvalidInput(f"state_dict must be a dict, not {type(state_dict).__name__}")
+    if isinstance(model, OptimizerWithRemoteState):
+        return model.load_state_dict({**state_dict, "state": {}})
+    if isinstance(model, Optimizer):
+        return _load_optimizer_state(model, state_dict)
+    model = _unwrapped(model)
+    whole: Any = collections.OrderedDict(state_dict)
+    whole._metadata = getattr(state_dict, "_metadata", None)
+    for key, own in model.state_dict().items():
+        if isinstance(own, TableView):
+            whole[key] = own  # Loading a table's own view changes nothing.
+        elif key in whole:
+            whole[key] = placed_like(whole[key], own)
+    return model.load_state_dict(whole, strict)
+
+
+def _unwrapped(model: Any) -> nn.Module:
+    """So that the keys do not depend on how a job happens to wrap the model."""
+    if not isinstance(model, nn.Module):
+        raise InvalidInput(f"expected a model or an optimizer, not {type(model).__name__}")
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    return _unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model
+
+
+def _optimizer_state(optimizer: Optimizer) -> dict[str, Any]:
+    saved = optimizer.state_dict()
+    parameters = _parameters(optimizer, saved)
+    for index, state in saved["state"].items():
+        if not is_dtensor(parameters.get(index)):
+            continue
+        for name, value in state.items():
+            if any(_follows_parameter(name, v) and not is_dtensor(v) for v in tree_leaves(value)):
+                raise InvalidInput(
+                    f"{type(optimizer).__name__} keeps {name!r} of a sharded parameter in a plain"
+                    " tensor, so the ranks' parts cannot be joined; save its state_dict in a file"
+                    " for each rank"
+                )
+    return saved | {"state": tree_map(gathered, saved["state"])}
+
+
+def _load_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
+    parameters = _parameters(optimizer, saved)
+
+    def place(parameter: Any, name: str, value: Any) -> Any:
+        return placed_like(value, parameter) if _follows_parameter(name, value) else value
+
+    states = dict(saved["state"])
+    for index, parameter in parameters.items():
+        if index in states:
+            states[index] = {
+                name: tree_map(functools.partial(place, parameter, name), value)
+                for name, value in states[index].items()
+            }
+    optimizer.load_state_dict({**saved, "state": states})
+
+
+def _follows_parameter(name: str, value: Any) -> bool:
+    """Counters and other single numbers are plain tensors, and the same on every rank."""
+    return isinstance(value, torch.Tensor) and value.dim() > 0 and name != "step"
+
+
+def _parameters(optimizer: Optimizer, saved: Mapping[str, Any]) -> dict[Any, torch.Tensor]:
+    """The optimizer's parameters, by the numbers that a `state_dict` gives them."""
+    kind, own = type(optimizer).__name__, [group["params"] for group in optimizer.param_groups]
+    if any(getattr(p, "_fsdp_flattened", False) for group in own for p in group):
+        raise InvalidInput(
+            f"under FullyShardedDataParallel each rank's {kind} has only a part of the state;"
+            " use that class's optim_state_dict, or shard the model with fully_shard"
+        )
+    try:
+        numbers = [list(group["params"]) for group in saved["param_groups"]]
+        fits = isinstance(saved["state"], Mapping)
+    except (LookupError, TypeError):
+        fits = False
+    if not fits:
+        raise InvalidInput(f"this is not the state_dict of an optimizer such as {kind}")
+    if (theirs := list(map(len, numbers))) != (ours := list(map(len, own))):
+        raise InvalidInput(
+            f"the state_dict has groups of {theirs} parameters, and this {kind} of {ours};"
+            " build it with the groups that it was saved with"
+        )
+    return {number: p for group in zip(numbers, own) for number, p in zip(*group)}

@@ -1,0 +1,129 @@
+"""A table's weights, or one piece of its optimizer state, as an array with a row for each id."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from rowbank_kernels.layout import STATE, Rule
+from rowbank_proto.arrays import STORED
+from rowbank_proto.errors import InvalidInput
+
+from ..checks import ROW_TYPES
+from ..exchange.trainer import Trainer
+from ..tables.bound import BoundTable
+from ..tables.rows import RowBlock, check_finite, column_slices, state_widths, write_rows
+from ..tables.snapshot import Snapshot, id_ranges
+from ..tables.survey import Found
+from .handle import TableHandle
+
+_MOST_VALUES = 2**60  # A tensor's size in bytes must fit in 63 bits.
+
+
+class TableArray:
+    def __init__(self, trainer: Trainer, bound: BoundTable, state: str | None = None) -> None:
+        """The weights, unless `state` names a piece of state."""
+        self.bound, self.state = bound, state
+        self._catalog, self._handle = trainer.catalog, TableHandle(trainer, bound)
+        spec = bound.spec
+        self.rows = spec.num_embeddings
+        self.dtype = torch.float32 if state else ROW_TYPES[spec.row_type]
+        self.width = state_widths(spec, column_slices(bound.record))[state] if state else spec.dim
+        self.is_statistic = state in STATE[Rule(spec.optimizer.rule)].scalars
+        self.row_shape = () if self.is_statistic and self.width == 1 else (self.width,)
+        self.is_dense = 0 < self.rows * self.width < _MOST_VALUES
+        self.name = f"the {f'state {state!r}' if state else 'weights'} of table {bound.name!r}"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if not self.is_dense:
+            raise InvalidInput(
+                f"table {self.bound.name!r} has {self.rows or 'open'} ids, so it has no dense form."
+                " Use cluster.save and rb.dense_state_dict to store the model, and"
+                " cluster.table(name).read or scan to get rows"
+            )
+        return (self.rows, *self.row_shape)
+
+    def is_same(self, other: "TableArray") -> bool:
+        return other.bound is self.bound and other.state == self.state
+
+    def read(self, ids: NDArray[np.int64]) -> torch.Tensor:
+        """Of distinct ids."""
+        if not self.state:
+            return self._handle.read(ids).to(self.dtype)
+        self.bound.check_ids(ids)
+        values = torch.zeros(len(ids), *self.row_shape)
+        for block in self._stored():
+            _, own, theirs = np.intersect1d(ids, block.ids, True, return_indices=True)
+            values.numpy()[own] = block.state[self.state][theirs].reshape(-1, *self.row_shape)
+        return values
+
+    def read_all(self) -> torch.Tensor:
+        values = torch.zeros(self.shape, dtype=self.dtype)
+        if self.state:
+            for block in self._stored():
+                values.numpy()[block.ids] = block.state[self.state].reshape(-1, *self.row_shape)
+        else:
+            for ids in id_ranges(self.bound.record):
+                values[ids[0] : ids[-1] + 1] = self._handle.read(ids)
+        return values
+
+    def write(self, ids: NDArray[np.int64], values: torch.Tensor) -> None:
+        """Of distinct ids. Their other state is reset if these are weights."""
+        if self.state:
+            whole = self.read_all()
+            whole[torch.from_numpy(ids)] = values
+            self.write_all(whole)
+        else:
+            self._handle.write(ids, values)
+
+    def write_all(self, source: Any) -> None:
+        """From anything of this shape that can be sliced. Leaves the rest of each row as it is.
+
+        Rows are overwritten in place, so that any number of ranks may write the same values.
+        """
+        catalog, name = self._catalog, self.bound.name
+        catalog.connection.check_writable(f"write to table {name!r}")
+        found = self._check()
+        for ids in id_ranges(found.table):
+            check_finite(name, ids, self._rows_of(source, ids))
+        with catalog.job.changing(f"write to table {name!r}"):
+            found = self._check()
+            record = found.table
+            if not self.state and not (found.rows and any(STATE[Rule(record.spec.optimizer.rule)])):
+                for ids in id_ranges(record):
+                    write_rows(
+                        catalog.connection, record, RowBlock(ids, self._rows_of(source, ids))
+                    )
+                return
+            with Snapshot(catalog, [name]) as snapshot:
+                for block in snapshot.dense_blocks(name):
+                    assert block.history is not None
+                    values = self._rows_of(source, block.ids)
+                    if self.state:
+                        block.state[self.state] = values.numpy()
+                        stored = block.history["flags"] & STORED > 0
+                        block = block.select(stored | values.numpy().any(1))
+                    else:
+                        block.weights = values
+                    block.history = None
+                    write_rows(catalog.connection, record, block)
+
+    def _rows_of(self, source: Any, ids: NDArray[np.int64]) -> torch.Tensor:
+        with torch.no_grad():
+            values = source[int(ids[0]) : int(ids[-1]) + 1].as_subclass(torch.Tensor).detach()
+        return values.to("cpu", self.dtype).reshape(len(ids), -1)
+
+    def _stored(self) -> Iterator[RowBlock]:
+        self._check()
+        with Snapshot(self._catalog, [self.bound.name]) as snapshot:
+            yield from snapshot.blocks(self.bound.name)
+
+    def _check(self) -> Found:
+        found = self._handle._find()
+        widths = state_widths(found.table.spec, column_slices(found.table))
+        if self.state and widths.get(self.state) != self.width:
+            raise InvalidInput(f"{self.name} changed shape since this view was made")
+        return found

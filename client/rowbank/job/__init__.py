@@ -1,0 +1,1 @@
+"""A connection as a writer: its claim on a namespace, its ranks, and its steps."""

@@ -1,0 +1,244 @@
+"""A connection as a writer: its claim on the namespace, and the order of its changes."""
+
+import collections
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from rowbank_proto.errors import Error, Fenced, by_name
+from rowbank_proto.v1 import shard_pb2 as pb
+
+from ..net.connection import Connection
+from ..net.link import Link
+from ..net.workers import Task, Workers
+from .session import Session
+from .team import Heartbeats, Team, find_team, is_distributed
+
+T = TypeVar("T")
+
+_CLAIM_ATTEMPTS = 5
+_EVERY_RANK = "every rank must call save, load, reset_optimizer and an optimizer's load_state_dict"
+
+
+def unfinished_steps(
+    links: list[Link], replies: list[pb.Sessions]
+) -> list[tuple[Link, pb.FinishRequest]]:
+    """The commits that some shard has applied and another still waits for."""
+    commits = {
+        (session.name, session.last.step): session.last
+        for reply in replies
+        for session in reply.sessions
+        if session.last.commit
+    }
+    owed = []
+    for link, reply in zip(links, replies):
+        for session in reply.sessions:
+            if session.ready and (commit := commits.get((session.name, session.step))):
+                request = pb.FinishRequest()
+                request.CopyFrom(commit)
+                request.header.CopyFrom(link.header())
+                request.header.epoch = reply.epoch
+                owed.append((link, request))
+    return owed
+
+
+def has_split_step(replies: list[pb.Sessions]) -> bool:
+    """Whether one shard committed a step that another aborted, as release 1 could make them."""
+    sessions = (session for reply in replies for session in reply.sessions)
+    ends = {(s.name, s.last.step, s.last.commit) for s in sessions if s.HasField("last")}
+    return any((name, step, False) in ends for name, step, commit in ends if commit)
+
+
+def claim_namespace(connection: Connection, namespace: str, job: str) -> tuple[int, bool]:
+    """Fence the namespace's old job, and finish any step that it half committed.
+
+    Returns the new epoch, and whether the old job's last step was split.
+    """
+    for attempt in reversed(range(_CLAIM_ATTEMPTS)):
+        listings = connection.each(
+            lambda link: link.call("List", pb.ListRequest(header=link.header(namespace)))
+        )
+        epoch = max(listing.epoch for listing in listings)
+        # The same epoch again if another rank, or another asynchronous trainer, got there first.
+        epoch += any(listing.job != job for listing in listings if listing.epoch == epoch)
+
+        def claim(link: Link, epoch: int = epoch) -> pb.Sessions:
+            header = link.header(namespace)
+            header.epoch = epoch
+            return link.call("Claim", pb.ClaimRequest(header=header, job=job))
+
+        try:
+            replies = connection.each(claim)
+            break
+        except Fenced:
+            if not attempt:
+                raise
+    for link, request in unfinished_steps(connection.links, replies):
+        request.header.namespace = namespace
+        link.call("Finish", request)
+    return epoch, has_split_step(replies)
+
+
+class Job:
+    """Claims the namespace only when it first writes, so that looking around fences nobody.
+
+    Changes may be handed to a background thread, which runs them in order. `drain` waits for them,
+    and raises their errors on the thread that trains. A thread that only reads never takes one.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.epoch = 0
+        self.changes = 0  # Rises whenever a change to rows begins.
+        self.immediate_changes = 0  # Those of them that were not deferred.
+        self.lock = threading.RLock()  # Held during each change.
+        self.background = Workers("rowbank-pipeline", 1)
+        self.on_claim: Callable[[bool], None] = lambda split: None
+        self.trainer_thread = 0  # Set by whoever starts deferring changes.
+        self._deferred: collections.deque[Task[Any]] = collections.deque()
+        self._team: Team | None = None
+        self._heartbeats: Heartbeats | None = None
+        self._round = 0
+        self._sessions: tuple[Session, Session] | None = None
+        if is_distributed() and not connection.options.read_only:
+            self._join_team()  # So that a rank counts as alive while it prepares its data.
+
+    @property
+    def team(self) -> Team:
+        return self._team or self._join_team()
+
+    @property
+    def is_synchronous(self) -> bool:
+        return self.connection.options.mode == "sync"
+
+    @property
+    def peers(self) -> int:
+        """How many ranks take each step together."""
+        return self.team.world if self.is_synchronous else 1
+
+    @property
+    def steps(self) -> Session:
+        return self._open_sessions()[1]
+
+    def claim(self, action: str) -> None:
+        self.connection.check_writable(action)
+        if self.epoch:
+            return
+        with self.lock:
+            if not self.epoch:
+                name = self.team.job if self.is_synchronous else "async"
+                namespace = self.connection.options.namespace
+                epoch, split = claim_namespace(self.connection, namespace, name)
+                for link in self.connection.links:
+                    link.epoch = epoch
+                self.epoch = epoch
+                self.on_claim(split)
+
+    @contextlib.contextmanager
+    def changing(self, action: str) -> Iterator[None]:
+        """Surrounds a change that is made at once, after all earlier ones."""
+        self.claim(action)
+        self.drain(writing=True)
+        with self.lock:
+            self.changes += 1
+            self.immediate_changes += 1
+            yield
+
+    def defer(self, change: Callable[[], T]) -> Task[T]:
+        def run() -> T:
+            with self.lock:
+                return change()
+
+        self.raise_failures(writing=True)
+        self.changes += 1
+        task = self.background.submit(run)
+        self._deferred.append(task)
+        return task
+
+    def raise_failures(self, writing: bool = False) -> None:
+        if writing or threading.get_ident() == self.trainer_thread:
+            while self._deferred and self._deferred[0].done:
+                self._deferred.popleft().result()
+
+    def drain(self, writing: bool = False) -> None:
+        self.connection.check()
+        for task in self._deferred.copy():
+            task.exception()
+        self.raise_failures(writing)
+        if self._sessions:
+            with self.lock:
+                self._sessions[1].settle()
+
+    def barrier(self, note: str = "", hint: str = "") -> str:
+        """Wait for every rank, while they are alive. Returns rank 0's note, of up to 64 KiB."""
+        self.drain()
+        if self.connection.options.read_only or self.team.world == 1:
+            return note
+        with self.changing("wait for other ranks"):
+            session = self._open_sessions()[0]
+            outcome = session.stage(pb.StageRequest.BARRIER, note=note, hint=hint)
+            session.commit()
+        return outcome.note
+
+    def on_rank_zero(self, action: Callable[[], None]) -> None:
+        """Called by every rank: once all are here, rank 0 acts, and all share its fate."""
+        self.barrier(hint=_EVERY_RANK)
+        if self.connection.options.read_only or self.team.rank == 0:
+            try:
+                action()
+            except Exception as error:
+                with contextlib.suppress(Error):
+                    self.barrier(f"{type(error).__name__}:{error}"[:2000])
+                raise
+        kind, _, message = self.barrier().partition(":")
+        if kind:
+            raise by_name(kind)(f"on rank 0: {message}")
+
+    def leave(self) -> None:
+        """Let the other ranks take steps without this one, until they all leave too."""
+        if self.peers > 1:
+            with self.changing("leave the job's steps"):
+                self.steps.leave()
+                self._round += 1
+                self._sessions = None
+
+    def check_ranks(self) -> None:
+        """Raise if another rank has died. Takes a second."""
+        team, timeout = self.team, self.connection.options.rank_timeout
+        turn = pb.Turn(job=team.job, session="-", rank=team.rank, world=team.world)
+        turn.rank_timeout = timeout
+        self.connection.links[0].call("Await", pb.AwaitRequest(turn=turn))
+
+    def close(self) -> None:
+        try:
+            while self._deferred:
+                self._deferred.popleft().result()
+        finally:
+            if self._sessions:
+                self._sessions[1].close()
+            self._say_goodbye()
+            self.background.close()
+
+    def _say_goodbye(self) -> None:
+        """So that no other rank waits for this one, which may live on."""
+        if self._heartbeats:
+            self._heartbeats.stop()
+
+    def _join_team(self) -> Team:
+        self._team = team = find_team(self.connection.options.namespace, self.is_synchronous)
+        if team.world > 1:
+            self._heartbeats = Heartbeats(self.connection, team)
+        return team
+
+    def _open_sessions(self) -> tuple[Session, Session]:
+        """That of all ranks, and that of this rank's steps; one and the same when synchronous."""
+        if not self.epoch:
+            raise Error("the namespace has not been claimed")
+        if not self._sessions:
+            connection, team = self.connection, self.team
+            shared = own = Session(connection, team, f"{team.job}/{self._round}", self._say_goodbye)
+            if not self.is_synchronous:
+                own = Session(connection, Team(team.job), connection.client, self._say_goodbye)
+            self._sessions = (shared, own)
+        return self._sessions

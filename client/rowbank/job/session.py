@@ -1,0 +1,246 @@
+"""One rank's side of a sequence of steps: stage on every shard, then commit or abort."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from rowbank_proto import errors
+from rowbank_proto.framing import frame
+from rowbank_proto.v1 import shard_pb2 as pb
+
+from ..net.connection import Connection
+from ..net.link import Link
+from ..net.workers import Task, results
+from .step import Phase, Step
+from .team import Team
+
+log = logging.getLogger("rowbank")
+
+# Turns a request that has everything but its arrays into the messages for one shard.
+Packer = Callable[[Link, pb.StageRequest], list[bytes]]
+
+# A shard that answers a Stage with one of these has not logged it, so no rank can have committed.
+_REFUSALS = (errors.InvalidInput, errors.TableNotFound, errors.StorageError)
+_FATAL = (errors.Fenced, errors.DataLost, errors.RankLost)
+_HINT_AFTER_SECONDS, _LOG_EVERY_SECONDS = 10.0, 60.0
+_LAST_TRY_SECONDS = 3.0
+_FATES = {
+    False: "The step was not applied, and never will be, so its batch may be repeated",
+    True: (
+        "The step is committed, so do not repeat its batch: this connection completes it before"
+        " its next call. If you start a new job instead, check cluster.table(name).step there"
+    ),
+    None: (
+        "It is undecided whether the step will be applied, as other ranks may commit it. Restart"
+        " the job, which settles it; cluster.table(name).step then counts the steps applied"
+    ),
+}
+
+
+@contextlib.contextmanager
+def stating_fate(applied: bool | None) -> Iterator[None]:
+    """Make a timeout say what became of its step, unless an inner block has said it."""
+    try:
+        yield
+    except errors.ShardUnavailable as error:
+        if not any(fate in str(error) for fate in _FATES.values()):
+            error.args, error.applied = (f"{error}. {_FATES[applied]}",), applied
+        raise
+
+
+class Outcome(NamedTuple):
+    """What all ranks staged, on all shards. Every rank gets the same."""
+
+    non_finite: list[str]
+    squared_norm: float
+    note: str
+    idle: bool  # Every rank skipped.
+
+
+def _no_arrays(link: Link, request: pb.StageRequest) -> list[bytes]:
+    return [request.SerializeToString()]
+
+
+class Session:
+    """Not thread-safe. After `stage` returns, call `commit`, `abort`, `decide` or `follow`.
+
+    `on_failure` is called if this rank can take no further step.
+    """
+
+    def __init__(
+        self, connection: Connection, team: Team, name: str, on_failure: Callable[[], None]
+    ) -> None:
+        self._connection, self._team, self._name = connection, team, name
+        self._on_failure = on_failure
+        self.step = Step()
+
+    def stage(
+        self,
+        kind: "pb.StageRequest.Kind",
+        pack: Packer = _no_arrays,
+        want_norm: bool = False,
+        note: str = "",
+        hint: str = "",
+    ) -> Outcome:
+        """Waits for the other ranks, for as long as they are alive. A long wait logs `hint`."""
+        with stating_fate(False):
+            self.abandon()
+        workers, links = self._connection.workers, self._connection.links
+        sent: list[Task[pb.Verdict]] = []
+        packed = 0
+        try:
+            self.step.begin()
+            for link in links:  # Each is on its way while the next is packed.
+                request = pb.StageRequest(
+                    header=link.header(),
+                    turn=self._turn(),
+                    kind=kind,
+                    wire_type=self._connection.options.wire_type,  # type: ignore[arg-type]
+                    want_norm=want_norm,
+                    note=note,
+                )
+                messages, packed = pack(link, request), packed + 1
+                sent.append(workers.submit(_send, link, request.turn, messages, hint))
+            verdicts = results(sent)
+            self.step.staged(verdicts[0].deciders)
+        except BaseException as error:
+            with stating_fate(None if self._team.world > 1 else False):
+                self._give_up(error, refused=packed < len(links))
+                raise
+        names = sorted({name for verdict in verdicts for name in verdict.non_finite})
+        for verdict in verdicts:
+            if verdict.reason:
+                self.abort(verdict.reason)
+                raise errors.Error(f"the step was not applied: {verdict.reason}")
+        norm = sum(verdict.squared_norm for verdict in verdicts)
+        return Outcome(names, norm, verdicts[0].note, not verdicts[0].deciders)
+
+    def commit(self, scale: float = 1.0, overrides: Sequence[NDArray[Any]] = ()) -> None:
+        self._finish(pb.FinishRequest(commit=True, scale=scale), overrides)
+
+    def abort(self, reason: str = "") -> None:
+        """Give a reason only if the other ranks cannot come to the same end by themselves."""
+        self._finish(pb.FinishRequest(reason=reason[:2000]))
+
+    def decide(
+        self, commit: bool, scale: float = 1.0, overrides: Sequence[NDArray[Any]] = ()
+    ) -> None:
+        """End a step on which the ranks could disagree. One speaks for all, so shards cannot."""
+        if self._team.rank not in self.step.deciders:
+            if self.follow() != commit:
+                raise errors.Error(
+                    f"the ranks are out of step: rank {self.step.deciders[0]}"
+                    f" {'dropped' if commit else 'applied'} the gradients that all had clipped or"
+                    f" unscaled, and rank {self._team.rank} did not"
+                )
+        elif commit:
+            self.commit(scale, overrides)
+        else:
+            self.abort()
+
+    def abandon(self) -> None:
+        """Leave no step open."""
+        if self.step.phase is Phase.STAGING:  # A second Ctrl-C struck while the first was handled.
+            self._give_up(KeyboardInterrupt(), refused=False)
+        if self.step.phase is Phase.STAGED:
+            self.decide(commit=False)
+        self.settle()
+
+    def follow(self) -> bool:
+        """Wait for another rank to end the step, and say whether it committed."""
+        turn = self._turn()
+        try:
+            ends = self._connection.each(lambda link: _wait(link, turn, pb.Verdict(), True))
+        except BaseException as error:
+            with stating_fate(None):
+                self._give_up(error, refused=False)
+                raise
+        self.step.ended()
+        return all(end.state == pb.Verdict.COMMITTED for end in ends)
+
+    def leave(self) -> None:
+        self.abandon()
+        leave = pb.StageRequest.LEAVE
+        self._connection.broadcast("Stage", pb.StageRequest, turn=self._turn(), kind=leave)
+
+    def close(self) -> None:
+        """A timeout promised that its commit would be completed, so try once more, briefly."""
+        if any(link.outage for link in self._connection.links):
+            try:
+                self.settle(_LAST_TRY_SECONDS)
+            except errors.ShardUnavailable as error:
+                log.warning("the next job must settle this one's last step: %s", error)
+            except errors.Error:
+                return  # The trainer has been given this error already.
+
+    def settle(self, timeout: float | None = None) -> None:
+        """Deliver the end of a step, if a shard was out of reach when it was decided."""
+        step, request, arrays = self.step, self.step.ending, self.step.overrides
+        if step.phase is Phase.FAILED:
+            raise type(step.failure)(*step.failure.args)
+        if step.phase is not Phase.ENDING:
+            return
+
+        def finish(link: Link) -> pb.Verdict:
+            own = pb.FinishRequest(header=link.header(), session=self._name, step=step.number)
+            own.MergeFrom(request)
+            return link.call("Finish", frame(own, arrays)[0] if arrays else own, timeout)
+
+        verdicts = self._connection.each(finish)
+        step.ended()
+        for verdict in verdicts if request.commit else ():
+            if verdict.state != pb.Verdict.COMMITTED:
+                raise errors.Error(f"a shard did not apply the step: {verdict.reason}")
+
+    def _finish(self, request: pb.FinishRequest, arrays: Sequence[NDArray[Any]] = ()) -> None:
+        self.step.decided(request, arrays)
+        with stating_fate(request.commit):
+            self.settle()
+
+    def _give_up(self, error: BaseException, refused: bool) -> None:
+        if self.step.phase is Phase.IDLE:
+            return
+        if isinstance(error, _FATAL):
+            self.step.failed(error)
+        elif refused or (isinstance(error, _REFUSALS) and not error.in_doubt):
+            self.abort(f"rank {self._team.rank} failed: {error}")
+        elif self._team.world == 1:
+            self.step.decided(pb.FinishRequest(reason="it was interrupted"))
+        else:  # The other ranks may yet commit.
+            advice = f"an earlier step was interrupted ({error!r}); restart the job on every rank"
+            self.step.failed(errors.Error(advice))
+        if self.step.phase is Phase.FAILED:
+            self._on_failure()
+
+    def _turn(self) -> pb.Turn:
+        return pb.Turn(
+            job=self._team.job,
+            session=self._name,
+            step=self.step.number,
+            rank=self._team.rank,
+            world=self._team.world,
+            rank_timeout=self._connection.options.rank_timeout,
+        )
+
+
+def _send(link: Link, turn: pb.Turn, messages: list[bytes], hint: str) -> pb.Verdict:
+    while messages:
+        verdict = link.call("Stage", messages.pop(0))
+    return _wait(link, turn, verdict, finished=False, hint=hint)
+
+
+def _wait(
+    link: Link, turn: pb.Turn, verdict: pb.Verdict, finished: bool, hint: str = ""
+) -> pb.Verdict:
+    due = time.monotonic() + (_HINT_AFTER_SECONDS if hint else _LOG_EVERY_SECONDS)
+    while verdict.state < (pb.Verdict.COMMITTED if finished else pb.Verdict.READY):
+        if time.monotonic() > due:
+            due = time.monotonic() + _LOG_EVERY_SECONDS
+            ranks, why = list(verdict.missing or verdict.deciders), hint and f"; {hint}"
+            log.warning("step %d waits for ranks %s, which are alive%s", turn.step, ranks, why)
+        verdict = link.call("Await", pb.AwaitRequest(turn=turn, finished=finished))
+    return verdict

@@ -1,0 +1,90 @@
+"""The transport that every shard offers: unary gRPC calls."""
+
+import threading
+import time
+from typing import Any
+
+import grpc
+
+from rowbank_proto import errors
+from rowbank_proto.calls import CALLS
+from rowbank_proto.network import GRPC_OPTIONS, SERVICE
+
+from .tls import TLS, credentials
+from .transport import NoAnswer
+
+_OPTIONS = {
+    **GRPC_OPTIONS,
+    # A silent connection is given up after 8.5 s. Shards tolerate a ping every 5 s.
+    "grpc.keepalive_time_ms": 5500,
+    "grpc.keepalive_timeout_ms": 3000,
+    "grpc.http2.ping_timeout_ms": 3000,
+    "grpc.min_reconnect_backoff_ms": 5000,  # Despite its name, how long connecting may take.
+    "grpc.enable_http_proxy": 0,  # Otherwise $http_proxy captures even 127.0.0.1.
+    "grpc.enable_retries": 0,
+    "grpc.use_local_subchannel_pool": 1,
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 500,
+    "grpc.max_metadata_size": 1 << 16,
+}
+_Code = grpc.StatusCode
+_TRANSIENT = {_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED, _Code.CANCELLED, _Code.UNKNOWN}
+_LEAST_CHANNEL_SECONDS = 1.0
+
+
+class GrpcTransport:
+    def __init__(self, address: str, token: str | None, tls: TLS | None) -> None:
+        self._address, self._secret = address, credentials(tls) if tls else None
+        name = {"grpc.ssl_target_name_override": tls.server_name} if tls and tls.server_name else {}
+        self._options = list((_OPTIONS | name).items())
+        self._metadata = (("authorization", f"Bearer {token}"),) if token else None
+        self._lock, self._closed = threading.Lock(), False
+        self._open()
+
+    def send(self, method: str, request: bytes, timeout: float) -> bytes:
+        stubs = self._stubs
+        try:
+            return stubs[method](request, timeout, self._metadata)
+        except ValueError:
+            raise NoAnswer("its connection was closed") from None
+        except grpc.RpcError as error:
+            failure = self._translated(error)
+            if isinstance(failure, NoAnswer) and error.code() == _Code.UNAVAILABLE:
+                self._reopen(stubs)
+            raise failure from None
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self._channel.close()
+
+    def _open(self) -> None:
+        target, self._opened = f"dns:///{self._address}", time.monotonic()
+        if self._secret:
+            self._channel = grpc.secure_channel(target, self._secret, self._options)
+        else:
+            self._channel = grpc.insecure_channel(target, self._options)
+        self._stubs: dict[str, Any] = {
+            n: self._channel.unary_unary(f"/{SERVICE}/{n}") for n in CALLS
+        }
+
+    def _reopen(self, failed: dict[str, Any]) -> None:
+        """A new channel looks the name up again at once, where gRPC would wait for minutes."""
+        with self._lock:
+            old, age = self._channel, time.monotonic() - self._opened
+            if age < _LEAST_CHANNEL_SECONDS or self._closed or self._stubs is not failed:
+                return
+            self._open()
+        old.close()
+
+    def _translated(self, error: Any) -> Exception:
+        code, details = error.code(), error.details() or ""
+        if name := dict(error.trailing_metadata() or ()).get(errors.METADATA_KEY):
+            return errors.by_name(name)(details)
+        if code == _Code.UNIMPLEMENTED:
+            return errors.Error("it is not a rowbank shard of this protocol")
+        if code == _Code.RESOURCE_EXHAUSTED and "larger than max" in details:
+            return errors.LimitExceeded(details)
+        if code in _TRANSIENT or code == _Code.RESOURCE_EXHAUSTED:
+            return NoAnswer(details)
+        return errors.Error(f"{code.name}: {details}")

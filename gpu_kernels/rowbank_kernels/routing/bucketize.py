@@ -1,0 +1,167 @@
+"""Input distribution: split a batch by cell, and choose the cheaper form for each lane."""
+
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..cpu.distinct import number_ids, open_table
+from ..cpu.hashes import BUCKET_BITS, bucket
+from ..cpu.jit import F32, I32, I64, U16, OutF32, OutI32, OutI64, inline, kernel, reads, writes
+from .records import LANE, ROUTED_SEGMENT
+
+Lanes = Annotated[NDArray[np.void], reads(LANE)]
+RoutedSegments = Annotated[NDArray[np.void], reads(ROUTED_SEGMENT)]
+OutRoutedSegments = Annotated[NDArray[np.void], writes(ROUTED_SEGMENT)]
+
+
+@inline
+def _segment_of(lane: Any, segment_numbers: I64, bucket_maps: U16, row_id: int) -> int:
+    place = bucket_maps[(lane["bucket_map"] << BUCKET_BITS) + bucket(row_id)]
+    return segment_numbers[lane["first_segment"] + place]
+
+
+@kernel
+def first_out_of_range(lanes: Lanes, offsets: I64, values: I64) -> int:
+    """The first lane with an id beyond its limit, or -1."""
+    for index in range(len(lanes)):
+        lane = lanes[index]
+        if lane["limit"]:
+            largest = np.uint64(0)
+            ids = values[offsets[lane["first_bag"]] : offsets[lane["first_bag"] + lane["bags"]]]
+            for at in range(len(ids)):
+                largest = max(largest, np.uint64(ids[at]))
+            if largest >= np.uint64(lane["limit"]):
+                return index
+    return -1
+
+
+@kernel
+def bucketize(
+    lanes: Lanes,
+    segment_numbers: I64,
+    bucket_maps: U16,
+    offsets: I64,
+    values: I64,
+    segments: OutRoutedSegments,
+    counts: OutI32,
+    ids: OutI64,
+    origins: OutI32,
+) -> None:
+    """Sort `values` into `ids` by segment, keeping their order. `counts` starts at zero.
+
+    `origins`, unless it is empty, receives each entry's position in `values`.
+    """
+    for lane in lanes:
+        first = lane["first_bag"]
+        if lane["segments"] == 1:
+            segment = segments[segment_numbers[lane["first_segment"]]]
+            segment["entries"] = offsets[first + lane["bags"]] - offsets[first]
+            for bag in range(lane["bags"]):
+                counts[segment["first_count"] + bag] = (
+                    offsets[first + bag + 1] - offsets[first + bag]
+                )
+            continue
+        for bag in range(lane["bags"]):
+            for at in range(offsets[first + bag], offsets[first + bag + 1]):
+                segment = segments[_segment_of(lane, segment_numbers, bucket_maps, values[at])]
+                counts[segment["first_count"] + bag] += 1
+                segment["entries"] += 1
+    entries = 0
+    for segment in segments:
+        segment["first_entry"] = entries
+        segment["ids"] = entries  # A cursor, until the form is chosen.
+        entries += segment["entries"]
+    for lane in lanes:
+        begin, end = offsets[lane["first_bag"]], offsets[lane["first_bag"] + lane["bags"]]
+        if lane["segments"] == 1 and not len(origins):
+            source = values[begin:end]
+            target = ids[segments[segment_numbers[lane["first_segment"]]]["first_entry"] :]
+            for at in range(len(source)):
+                target[at] = source[at]
+            continue
+        for at in range(begin, end):
+            segment = segments[_segment_of(lane, segment_numbers, bucket_maps, values[at])]
+            ids[segment["ids"]] = values[at]
+            if len(origins):
+                origins[segment["ids"]] = at
+            segment["ids"] += 1
+
+
+@kernel
+def choose_forms(
+    lanes: Lanes,
+    segment_numbers: I64,
+    segments: OutRoutedSegments,
+    counts: I32,
+    ids: I64,
+    value_bytes: int,
+    weighted: bool,
+    rows_only: bool,
+    table: OutI32,
+    distinct: OutI64,
+    inverse: OutI32,
+) -> None:
+    """Number each segment's distinct ids, giving up on a lane once pooling is fewer bytes."""
+    for lane in lanes:
+        numbers = segment_numbers[lane["first_segment"] : lane["first_segment"] + lane["segments"]]
+        vector_bytes = lane["dim"] * value_bytes
+        pooled_bytes = 0
+        for number in numbers:
+            segment = segments[number]
+            own = counts[segment["first_count"] : segment["first_count"] + lane["bags"]]
+            filled = 0
+            for bag in range(len(own)):
+                filled += own[bag] > 0
+            segment["vectors"] = filled
+            pooled_bytes += segment["entries"] * (12 if weighted else 8)
+            pooled_bytes += filled * (4 + vector_bytes)
+        room = len(ids) if rows_only else pooled_bytes // (8 + vector_bytes)
+        for number in numbers:
+            segment = segments[number]
+            first, entries = segment["first_entry"], segment["entries"]
+            if room >= 0:
+                bits = open_table(table, min(entries, room + 1))
+                stop = first + entries
+                end = number_ids(ids, first, stop, table, bits, distinct, first, room, inverse)
+                segment["ids"] = end - first
+                room -= segment["ids"]
+        for number in numbers:
+            segment = segments[number]
+            segment["pooled"] = room < 0
+            if room < 0:
+                segment["ids"] = segment["entries"]
+            else:
+                segment["vectors"] = segment["ids"]
+
+
+@kernel
+def emit(
+    lanes: Lanes,
+    segments: RoutedSegments,
+    counts: I32,
+    ids: I64,
+    distinct: I64,
+    origins: I32,
+    weights: F32,
+    wire_ids: OutI64,
+    wire_lengths: OutI32,
+    wire_weights: OutF32,
+) -> None:
+    """Write one shard's ids, bag lengths and, unless `wire_weights` is empty, weights."""
+    id_at = length_at = 0
+    for segment in segments:
+        first = segment["first_entry"]
+        source = (ids if segment["pooled"] else distinct)[first : first + segment["ids"]]
+        target = wire_ids[id_at:]
+        for at in range(len(source)):
+            target[at] = source[at]
+        if len(wire_weights):
+            for at in range(len(source)):
+                wire_weights[id_at + at] = weights[origins[first + at]] if segment["pooled"] else 1
+        id_at += len(source)
+        if segment["pooled"]:
+            for bag in range(lanes[segment["lane"]]["bags"]):
+                if counts[segment["first_count"] + bag]:
+                    wire_lengths[length_at] = counts[segment["first_count"] + bag]
+                    length_at += 1

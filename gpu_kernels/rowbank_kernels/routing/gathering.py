@@ -1,0 +1,204 @@
+"""Output gathering, and its mirror image for gradients. Each call handles one shard's segments."""
+
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..cpu.jit import F32, I32, I64, OutF32, inline, kernel, reads
+from ..cpu.rows import FP32, fetch, read_row
+from ..cpu.simd import LANES, copysign, load, magnitude, splat, store, total, where_above
+from .bucketize import Lanes, RoutedSegments
+from .records import EXPANSION
+
+Expansions = Annotated[NDArray[np.void], reads(EXPANSION)]
+
+_AHEAD = 8  # Bags. A lane's results are a whole output row apart, which defeats the hardware.
+
+
+@inline
+def _divisor(lane: Any, offsets: I64, bag: int) -> Any:
+    if not lane["mean"]:
+        return np.float32(1)
+    at = lane["first_bag"] + bag
+    return np.float32(max(offsets[at + 1] - offsets[at], 1))
+
+
+@inline
+def _clipped(values: Any, bound: Any) -> Any:
+    """Clamp finite values alone, so that clipping never hides an overflow."""
+    size = magnitude(values)
+    clamped = where_above(np.inf, size, copysign(bound, values), values)
+    return where_above(size, bound, clamped, values)
+
+
+@kernel
+def merge(
+    lanes: Lanes,
+    segments: RoutedSegments,
+    offsets: I64,
+    counts: I32,
+    inverse: I32,
+    origins: I32,
+    weights: F32,
+    reply: F32,
+    out: OutF32,
+) -> None:
+    """Add a shard's reply into `out`."""
+    base = 0
+    for segment in segments:
+        lane = lanes[segment["lane"]]
+        dim, stride, first = lane["dim"], lane["stride"], segment["first_entry"]
+        pooled, opens = segment["pooled"], segment["opens"]
+        weighted = len(weights) > 0 and not pooled
+        entry, vector = first, 0
+        for bag in range(lane["bags"]):
+            at = lane["out"] + bag * stride
+            fetch(out, at + _AHEAD * stride, dim)
+            count = counts[segment["first_count"] + bag]
+            divisor = _divisor(lane, offsets, bag) if segment["closes"] else np.float32(1)
+            terms = min(count, 1) if pooled else count
+            if opens and terms == 1 and divisor == 1 and not weighted:
+                source = vector if pooled else inverse[entry] - first
+                read_row(reply, base + source * dim, dim, FP32, out, at)
+            elif opens or terms or divisor != 1:
+                for c in range(0, dim, LANES):
+                    sums = splat(0.0) if opens else load(out, at + c, dim - c)
+                    for term in range(entry, entry + terms):
+                        source = vector if pooled else inverse[term] - first
+                        weight = weights[origins[term]] if weighted else np.float32(1)
+                        sums = sums + weight * load(reply, base + source * dim + c, dim - c)
+                    store(out, at + c, dim - c, sums if divisor == 1 else sums / divisor)
+            entry += count
+            vector += count > 0
+        base += segment["vectors"] * dim
+
+
+@kernel
+def split(
+    lanes: Lanes,
+    segments: RoutedSegments,
+    offsets: I64,
+    counts: I32,
+    inverse: I32,
+    origins: I32,
+    weights: F32,
+    gradient: F32,
+    scale: float,
+    bounds: F32,
+    wire: OutF32,
+) -> None:
+    """Write the gradient of a shard's reply, from the output's: scaled, clipped, then summed."""
+    base = 0
+    factor = np.float32(scale)
+    for segment in segments:
+        lane = lanes[segment["lane"]]
+        dim, stride, first = lane["dim"], lane["stride"], segment["first_entry"]
+        pooled, bound = segment["pooled"], bounds[segment["lane"]]
+        weighted = len(weights) > 0 and not pooled
+        entry, written = first, 0
+        for bag in range(lane["bags"]):
+            at = lane["out"] + bag * stride
+            fetch(gradient, at + _AHEAD * stride, dim)
+            count = counts[segment["first_count"] + bag]
+            divisor = _divisor(lane, offsets, bag)
+            for term in range(entry, entry + (min(count, 1) if pooled else count)):
+                # Distinct rows are numbered as they first appear, so nothing needs zeroing.
+                vector = written if pooled else inverse[term] - first
+                fresh = vector == written
+                written += fresh
+                weight = weights[origins[term]] if weighted else np.float32(1)
+                target = base + vector * dim
+                for c in range(0, dim, LANES):
+                    value = load(gradient, at + c, dim - c) * factor
+                    if bound < np.inf:
+                        value = _clipped(value, bound)
+                    if divisor != 1:
+                        value = value / divisor
+                    before = splat(0.0) if fresh else load(wire, target + c, dim - c)
+                    store(wire, target + c, dim - c, before + weight * value)
+            entry += count
+        base += segment["vectors"] * dim
+
+
+@kernel
+def weight_gradients(
+    lanes: Lanes,
+    segments: RoutedSegments,
+    offsets: I64,
+    counts: I32,
+    inverse: I32,
+    origins: I32,
+    reply: F32,
+    gradient: F32,
+    out: OutF32,
+) -> None:
+    """Add each id's row, dotted with its bag's gradient, into `out`. No segment is pooled."""
+    base = 0
+    for segment in segments:
+        lane = lanes[segment["lane"]]
+        dim, first = lane["dim"], segment["first_entry"]
+        entry = first
+        for bag in range(lane["bags"]):
+            at = lane["out"] + bag * lane["stride"]
+            for _ in range(counts[segment["first_count"] + bag]):
+                row = base + (inverse[entry] - first) * dim
+                sums = splat(0.0)
+                for c in range(0, dim, LANES):
+                    sums = sums + load(gradient, at + c, dim - c) * load(reply, row + c, dim - c)
+                out[origins[entry]] += total(sums) / _divisor(lane, offsets, bag)
+                entry += 1
+        base += segment["vectors"] * dim
+
+
+@kernel
+def expand(
+    features: Expansions, indices: I64, bags: F32, samples: int, width: int, out: OutF32
+) -> None:
+    """Give every sample of a variable batch a copy of its bags."""
+    for sample in range(samples):
+        for feature in features:
+            dim = feature["dim"]
+            source = feature["block"] + indices[feature["first_index"] + sample] * dim
+            read_row(bags, source, dim, FP32, out, sample * width + feature["column"])
+
+
+@kernel
+def collapse(
+    features: Expansions,
+    indices: I64,
+    gradient: F32,
+    samples: int,
+    width: int,
+    scale: float,
+    bounds: F32,
+    bags: OutF32,
+) -> None:
+    """Add the samples' gradients, scaled and clipped, into those of their bags."""
+    factor = np.float32(scale)
+    for sample in range(samples):
+        for index in range(len(features)):
+            feature = features[index]
+            dim, at = feature["dim"], sample * width + feature["column"]
+            target = feature["block"] + indices[feature["first_index"] + sample] * dim
+            bound = bounds[index]
+            fetch(gradient, at + _AHEAD * width, dim)
+            for c in range(0, dim, LANES):
+                value = load(gradient, at + c, dim - c) * factor
+                if bound < np.inf:
+                    value = _clipped(value, bound)
+                store(bags, target + c, dim - c, load(bags, target + c, dim - c) + value)
+
+
+@kernel
+def patch(lanes: Lanes, segments: RoutedSegments, changed: I32, fresh: F32, reply: OutF32) -> None:
+    """Replace the vectors of `reply` whose ascending numbers are `changed` with `fresh` ones."""
+    base = first = done = source = 0
+    for segment in segments:
+        dim = lanes[segment["lane"]]["dim"]
+        while done < len(changed) and changed[done] < first + segment["vectors"]:
+            read_row(fresh, source, dim, FP32, reply, base + (changed[done] - first) * dim)
+            source += dim
+            done += 1
+        first += segment["vectors"]
+        base += segment["vectors"] * dim

@@ -1,0 +1,184 @@
+"""Turns a call into launches whose arguments are already on the device.
+
+Segments that can share compiled code share a launch, so the number of launches follows the kinds
+of row in a call and not the number of tables. A benchmark can plan once and time only `run`.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rowbank_kernels.interface import KERNEL_HYPER, KERNEL_SEGMENT, Bags, RowGradients, Store
+from rowbank_kernels.layout import STATE, Rule, padded, record_words
+from rowbank_kernels.triton.copy import copy_kernel
+from rowbank_kernels.triton.lookup import gather_kernel, pool_kernel
+from rowbank_kernels.triton.memory import DeviceMemory
+from rowbank_kernels.triton.rules import FORMULAS
+from rowbank_kernels.triton.tiles import TileShape, block_widths, cut, tile_shape
+from rowbank_kernels.triton.update import update_kernel
+
+_COPY_BLOCK = 64  # Words of a record at a time: two cache lines.
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    programs: int
+    arguments: tuple[Any, ...]
+    constants: dict[str, Any]  # With the arguments' types, all that selects the compiled code.
+
+
+class _Group(NamedTuple):
+    """Segments that go in one launch."""
+
+    members: NDArray[np.intp]
+    owners: NDArray[np.int32]
+    table: NDArray[np.int64]
+    rule: Rule
+    constants: dict[str, Any]
+
+
+class LaunchPlanner:
+    """The arguments are those of the `Kernels` methods of the same names."""
+
+    def __init__(self, memory: DeviceMemory, tile_size: int) -> None:
+        self._memory = memory
+        self._tile_size = tile_size
+
+    def copy(
+        self,
+        source: Tensor,
+        source_at: NDArray[np.int64],
+        target: Tensor,
+        target_at: NDArray[np.int64],
+        words: NDArray[np.int64],
+    ) -> list[Launch]:
+        count = len(words)
+        if count == 0:
+            return []
+        shape = tile_shape(_COPY_BLOCK, self._tile_size)
+        reads, writes, sizes = self._memory.upload_packed([source_at, target_at, words])
+        arguments = (source, reads, target, writes, sizes, count)
+        return [Launch(copy_kernel, -(-count // shape.rows), arguments, _constants(shape))]
+
+    def lookup(
+        self,
+        store: Store,
+        addresses: NDArray[np.int64],
+        gathered: NDArray[np.void],
+        pooled: NDArray[np.void],
+        bags: Bags,
+        out: Tensor,
+    ) -> list[Launch]:
+        """`out` is on the device."""
+        gathers = list(self._groups(gathered, gathered["out"] % 4 == 0, by_rule=False))
+        pools = list(self._groups(pooled, pooled["out"] % 4 == 0, by_rule=False))
+        (rows, *bag_arrays), tiles = self._upload(
+            [addresses, *bags], [(group.owners, group.table) for group in gathers + pools]
+        )
+        weighted = int(len(bags.weights) > 0)
+        for_gathers = (*store, rows, out)
+        for_pools = (*store, rows, *bag_arrays, weighted, out)
+        return [
+            Launch(gather_kernel, len(g.owners), (*own, *for_gathers), g.constants)
+            for g, own in zip(gathers, tiles)
+        ] + [
+            Launch(pool_kernel, len(g.owners), (*own, *for_pools), g.constants)
+            for g, own in zip(pools, tiles[len(gathers) :])
+        ]
+
+    def update(
+        self,
+        store: Store,
+        addresses: NDArray[np.int64],
+        segments: NDArray[np.void],
+        hyper: NDArray[np.void],
+        gradients: RowGradients,
+        noise: NDArray[np.uint32],
+    ) -> list[Launch]:
+        groups = list(self._groups(segments, _aligned_sources(segments, gradients), by_rule=True))
+        if not groups:
+            return []
+        starts, sources, weights, values, scale = gradients
+        arrays, tiles = self._upload(
+            [addresses, starts, sources, weights, values, noise.view(np.int32)],
+            [(g.owners, g.table, hyper[g.members].view(np.float32)) for g in groups],
+        )
+        shared = (*store, *arrays, int(len(weights) > 0), float(scale))
+        return [
+            Launch(update_kernel, len(g.owners), (*own, *shared), g.constants | _formula(g.rule))
+            for g, own in zip(groups, tiles)
+        ]
+
+    def rehearsal(self, dim: int, row_type: int, rule: int) -> list[Launch]:
+        """Launches on a spare record, of all the compiled code that rows of this kind can need."""
+        words = record_words(dim, row_type, rule)
+        store = Store(self._memory.empty(words).zero_(), self._memory.empty(words))
+        out = self._memory.empty(padded(dim + 1))
+        zero = np.zeros(1, np.int64)
+        no_weights, values = np.empty(0, np.float32), np.zeros(dim + 1, np.float32)
+        bags = Bags(zero, np.ones(1, np.int32), no_weights)
+        hyper, noise = np.zeros(1, KERNEL_HYPER), np.zeros(1, np.uint32)
+
+        launches = self.copy(store.arena, zero, store.scratch, zero, zero + words)
+        for shift in (0, 1):  # Aligned if the width allows it, then not.
+            segment = np.array([(dim, row_type, rule, 0, 1, shift)], KERNEL_SEGMENT)
+            gradients = RowGradients(np.arange(2), zero + shift, no_weights, values, 1.0)
+            launches += self.lookup(store, zero, segment, segment, bags, out)
+            launches += self.update(store, zero, segment, hyper, gradients, noise)
+        return launches
+
+    def _groups(
+        self, segments: NDArray[np.void], aligned: NDArray[np.bool_], by_rule: bool
+    ) -> Iterator[_Group]:
+        blocks = block_widths(segments["dim"])
+        rules = segments["rule"] * by_rule
+        kinds = blocks << 16 | segments["row_type"] << 8 | rules
+        aligned = aligned & (segments["dim"] % 4 == 0)
+        busy = segments["count"] > 0
+        for kind in np.unique(kinds[busy]):
+            members = np.flatnonzero(busy & (kinds == kind))
+            first = members[0]
+            shape = tile_shape(int(blocks[first]), self._tile_size)
+            constants = _constants(shape) | {
+                "ROW_TYPE": int(segments["row_type"][first]),
+                "ALIGNED": bool(aligned[members].all()),
+            }
+            owners, table = cut(segments[members], shape.rows)
+            yield _Group(members, owners, table, Rule(rules[first]), constants)
+
+    def _upload(
+        self, shared: list[NDArray[Any]], by_group: list[tuple[NDArray[Any], ...]]
+    ) -> tuple[list[Tensor], list[list[Tensor]]]:
+        """Send all of a call's arrays in one copy, and return them in the same arrangement."""
+        sent = iter(self._memory.upload_packed(shared + [a for own in by_group for a in own]))
+        return [next(sent) for _ in shared], [[next(sent) for _ in own] for own in by_group]
+
+
+def _constants(shape: TileShape) -> dict[str, Any]:
+    return {
+        "ROWS": shape.rows,
+        "BLOCK": shape.block,
+        "num_warps": shape.warps,
+        # Memory sets the pace, so fused multiply-adds gain nothing, and without them a sum rounds
+        # the same way in every variant of a kernel and in the interpreter.
+        "enable_fp_fusion": False,
+    }
+
+
+def _formula(rule: Rule) -> dict[str, Any]:
+    state = STATE[rule]
+    return {"FORMULA": FORMULAS[rule], "VECTORS": len(state.vectors), "SCALARS": len(state.scalars)}
+
+
+def _aligned_sources(segments: NDArray[np.void], gradients: RowGradients) -> NDArray[np.bool_]:
+    """For each segment, whether all its gradients start on a multiple of four."""
+    if np.bitwise_or.reduce(gradients.sources) % 4 == 0:  # The usual case, in one quick pass.
+        return np.ones(len(segments), np.bool_)
+    strays = np.flatnonzero(gradients.sources & 3)
+    rows = [segments["first"], segments["first"] + segments["count"]]
+    # Clipped, because an empty segment's `first` need not be a row.
+    before, after = np.searchsorted(strays, gradients.starts.take(rows, mode="clip"))
+    return before == after

@@ -1,0 +1,21 @@
+"""The calls of the protocol. Clients and shards read this table, whatever carries the calls."""
+
+from typing import Any, NamedTuple
+
+from google.protobuf.message_factory import GetMessageClass
+
+from .v1 import shard_pb2 as pb
+
+CHANGES = {"Claim", "Alter", "Write", "Stage", "Finish"}  # A shard logs these.
+WRITES = {*CHANGES, "Heartbeat", "Await"}  # These need the read-write token.
+
+
+class Call(NamedTuple):
+    request: Any  # The classes of its two messages.
+    reply: Any
+
+
+CALLS = {
+    method.name: Call(GetMessageClass(method.input_type), GetMessageClass(method.output_type))
+    for method in pb.DESCRIPTOR.services_by_name["Shard"].methods
+}

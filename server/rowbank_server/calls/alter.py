@@ -1,0 +1,100 @@
+"""Creating, publishing, configuring and dropping tables."""
+
+from rowbank_proto import limits
+from rowbank_proto.errors import InvalidInput, LimitExceeded
+from rowbank_proto.specs import check_spec, check_table
+from rowbank_proto.v1 import shard_pb2 as pb
+
+from ..state.catalog import LocalTable, planned_bytes
+from ..state.shard_state import Change, ShardState
+
+
+def prepare_alter(state: ShardState, request: pb.AlterRequest, data: bytes) -> Change:
+    catalog, namespace = state.catalog, request.header.namespace
+    existing = catalog.tables(namespace)
+    new = {c.table.generation: c for c in request.create if c.table.generation not in existing}
+    if not state.replaying:
+        _check(state, request, new)
+
+    def change() -> None:
+        for creation in new.values():
+            numbers = catalog.add(namespace, creation.table).numbers
+            catalog.cells["step"][numbers] = creation.step
+            catalog.cells["horizon"][numbers] = creation.horizon
+        for publication in request.publish:
+            local = catalog.tables(namespace).get(publication.generation)
+            rival = catalog.named(namespace, local.name) if local else None
+            if local and local is not rival and (publication.replace or not rival):
+                _remove(state, [rival] if rival else [])
+                catalog.publish(local)
+        tables = catalog.tables(namespace)
+        for wanted in request.configure:
+            if wanted.generation in tables:
+                catalog.configure(tables[wanted.generation], wanted)
+        _remove(state, [tables[g] for g in sorted(set(request.drop)) if g in tables])
+
+    return change
+
+
+def _check(state: ShardState, request: pb.AlterRequest, new: dict[int, pb.Creation]) -> None:
+    catalog, namespace = state.catalog, request.header.namespace
+    _check_creations(state, list(new.values()))
+    for publication in request.publish:
+        if publication.generation not in new:
+            catalog.require(namespace, publication.generation)
+    for wanted in request.configure:
+        check_spec(wanted.spec)
+        catalog.require(namespace, wanted.generation)
+    _check_residents(state, request, list(new.values()))
+
+
+def _check_creations(state: ShardState, creations: list[pb.Creation]) -> None:
+    catalog, cells = state.catalog, 0
+    for creation in creations:
+        table = creation.table
+        check_table(table)
+        if table.generation in catalog.generations or catalog.identity not in table.shards:
+            raise InvalidInput(f"table {table.spec.name!r} was not made for this shard")
+        if not max(creation.horizon, table.optimizer_start) <= creation.step <= limits.MAX_STEP:
+            raise InvalidInput(f"table {table.spec.name!r} cannot start at step {creation.step}")
+        cells += sum(cell.shard == catalog.identity for cell in table.cells)
+    for what, count, limit in (
+        ("tables", len(catalog.generations) + len(creations), limits.MAX_TABLES),
+        ("cells", len(catalog.owners) + cells, limits.MAX_CELLS),
+    ):
+        if count > limit:
+            raise LimitExceeded(f"a shard would hold {count} {what}; the limit is {limit}")
+
+
+def _check_residents(state: ShardState, request: pb.AlterRequest, new: list[pb.Creation]) -> None:
+    """A table that replaces another takes over its share of the hot tier."""
+    catalog, namespace = state.catalog, request.header.namespace
+    changed = [(c.table, c.table.spec.resident) for c in new] + [
+        (catalog.generations[t.generation].table, t.spec.resident) for t in request.configure
+    ]
+    names = [table.spec.name for table, resident in changed if resident]
+    if names:
+        sizes = {
+            (local.namespace, local.name): planned_bytes(local.table, catalog.identity)
+            for local in catalog
+            if local.table.spec.resident and not local.hidden
+        }
+        for table, resident in changed:
+            sizes[namespace, table.spec.name] = resident * planned_bytes(table, catalog.identity)
+        state.check_resident_bytes(names[-1], sum(sizes.values()))
+
+
+def _remove(state: ShardState, tables: list[LocalTable]) -> None:
+    numbers = [number for local in tables for number in local.numbers]
+    if numbers:
+        wanted = state.catalog.mask(numbers)
+        for session in state.writers[tables[0].namespace].sessions.values():
+            if session.touches(wanted):
+                reason = "a table was dropped or replaced in the middle of the step"
+                session.end(pb.FinishRequest(step=session.step, reason=reason))
+        for number in numbers:
+            state.note_freed(number, int(state.catalog.cells["rows"][number]))
+        state.store.drop(wanted)
+        state.recent.clear()
+    for local in tables:
+        state.catalog.remove(local)

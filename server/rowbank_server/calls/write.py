@@ -1,0 +1,103 @@
+"""Writing and deleting rows directly."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowbank_kernels.cpu.grouping import CHECKED_SEGMENT, group
+from rowbank_kernels.layout import RowType, weight_words
+from rowbank_proto import limits
+from rowbank_proto.arrays import DELETED, HISTORY, STORED
+from rowbank_proto.errors import InvalidInput, LimitExceeded
+from rowbank_proto.framing import unframe, unpack
+from rowbank_proto.specs import check_name
+from rowbank_proto.v1 import shard_pb2 as pb
+
+from ..state.checked_share import check_ids
+from ..state.shard_state import Change, ShardState
+from ..tiers.entries import ENTRY, has_history, take
+from ..tiers.store import Keys
+
+_EXPONENT = {RowType.FP32: 0x7F800000, RowType.FP16: 0x7C00, RowType.BF16: 0x7F80}
+
+
+def prepare_write(state: ShardState, request: pb.WriteRequest, data: bytes) -> Change:
+    catalog, writers = state.catalog, state.writers[request.header.namespace]
+    if request.number <= writers.writes.get(request.client, -1):
+        return None
+    payload = unframe(pb.WriteRequest, data)[1]
+    ids, records, given = unpack(request, payload, np.int64, np.float32, HISTORY)
+    handles = np.array([request.cell], np.uint64).view(np.int64)
+    number = int(catalog.resolve(request.header.namespace, handles)[0])
+    cell, owner = catalog.cells[number], catalog.owners[number]
+    if not state.replaying:
+        _check(state, request, number, ids, records, given)
+
+    def change() -> None:
+        writers.note_write(request.client, request.number)
+        history = np.zeros(len(ids), ENTRY)
+        if len(given):
+            for name in ("step", "count", "flags"):
+                history[name] = given[name]
+        else:
+            history["step"], history["flags"] = cell["step"], DELETED if request.delete else STORED
+        # Rows that a table starts with are not changes to it.
+        history["sequence"] = 0 if owner.hidden else state.sequence
+        store = state.store
+        keys = Keys(np.full(len(ids), number, np.uint16), ids)
+        lease = store.lease(keys, initialise=request.delete)
+        if request.delete:
+            which = np.flatnonzero(has_history(lease.entries()))
+            store.overwrite(lease, which, take(history, which))
+            store.discard(lease)
+            state.note_freed(number, len(which))
+        else:
+            store.overwrite(lease, np.arange(len(ids)), history, records)
+
+    return change if len(ids) else None
+
+
+def _check(
+    state: ShardState,
+    request: pb.WriteRequest,
+    number: int,
+    ids: NDArray[np.int64],
+    records: NDArray[np.float32],
+    given: NDArray[np.void],
+) -> None:
+    check_name(request.client, "client")
+    catalog = state.catalog
+    cell, owner = catalog.cells[number], catalog.owners[number]
+    table = f"table {owner.name!r}"
+    if len(ids) > limits.MAX_IDS or 4 * len(ids) * cell["words"] > limits.MAX_LOOKUP_BYTES:
+        raise LimitExceeded(f"{len(ids)} ids are too many for one write to {table}")
+    segments = np.zeros(1, CHECKED_SEGMENT)
+    segments["cell"], segments["ids"] = number, len(ids)
+    check_ids(catalog, segments, ids)
+    if len(group(segments, ids).ids) < len(ids):
+        raise InvalidInput(f"a write to {table} names an id twice")
+    words = 0 if request.delete else int(cell["words"])
+    if len(records) != len(ids) * words:
+        raise InvalidInput(f"{len(ids)} rows of {table} are not {4 * len(records)} bytes")
+    # Rows with histories are copies, which must load even if training made them overflow.
+    if len(records) and not len(given) and not _are_finite(records.reshape(-1, words), cell):
+        raise InvalidInput(f"a row for {table} has a NaN or an infinity")
+    if len(given) and (
+        request.delete
+        or not owner.hidden
+        or len(given) != len(ids)
+        or given["step"].max() > cell["step"]
+        or given["count"].max() > limits.MAX_ADMIT_AFTER
+        or given["flags"].max() > STORED
+    ):
+        raise InvalidInput(f"the histories do not suit the rows of {table}")
+    if not request.delete:
+        state.check_resident_rows(segments, ids)
+
+
+def _are_finite(records: NDArray[np.float32], cell: np.void) -> bool:
+    row_type = RowType(int(cell["row_type"]))
+    weights = records[:, : weight_words(int(cell["dim"]), row_type)]
+    bits: Any = weights.view(np.uint32 if row_type == RowType.FP32 else np.uint16)
+    return bool((bits & _EXPONENT[row_type]).max() < _EXPONENT[row_type])

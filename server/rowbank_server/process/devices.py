@@ -1,0 +1,83 @@
+"""Choosing the device and its kernels."""
+
+import ctypes
+import logging
+import os
+import re
+from importlib import metadata
+from importlib.util import find_spec
+
+from rowbank_kernels.interface import Kernels
+from rowbank_proto.errors import InvalidInput
+
+log = logging.getLogger(__name__)
+
+_OLDEST_TRITON = (3, 3)  # The first that takes a function as a `constexpr` argument.
+
+
+def _count_gpus() -> int:
+    try:  # Spares a machine with no driver the seconds and memory of importing torch.
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def _check_triton() -> None:
+    """Refuse now: a table is logged before its kernels compile, so every restart would fail too."""
+    if not find_spec("triton"):
+        raise InvalidInput("the Triton kernels need the triton package; pip install triton")
+    # Triton is not imported to ask it, since TRITON_INTERPRET must be set first.
+    for name in ("triton", "pytorch-triton"):
+        for package in metadata.distributions(name=name):
+            if tuple(map(int, re.findall(r"\d+", package.version)[:2])) < _OLDEST_TRITON:
+                raise InvalidInput(
+                    f"the Triton kernels need Triton 3.3 or later, and this is {package.version};"
+                    " install torch 2.7 or later, which brings it, or use --device cpu with the"
+                    " Numba kernels"
+                )
+            return
+
+
+def choose_device(device: str, kernels: str) -> tuple[str, str]:
+    """Resolve both flags' `auto`."""
+    match = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", device)
+    if not match:
+        raise InvalidInput(f"--device must be auto, cpu, cuda or cuda:N, not {device!r}")
+    why = None
+    if device == "auto":
+        gpus = 0 if kernels == "numba" else _count_gpus()
+        device = "cuda:0" if gpus else "cpu"
+        why = "--kernels is numba" if kernels == "numba" else f"torch finds {gpus} GPUs"
+    elif device != "cpu":
+        index, gpus = int(match[1] or 0), _count_gpus()
+        if index >= gpus:
+            raise InvalidInput(
+                f"--device {device} needs a GPU that is not here: torch finds {gpus};"
+                " check the driver and the CUDA build of torch, or use --device cpu"
+            )
+        if kernels == "numba":
+            raise InvalidInput("--kernels numba runs only on --device cpu")
+        device = f"cuda:{index}"
+    if kernels == "auto":
+        kernels = "numba" if device == "cpu" else "triton"
+    if kernels == "triton":
+        _check_triton()
+    if why:
+        log.info("--device auto chose %s: %s", device, why)
+    return device, kernels
+
+
+def load_kernels(device: str, kernels: str) -> Kernels:
+    if kernels == "numba":
+        from rowbank_kernels.cpu.backend import CpuKernels
+
+        return CpuKernels()
+    if device == "cpu":
+        log.warning("Triton kernels on the CPU run in an interpreter, which is only for testing")
+        os.environ["TRITON_INTERPRET"] = "1"
+    from rowbank_kernels.triton import TritonKernels
+
+    return TritonKernels(device)

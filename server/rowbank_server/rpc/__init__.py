@@ -1,0 +1,1 @@
+"""How calls reach a shard: transports, tokens, limits, and waiting for other ranks."""

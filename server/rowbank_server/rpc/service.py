@@ -1,0 +1,174 @@
+"""What every call passes through, whatever carried it: tokens, limits and waiting for ranks."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from rowbank_proto import errors, limits
+from rowbank_proto.calls import CALLS, WRITES
+from rowbank_proto.framing import unframe
+from rowbank_proto.v1 import shard_pb2 as pb
+
+from ..faults import Broken
+from .access import Access
+from .heartbeats import Ranks
+from .metrics import Metrics
+from .worker import Worker
+
+if TYPE_CHECKING:
+    from ..shard.handlers import Shard
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 1.0  # A call waits this long for other ranks; then the client asks again.
+_NO_PAYLOAD = memoryview(b"")
+
+
+class Service:
+    def __init__(
+        self, info: pb.ShardInfo, access: Access, metrics: Metrics, fail: Callable[[str], None]
+    ) -> None:
+        """`fail` stops the server with a message, from any thread."""
+        self.shard: Shard | None = None  # Until recovery is over.
+        self._worker = Worker(self._tidy)
+        self.info = info
+        self.broken = False
+        self._access, self._metrics, self._fail = access, metrics, fail
+        self._ranks = Ranks()
+        self._calls = self._call_bytes = 0
+        self._progress: dict[str, asyncio.Event] = {}  # By namespace, while ranks wait in it.
+
+    async def run(self, work: Callable[..., Any], *args: Any) -> Any:
+        """On the worker thread."""
+        return await self._worker.submit(functools.partial(self._guard, work, *args))
+
+    def _tidy(self) -> None:
+        if shard := self.shard:
+            try:
+                self._guard(shard.upkeep.do_urgent)
+            except errors.Error:
+                return  # The shard is stopping.
+            except Exception:
+                log.exception("upkeep failed")
+
+    def _guard(self, work: Callable[..., Any], *args: Any) -> Any:
+        """Decide what a failure on the worker means: a refusal, a retry, or the shard's end."""
+        if self.broken:
+            raise errors.Busy("the shard is stopping")
+        try:
+            return work(*args)
+        except MemoryError as error:
+            log.error("a call ran out of memory, and changed nothing: %s", error)
+            raise errors.Busy(f"the shard ran out of memory: {error}") from None
+        except BaseException as error:
+            if isinstance(error, Exception) and not isinstance(error, Broken):
+                raise
+            cause = str(error) if isinstance(error, Broken) else repr(error)
+            self.broken = True
+            self._fail(f"a change failed half-way: {cause}")
+            # The change may be in the log, and so take effect on restart. It is not a refusal.
+            raise errors.Busy(f"the shard is stopping after a failure: {cause}") from None
+
+    async def serve(self, method: str, data: bytes, authorization: str | None) -> bytes:
+        """Answer one call, or raise the error to send back. Every transport calls only this."""
+        started, outcome, reply = time.perf_counter(), "ok", b""
+        try:
+            may_write = self._access.may_write(authorization)
+            if method in WRITES and not may_write:
+                raise errors.AccessDenied("the token is read-only, and this call writes")
+            answer = await self._answer(method, data, may_write)
+            return (reply := answer if isinstance(answer, bytes) else answer.SerializeToString())
+        except Exception as error:
+            outcome = type(error).__name__ if isinstance(error, errors.Error) else "internal"
+            if outcome == "internal":
+                log.exception("%s failed", method)
+            raise
+        finally:
+            seconds = time.perf_counter() - started
+            self._metrics.call(method, outcome, seconds, len(data), len(reply))
+
+    async def _answer(self, method: str, data: bytes, may_write: bool) -> Any:
+        request, payload = unframe(CALLS[method].request, data)
+        if method == "Heartbeat":
+            self._ranks.hear(request.job, request.rank, request.goodbye)
+            return pb.Done()
+        if self.shard is None:
+            raise errors.Busy("the shard is starting, recovering or stopping")
+        if method == "Hello":
+            return self._hello(request, may_write)
+        if method == "Renew":  # Answered here, so that a busy worker does not end the snapshot.
+            self.shard.renew(request)
+            return pb.Done()
+        namespace = request.header.namespace
+        waits = method == "Await" or (
+            method == "Stage" and not request.more and request.kind != request.LEAVE
+        )
+        reply = await self._call(method, request, payload, data)
+        if method in WRITES and method != "Await" and not _is_waiting(reply):
+            progress = self._progress.pop(namespace, None)
+            if progress:
+                progress.set()
+        if waits and _is_pending(reply, request):
+            finished = method == "Await" and request.finished
+            question = pb.AwaitRequest(header=request.header, turn=request.turn, finished=finished)
+            return await self._wait(question)
+        return reply
+
+    def _hello(self, request: pb.HelloRequest, may_write: bool) -> pb.ShardInfo:
+        if request.protocol != limits.PROTOCOL_VERSION:
+            raise errors.Error(
+                f"the client speaks protocol version {request.protocol}, and this server"
+                f" (rowbank {self.info.version}) speaks version {limits.PROTOCOL_VERSION};"
+                " upgrade the older one"
+            )
+        info = pb.ShardInfo(read_only=not may_write)
+        info.MergeFrom(self.info)
+        return info
+
+    async def _call(self, method: str, request: Any, payload: memoryview, data: bytes) -> Any:
+        shard = self.shard
+        if shard is None:
+            raise errors.Busy("the shard is stopping")
+        if self._calls >= limits.MAX_CALLS or self._call_bytes + len(data) > limits.MAX_CALL_BYTES:
+            raise errors.Busy(f"the shard is overloaded, with {self._calls} calls in flight")
+        self._calls += 1
+        self._call_bytes += len(data)
+        # A caller that gives up does not take its call out of the queue, so it keeps its place.
+        call = functools.partial(self._guard, shard.handle, method, request, payload, data)
+        return await self._worker.submit(call, functools.partial(self._called, len(data)))
+
+    def _called(self, size: int) -> None:
+        self._calls -= 1
+        self._call_bytes -= size
+
+    async def _wait(self, question: pb.AwaitRequest) -> pb.Verdict:
+        """Wait for other ranks, holding neither the worker nor a place among the calls."""
+        turn, deadline = question.turn, time.monotonic() + _POLL_SECONDS
+        while True:
+            # Taken before asking, so that no change can slip in between.
+            progress = self._progress.setdefault(question.header.namespace, asyncio.Event())
+            verdict = await self._call("Await", question, _NO_PAYLOAD, b"")
+            if not _is_pending(verdict, question):
+                return verdict
+            others = [rank for rank in verdict.missing if rank != turn.rank]
+            awaited = others if _is_waiting(verdict) else list(verdict.deciders)
+            self._ranks.check(turn, awaited)
+            started = time.monotonic()
+            if started >= deadline:
+                return verdict
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(progress.wait(), deadline - started)
+            self._metrics.waited(awaited, time.monotonic() - started)
+
+
+def _is_waiting(reply: Any) -> bool:
+    return isinstance(reply, pb.Verdict) and reply.state == pb.Verdict.WAITING
+
+
+def _is_pending(verdict: pb.Verdict, request: Any) -> bool:
+    wants_end = isinstance(request, pb.AwaitRequest) and request.finished
+    return _is_waiting(verdict) or (wants_end and verdict.state == pb.Verdict.READY)

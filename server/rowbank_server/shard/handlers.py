@@ -1,0 +1,249 @@
+"""One shard's answers to every call. All of it runs on one thread, so nothing here locks."""
+
+import time
+from typing import Any, ClassVar
+
+from rowbank_kernels.interface import Kernels
+from rowbank_proto import limits
+from rowbank_proto.errors import Busy, DataLost, LimitExceeded, SnapshotLost
+from rowbank_proto.specs import check_name
+from rowbank_proto.v1 import shard_pb2 as pb
+
+from ..calls.lookup import look_up
+from ..calls.snapshots import ShardSnapshot
+from ..calls.steps import check_turn, fenced, verdict_on
+from ..recovery.directory import DataDirectory
+from ..recovery.journal import Journal
+from ..recovery.points import LatestPoint
+from ..recovery.records import Kind
+from ..settings import Settings
+from ..state.jobs import Writers
+from ..state.shard_state import ShardState
+from .stats import collect_stats
+from .upkeep import Upkeep
+
+_HOLD_SECONDS = 10.0  # After which a reader that never came back stops holding up training.
+_LONGEST_TICK_SECONDS = 2.0  # Time beyond this between two rounds of upkeep is no reader's fault.
+
+
+class Shard:
+    """Each handler takes the request, its payload and its bytes, and returns a reply or a frame."""
+
+    def __init__(self, directory: DataDirectory, settings: Settings, kernels: Kernels) -> None:
+        self._directory = directory
+        point = LatestPoint(directory)  # This puts the cold rows where the state opens them.
+        self._state = ShardState.empty(directory.identity, kernels, settings, directory.live)
+        self._journal = Journal(directory, settings, point, self._state)
+        self._holds: dict[str, tuple[str, float]] = {}  # By namespace: a name and a deadline.
+        self._snapshots: dict[str, ShardSnapshot] = {}
+        self._prepared: set[tuple[int, int, int]] = set()
+        self.upkeep = Upkeep(self._journal)
+        self._ticked = time.monotonic()
+        self._prepare_kernels(list(self._state.catalog.owners))
+
+    def handle(self, method: str, request: Any, payload: memoryview, data: bytes) -> Any:
+        self._check_header(request.header)
+        self._state.store.settle()
+        return self._HANDLERS[method](self, request, payload, data)
+
+    def stats(self) -> pb.ShardStats:
+        self._state.store.settle()
+        return collect_stats(self._journal)
+
+    def do_periodic(self) -> bool:
+        now = time.monotonic()
+        self._holds = {space: hold for space, hold in self._holds.items() if hold[1] > now}
+        tick, self._ticked = min(now - self._ticked, _LONGEST_TICK_SECONDS), now
+        for name, snapshot in list(self._snapshots.items()):
+            snapshot.silence += tick
+            if snapshot.silence > snapshot.patience:
+                self._snapshots.pop(name).close()
+        return self.upkeep.do_periodic()
+
+    def renew(self, request: pb.SnapshotRequest) -> None:
+        """The one method that may be called from another thread."""
+        check_name(request.name, "snapshot name")
+        if snapshot := self._snapshots.get(request.name):
+            snapshot.silence = 0.0
+
+    def close(self) -> None:
+        """Leave a recovery point with every row, so that the next start replays nothing."""
+        for snapshot in self._snapshots.values():
+            snapshot.close()
+        try:
+            self.upkeep.close()
+            if self._journal.has_changes():
+                self._journal.take_point(wait=True)
+        finally:
+            self._journal.close()
+
+    def _position(self) -> pb.Position:
+        return pb.Position(boot=len(self._state.boots), sequence=self._state.sequence)
+
+    def _remembers(self, position: pb.Position) -> bool:
+        """Whether every change up to that moment survived all the restarts since."""
+        boots = self._state.boots
+        floor = min(boots[position.boot :], default=self._state.sequence)
+        return position.boot <= len(boots) and position.sequence <= floor
+
+    def _check_header(self, header: pb.Header) -> None:
+        check_name(header.namespace, "namespace")
+        if header.shard != self._directory.identity:
+            raise DataLost(
+                f"this is shard {self._directory.identity}, not {header.shard[:32]}: the server"
+                " came back with an empty or foreign data directory. Restore its directory, or"
+                " connect again and load a checkpoint"
+            )
+        if not self._remembers(header.seen):
+            raise DataLost(
+                "the shard rolled back and lost updates that it had acknowledged, as after a crash"
+                " under --durability snapshot, a loss of power under --durability log, or a return"
+                " to an older copy of its directory. Connect again and load a checkpoint"
+            )
+
+    def _writers(self, header: pb.Header) -> Writers:
+        writers = self._state.writers.get(header.namespace)
+        if writers is None or writers.epoch != header.epoch:
+            raise fenced(header.namespace)
+        return writers
+
+    def _change(self, kind: Kind, request: Any, data: bytes) -> pb.Done:
+        if kind != Kind.CLAIM:
+            self._writers(request.header)
+        if self._holder(request.header.namespace):
+            raise Busy("a reader is taking a snapshot")
+        self._journal.commit(kind, request, data)
+        return pb.Done(position=self._position())
+
+    def _holder(self, namespace: str) -> str:
+        name, deadline = self._holds.get(namespace, ("", 0.0))
+        return name if deadline > time.monotonic() else ""
+
+    def _prepare_kernels(self, numbers: list[int]) -> None:
+        cells = self._state.catalog.cells[numbers]
+        for shape in set(cells[["dim", "row_type", "rule"]].tolist()) - self._prepared:
+            self._state.store.kernels.prepare(*shape)
+            self._prepared.add(shape)
+
+    def _sessions(self, namespace: str) -> pb.Sessions:
+        writers = self._state.writers.get(namespace, Writers())
+        sessions = [session.describe() for session in writers.sessions.values()]
+        return pb.Sessions(
+            position=self._position(), sessions=sessions, epoch=writers.epoch, job=writers.job
+        )
+
+    def _verdict(self, header: pb.Header, session: str, step: int, world: int = 0) -> pb.Verdict:
+        verdict = verdict_on(self._writers(header), session, step, world)
+        verdict.position.CopyFrom(self._position())
+        return verdict
+
+    def _list(self, request: pb.ListRequest, *_: object) -> pb.Listing:
+        namespace = request.header.namespace
+        writers = self._state.writers.get(namespace, Writers())
+        listing = self._state.catalog.listing(namespace, request.names)
+        listing.position.CopyFrom(self._position())
+        listing.epoch, listing.job = writers.epoch, writers.job
+        return listing
+
+    def _stats(self, request: pb.StatsRequest, *_: object) -> pb.ShardStats:
+        for generation in set(request.sweep):
+            table = self._state.catalog.require(request.header.namespace, generation)
+            self.upkeep.sweeper.sweep_now(table.numbers)
+        return self.stats()
+
+    def _lookup(self, request: pb.LookupRequest, payload: memoryview, _: bytes) -> bytes:
+        if request.training:
+            self._writers(request.header)
+        return look_up(self._state, request, payload, self._position())
+
+    def _claim(self, request: pb.ClaimRequest, _: memoryview, data: bytes) -> pb.Sessions:
+        self._change(Kind.CLAIM, request, data)
+        return self._sessions(request.header.namespace)
+
+    def _alter(self, request: pb.AlterRequest, _: memoryview, data: bytes) -> pb.Done:
+        done = self._change(Kind.ALTER, request, data)
+        tables = self._state.catalog.generations
+        created = (tables.get(creation.table.generation) for creation in request.create)
+        self._prepare_kernels([number for local in created if local for number in local.numbers])
+        return done
+
+    def _write(self, request: pb.WriteRequest, _: memoryview, data: bytes) -> pb.Done:
+        return self._change(Kind.WRITE, request, data)
+
+    def _stage(self, request: pb.StageRequest, _: memoryview, data: bytes) -> pb.Verdict:
+        self._change(Kind.STAGE, request, data)
+        return self._await(request)
+
+    def _await(self, request: pb.AwaitRequest | pb.StageRequest, *_: object) -> pb.Verdict:
+        turn = request.turn
+        check_turn(turn)
+        return self._verdict(request.header, turn.session, turn.step, turn.world)
+
+    def _finish(self, request: pb.FinishRequest, _: memoryview, data: bytes) -> pb.Verdict:
+        self._change(Kind.FINISH, request, data)
+        return self._verdict(request.header, request.session, request.step)
+
+    def _hold(self, request: pb.SnapshotRequest, *_: object) -> pb.Sessions:
+        check_name(request.name, "snapshot name")
+        namespace = request.header.namespace
+        if self._holder(namespace) not in ("", request.name):
+            raise SnapshotLost("another reader is taking a snapshot")
+        if namespace in self._state.writers:
+            self._holds[namespace] = (request.name, time.monotonic() + _HOLD_SECONDS)
+        return self._sessions(namespace)
+
+    def _snapshot(self, request: pb.SnapshotRequest, *_: object) -> pb.Listing:
+        check_name(request.name, "snapshot name")
+        catalog, namespace = self._state.catalog, request.header.namespace
+        taken = self._snapshots.get(request.name)
+        if taken and taken.namespace == namespace and self._holder(namespace) != request.name:
+            return taken.listing
+        if self._holder(namespace) != request.name:
+            raise SnapshotLost("the shard restarted or stopped waiting before the snapshot")
+        del self._holds[namespace]
+        if len(self._snapshots) >= limits.MAX_SNAPSHOTS:
+            raise LimitExceeded(f"a shard serves at most {limits.MAX_SNAPSHOTS} scans and saves")
+        since = {}
+        for selection in request.tables:
+            local = catalog.require(namespace, selection.generation)
+            if not self._remembers(selection.since):
+                raise DataLost(
+                    f"table {local.name!r} rolled back after the base was saved; save it in full"
+                )
+            after = selection.since.sequence if selection.HasField("since") else -1
+            since.update(dict.fromkeys(local.numbers, after))
+        self._release(request)
+        snapshot = ShardSnapshot(self._state, request, since, self._directory.path)
+        snapshot.listing = self._list(pb.ListRequest(header=request.header))
+        self._snapshots[request.name] = snapshot
+        return snapshot.listing
+
+    def _scan(self, request: pb.ScanRequest, *_: object) -> bytes:
+        snapshot = self._snapshots.get(request.name)
+        if snapshot is None or snapshot.namespace != request.header.namespace:
+            raise SnapshotLost("the snapshot is gone: the shard restarted, or lost its reader")
+        return snapshot.page(request)
+
+    def _release(self, request: pb.SnapshotRequest, *_: object) -> pb.Done:
+        if self._holder(request.header.namespace) == request.name:
+            self._holds.pop(request.header.namespace, None)
+        if snapshot := self._snapshots.pop(request.name, None):
+            snapshot.close()
+        return pb.Done()
+
+    # The service itself answers Hello, Heartbeat and Renew.
+    _HANDLERS: ClassVar[dict[str, Any]] = {
+        "List": _list,
+        "Stats": _stats,
+        "Lookup": _lookup,
+        "Claim": _claim,
+        "Alter": _alter,
+        "Write": _write,
+        "Stage": _stage,
+        "Await": _await,
+        "Finish": _finish,
+        "Hold": _hold,
+        "Snapshot": _snapshot,
+        "Scan": _scan,
+        "Release": _release,
+    }

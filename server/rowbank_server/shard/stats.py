@@ -1,0 +1,50 @@
+"""A shard's figures, for `rowbank status` and Prometheus."""
+
+from rowbank_proto.v1 import shard_pb2 as pb
+
+from ..recovery.journal import Journal
+
+
+def collect_stats(journal: Journal) -> pb.ShardStats:
+    catalog, store = journal.state.catalog, journal.state.store
+    cells = catalog.cells
+    size = max(catalog.owners, default=0) + 1
+    hot = store.hot.index.stored_by_cell(size)
+    warm = store.warm.index.stored_by_cell(size) if store.warm else 0 * hot
+    cold = cells["rows"][:size] - hot - warm
+    stats = pb.ShardStats()
+    for local in catalog:
+        if not local.hidden:
+            numbers = catalog.first_slice(local)
+            stats.tables.add(
+                namespace=local.namespace,
+                name=local.name,
+                generation=local.table.generation,
+                step=cells["step"][local.numbers].max(initial=0),
+                hot_rows=hot[numbers].sum(),
+                warm_rows=warm[numbers].sum(),
+                cold_rows=cold[numbers].sum(),
+            )
+    values = {
+        "hot_rows": hot.sum(),
+        "warm_rows": warm.sum(),
+        "cold_rows": cold.sum(),
+        "hot_bytes": 4 * store.hot.used,
+        "warm_bytes": 4 * store.warm.used if store.warm else 0,
+        "cold_bytes": store.cold.rocks.disk_bytes(),
+        "hot_budget_bytes": 4 * store.hot.arena.words,
+        "warm_budget_bytes": 4 * store.warm.arena.words if store.warm else 0,
+        "requested_rows": store.requested,
+        "hot_hits": store.hot_hits,
+        "warm_hits": store.warm_hits,
+        "hot_evictions": store.hot.evictions,
+        "warm_evictions": store.warm.evictions if store.warm else 0,
+        "cold_reads": store.cold.reads,
+        "cold_writes": store.cold.writes,
+        "log_bytes": journal.log.disk_bytes(),
+        "recovery_points": journal.points,
+        "recovery_point_pause_seconds": journal.pause,
+        "staged_bytes": journal.state.staged_bytes(),
+    }
+    stats.values.update({name: float(value) for name, value in values.items()})
+    return stats

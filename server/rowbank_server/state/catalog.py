@@ -1,0 +1,257 @@
+"""The tables of every namespace, and the cells of them that this shard holds."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowbank_kernels.layout import record_words
+from rowbank_proto import limits
+from rowbank_proto.errors import InvalidInput, TableNotFound
+from rowbank_proto.routing import BUCKETS, table_key
+from rowbank_proto.specs import cell_traffic
+from rowbank_proto.v1 import shard_pb2 as pb
+from rowbank_proto.v1 import storage_pb2
+from rowbank_proto.v1.table_pb2 import Table
+
+from ..tiers.entries import CELL
+from ..tiers.index import BYTES_PER_ROW
+
+
+@dataclass(eq=False)
+class LocalTable:
+    namespace: str
+    table: Table
+    numbers: list[int]  # Of its cells here, which may be none.
+    hidden: bool = True
+    rolled_back: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.table.spec.name
+
+
+@dataclass
+class _Space:
+    tables: dict[int, LocalTable] = field(default_factory=dict)  # By generation.
+    published: dict[str, LocalTable] = field(default_factory=dict)
+    by_name: dict[str, list[LocalTable]] = field(default_factory=dict)  # Hidden ones too.
+    traffic: float = 0.0  # Of the published tables, as `cell_traffic` counts it.
+    handles: NDArray[np.int64] | None = None  # Sorted, with a sentinel; None when out of date.
+    numbers: NDArray[np.int64] | None = None
+    added: list[int] = field(default_factory=list)  # Cells that those two do not have yet.
+
+
+def planned_bytes(table: Table, identity: str) -> int:
+    """The memory that a shard's share of a bounded table takes once every row is stored."""
+    spec, total = table.spec, 0
+    for cell in table.cells:
+        if cell.shard == identity:
+            width = cell.column_end - cell.column_start
+            size = 4 * record_words(width, spec.row_type, spec.optimizer.rule) + BYTES_PER_ROW
+            total += size * spec.num_embeddings * (cell.bucket_end - cell.bucket_start) // BUCKETS
+    return min(total, 2**62 // limits.MAX_TABLES)
+
+
+class ShardCatalog:
+    def __init__(self, identity: str) -> None:
+        self.identity = identity
+        self.cells = np.zeros(1 << 16, CELL)  # An entry has 16 bits for its cell's number.
+        self.planned_bytes = self.resident_bytes = 0  # Of all published tables.
+        self.owners: dict[int, LocalTable] = {}  # By cell number.
+        self.generations: dict[int, LocalTable] = {}
+        self._spaces: dict[str, _Space] = {}
+
+    def __iter__(self) -> Iterator[LocalTable]:
+        return iter(self.generations.values())
+
+    def namespaces(self) -> list[str]:
+        return sorted(name for name, space in self._spaces.items() if space.published)
+
+    def tables(self, namespace: str) -> dict[int, LocalTable]:
+        return self._spaces.get(namespace, _Space()).tables
+
+    def named(self, namespace: str, name: str) -> LocalTable | None:
+        return self._spaces.get(namespace, _Space()).published.get(name)
+
+    def require(self, namespace: str, generation: int) -> LocalTable:
+        table = self.tables(namespace).get(generation)
+        if table is None:
+            raise TableNotFound(
+                f"namespace {namespace!r} has no table of generation {generation:x};"
+                " it was dropped, reset or replaced"
+            )
+        return table
+
+    def find(self, namespace: str, handles: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The cells' numbers, or 0 for a handle that the namespace does not have."""
+        space = self._spaces.get(namespace, _Space())
+        if space.handles is None or space.numbers is None:
+            numbers = np.array([n for t in space.tables.values() for n in t.numbers], np.int64)
+            numbers = numbers[np.argsort(self.cells["handle"][numbers])]
+            space.handles = np.append(self.cells["handle"][numbers], 2**63 - 1)
+            space.numbers = np.append(numbers, 0)
+        elif space.added:
+            numbers = np.array(space.added)[np.argsort(self.cells["handle"][space.added])]
+            at = np.searchsorted(space.handles, new := self.cells["handle"][numbers])
+            grown = np.insert(space.handles, at, new), np.insert(space.numbers, at, numbers)
+            space.handles, space.numbers = grown
+        space.added.clear()
+        at = np.searchsorted(space.handles, handles)
+        return np.where(space.handles[at] == handles, space.numbers[at], 0)
+
+    def resolve(self, namespace: str, handles: NDArray[np.int64]) -> NDArray[np.int64]:
+        numbers = self.find(namespace, handles)
+        if not numbers.all():
+            handle = int(handles[np.argmin(numbers)])
+            table = self.require(namespace, handle & ~0xFFFF)
+            raise InvalidInput(f"this shard has no cell {handle & 0xFFFF} of table {table.name!r}")
+        return numbers
+
+    def mask(self, numbers: list[int]) -> NDArray[np.bool_]:
+        wanted = np.zeros(len(self.cells), bool)
+        wanted[numbers] = True
+        return wanted
+
+    def add(self, namespace: str, table: Table, numbers: list[int] | None = None) -> LocalTable:
+        """Add a hidden table, on the given cell numbers or on free ones."""
+        own = [(i, cell) for i, cell in enumerate(table.cells) if cell.shard == self.identity]
+        if numbers is None:
+            handles = self.cells["handle"][1 : len(self.owners) + len(own) + 1]
+            numbers = (np.flatnonzero(handles == 0)[: len(own)] + 1).tolist()
+        local, spec = LocalTable(namespace, Table(), numbers), table.spec
+        local.table.CopyFrom(table)
+        for number, (index, cell) in zip(numbers, own):
+            width = cell.column_end - cell.column_start
+            values = {
+                "handle": table.generation + index,
+                "dim": width,
+                "row_type": spec.row_type,
+                "rule": spec.optimizer.rule,
+                "words": record_words(width, spec.row_type, spec.optimizer.rule),
+                "column": cell.column_start,
+                "limit": spec.num_embeddings,
+                "bucket_start": cell.bucket_start,
+                "bucket_end": cell.bucket_end,
+                "key": table_key(spec.name, spec.seed),
+                "init": spec.init.kind,
+                "a": spec.init.a,
+                "b": spec.init.b,
+                "has_padding": spec.HasField("padding_id"),
+                "padding": spec.padding_id,
+                "optimizer_start": table.optimizer_start,
+            }
+            for name, value in values.items():
+                self.cells[name][number] = value
+            self.owners[number] = local
+        self._apply_settings(local)
+        space = self._spaces.setdefault(namespace, _Space())
+        space.tables[table.generation] = self.generations[table.generation] = local
+        space.by_name.setdefault(local.name, []).append(local)
+        space.added += numbers
+        return local
+
+    def publish(self, local: LocalTable) -> None:
+        local.hidden = False
+        self._spaces[local.namespace].published[local.name] = local
+        self._count(local, 1)
+
+    def configure(self, local: LocalTable, wanted: Table) -> None:
+        """Take the settings that may change when a table is reopened."""
+        spec = local.table.spec
+        self._count(local, -1)
+        for name in ("resident", "admit_after", "expire_after_steps", "pooling", "frozen"):
+            setattr(spec, name, getattr(wanted.spec, name))
+        spec.optimizer.settings = wanted.spec.optimizer.settings
+        spec.feature_names[:] = wanted.spec.feature_names
+        self._count(local, 1)
+        self._apply_settings(local)
+        self.expire(np.array(local.numbers, np.int64))
+
+    def remove(self, local: LocalTable) -> None:
+        space = self._spaces[local.namespace]
+        self._count(local, -1)
+        space.by_name[local.name].remove(local)
+        if not space.by_name[local.name]:
+            del space.by_name[local.name]
+        del space.tables[local.table.generation], self.generations[local.table.generation]
+        if space.published.get(local.name) is local:
+            del space.published[local.name]
+        if not space.tables:
+            del self._spaces[local.namespace]
+        for number in local.numbers:
+            del self.owners[number]
+        self.cells[local.numbers] = np.zeros(1, CELL)
+        space.handles = None
+
+    def expire(self, numbers: NDArray[np.int64]) -> None:
+        """Bring horizons up to their cells' steps. None ever goes back, so expiry is final."""
+        cells = self.cells
+        numbers = numbers[cells["expire_after"][numbers] > 0]
+        if len(numbers):
+            oldest = cells["step"][numbers] - cells["expire_after"][numbers] + 1
+            cells["horizon"][numbers] = np.maximum(cells["horizon"][numbers], oldest)
+
+    def first_slice(self, local: LocalTable) -> list[int]:
+        """Every slice has every row, so rows are counted in the first."""
+        return [number for number in local.numbers if self.cells["column"][number] == 0]
+
+    def listing(self, namespace: str, names: Sequence[str]) -> pb.Listing:
+        """With `names`, it has only those tables, and its cost does not follow the others."""
+        space = self._spaces.get(namespace, _Space())
+        listing = pb.Listing(planned_bytes=self.planned_bytes, resident_bytes=self.resident_bytes)
+        if names:
+            tables = [local for name in set(names) for local in space.by_name.get(name, ())]
+            listing.unlisted_traffic = space.traffic - sum(map(self._traffic, tables))
+        else:
+            tables, listing.namespaces[:] = list(space.tables.values()), self.namespaces()
+        listing.tables.extend(map(self.describe, tables))
+        return listing
+
+    def describe(self, local: LocalTable) -> pb.TableState:
+        return pb.TableState(
+            table=local.table,
+            hidden=local.hidden,
+            rolled_back=local.rolled_back,
+            step=self.cells["step"][local.numbers].max(initial=0),
+            horizon=self.cells["horizon"][local.numbers].max(initial=0),
+            rows=self.cells["rows"][self.first_slice(local)].sum(),
+        )
+
+    def dump(self, local: LocalTable) -> storage_pb2.StoredTable:
+        stored = storage_pb2.StoredTable(
+            table=local.table, hidden=local.hidden, rolled_back=local.rolled_back
+        )
+        for number in local.numbers:
+            cell = self.cells[number]
+            counters = {name: int(cell[name]) for name in ("handle", "step", "horizon", "rows")}
+            stored.cells.add(number=number, spilled=bool(cell["spilled"]), **counters)
+        return stored
+
+    def restore(self, namespace: str, stored: storage_pb2.StoredTable) -> None:
+        local = self.add(namespace, stored.table, [cell.number for cell in stored.cells])
+        local.rolled_back = stored.rolled_back
+        if not stored.hidden:
+            self.publish(local)
+        for cell in stored.cells:
+            for name in ("step", "horizon", "rows", "spilled"):
+                self.cells[name][cell.number] = getattr(cell, name)
+
+    def _traffic(self, local: LocalTable) -> float:
+        own = (cell for cell in local.table.cells if cell.shard == self.identity)
+        return 0.0 if local.hidden else sum(cell_traffic(local.table.spec, cell) for cell in own)
+
+    def _count(self, local: LocalTable, sign: int) -> None:
+        """Add a table to the totals that listings report, or take it out of them."""
+        if not local.hidden:
+            size = sign * planned_bytes(local.table, self.identity)
+            self.planned_bytes += size
+            self.resident_bytes += size * local.table.spec.resident
+            self._spaces[local.namespace].traffic += sign * self._traffic(local)
+
+    def _apply_settings(self, local: LocalTable) -> None:
+        spec = local.table.spec
+        self.cells["resident"][local.numbers] = spec.resident
+        self.cells["admit_after"][local.numbers] = spec.admit_after
+        self.cells["expire_after"][local.numbers] = spec.expire_after_steps

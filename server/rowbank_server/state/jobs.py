@@ -1,0 +1,132 @@
+"""Who may write to a namespace, and how far each group of ranks has got."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowbank_proto.v1 import shard_pb2 as pb
+from rowbank_proto.v1 import storage_pb2
+
+from .update import StagedMessage, Update
+
+ASYNC_JOB = "async"
+REMEMBERED = 4096  # Sessions, and writers, in one namespace. The longest idle are forgotten.
+_REMEMBERED_JOBS = 64
+
+
+@dataclass
+class StagedShare:
+    """What one rank has staged."""
+
+    kind: int
+    requests: list[bytes] = field(default_factory=list)
+    messages: list[StagedMessage] = field(default_factory=list)
+    complete: bool = False
+    want_norm: bool = False
+    note: str = ""
+
+
+@dataclass
+class ShardSession:
+    """A sequence of steps: those of a synchronous job, or of one asynchronous trainer."""
+
+    name: str
+    epoch: int
+    step: int
+    world: int = 0  # Zero until a rank stages.
+    left: set[int] = field(default_factory=set)
+    shares: dict[int, StagedShare] = field(default_factory=dict)
+    update: Update | None = None
+    verdict: pb.Verdict | None = None  # Set once every rank is in.
+    last: pb.FinishRequest | None = None
+    last_verdict: pb.Verdict | None = None
+    touched: float = 0.0  # By the monotonic clock.
+
+    def missing(self) -> list[int]:
+        done = self.left | {rank for rank, share in self.shares.items() if share.complete}
+        return [rank for rank in range(self.world) if rank not in done]
+
+    def staged_bytes(self) -> int:
+        return sum(len(message) for share in self.shares.values() for message in share.requests)
+
+    def touches(self, wanted: NDArray[np.bool_]) -> bool:
+        messages = (message for share in self.shares.values() for message in share.messages)
+        return any(wanted[message.share.segments["cell"]].any() for message in messages)
+
+    def end(self, how: pb.FinishRequest) -> None:
+        verdict = self.verdict or pb.Verdict()
+        verdict.state = pb.Verdict.COMMITTED if how.commit else pb.Verdict.ABORTED
+        verdict.reason = verdict.reason or how.reason
+        self.last, self.last_verdict = how, verdict
+        self.shares, self.update, self.verdict = {}, None, None
+        self.step += 1
+
+    def describe(self) -> pb.SessionState:
+        ready = self.verdict is not None
+        return pb.SessionState(name=self.name, step=self.step, ready=ready, last=self.last)
+
+
+@dataclass
+class Writers:
+    """One namespace's."""
+
+    epoch: int = 0
+    job: str = ""
+    fenced: list[str] = field(default_factory=list)
+    sessions: OrderedDict[str, ShardSession] = field(default_factory=OrderedDict)
+    writes: OrderedDict[str, int] = field(default_factory=OrderedDict)  # Each client's latest.
+
+    def take_over(self, job: str, epoch: int) -> None:
+        if self.job not in ("", job, ASYNC_JOB):
+            self.fenced = [*self.fenced, self.job][-_REMEMBERED_JOBS:]
+        self.job, self.epoch = job, epoch
+
+    def session(self, name: str, step: int) -> ShardSession:
+        session = self.sessions.setdefault(name, ShardSession(name, self.epoch, step))
+        self.sessions.move_to_end(name)
+        if len(self.sessions) > REMEMBERED:
+            self.sessions.popitem(last=False)
+        return session
+
+    def forget_old_epochs(self) -> None:
+        """Drop what fenced jobs left. A new job has completed their steps before it stages."""
+        while (oldest := next(iter(self.sessions.values()), None)) and oldest.epoch < self.epoch:
+            del self.sessions[oldest.name]
+
+    def note_write(self, client: str, number: int) -> None:
+        self.writes[client] = number
+        self.writes.move_to_end(client)
+        if len(self.writes) > REMEMBERED:
+            self.writes.popitem(last=False)
+
+    def dump(self, name: str) -> storage_pb2.StoredNamespace:
+        """Everything but the staged messages."""
+        stored = storage_pb2.StoredNamespace(
+            name=name, epoch=self.epoch, job=self.job, fenced=self.fenced
+        )
+        for s in self.sessions.values():
+            stored.sessions.add(
+                name=s.name,
+                epoch=s.epoch,
+                step=s.step,
+                world=s.world,
+                left=sorted(s.left),
+                last=s.last,
+                last_verdict=s.last_verdict,
+            )
+        for client, number in self.writes.items():
+            stored.writers.add(client=client, number=number)
+        return stored
+
+    @classmethod
+    def restore(cls, stored: storage_pb2.StoredNamespace) -> "Writers":
+        writers = cls(stored.epoch, stored.job, list(stored.fenced))
+        for s in stored.sessions:
+            session = writers.sessions[s.name] = ShardSession(s.name, s.epoch, s.step, s.world)
+            session.left = set(s.left)
+            if s.HasField("last"):
+                session.last, session.last_verdict = s.last, s.last_verdict
+        writers.writes.update((writer.client, writer.number) for writer in stored.writers)
+        return writers

@@ -1,0 +1,83 @@
+"""Everything that a shard's changes change."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowbank_kernels.interface import Kernels
+from rowbank_proto.errors import LimitExceeded
+from rowbank_proto.sizes import format_size
+
+from ..settings import Settings
+from ..tiers.store import RowStore
+from .catalog import ShardCatalog
+from .jobs import Writers
+from .recent_shares import RecentShares
+from .update import Update
+
+# A change is made in two parts. A `prepare_*` function checks the request and changes nothing. It
+# returns the rest, which runs once the request is in the log and does the same again on replay,
+# or None if there is nothing to do.
+Change = Callable[[], None] | None
+
+_RESIDENT_FRACTION = 0.9
+
+
+@dataclass
+class ShardState:
+    catalog: ShardCatalog
+    store: RowStore
+    writers: dict[str, Writers] = field(default_factory=dict)
+    sequence: int = 0  # Of the latest change, or of the one being made.
+    boots: list[int] = field(default_factory=list)  # The sequence at each start.
+    # Set while replaying. The log holds only requests that were accepted, perhaps by a release or
+    # a run with other limits, so none of them is checked again.
+    replaying: bool = False
+    freed: dict[int, int] = field(default_factory=dict)  # Deleted bytes, by cell handle.
+    next_update: Update | None = None  # Just staged, and so about to be committed.
+
+    def __post_init__(self) -> None:
+        self.recent = RecentShares(self.catalog)
+
+    @classmethod
+    def empty(cls, identity: str, kernels: Kernels, settings: Settings, live: Path) -> "ShardState":
+        catalog, budgets = ShardCatalog(identity), (settings.hot_bytes, settings.warm_bytes)
+        return cls(catalog, RowStore(kernels, catalog.cells, *budgets, live))
+
+    def staged_bytes(self) -> int:
+        sessions = (s for writers in self.writers.values() for s in writers.sessions.values())
+        return sum(session.staged_bytes() for session in sessions if session.shares)
+
+    def note_freed(self, number: int, rows: int) -> None:
+        cell = self.catalog.cells[number]
+        handle = int(cell["handle"])
+        self.freed[handle] = self.freed.get(handle, 0) + 4 * rows * int(cell["words"])
+
+    def check_resident_bytes(self, name: str, needed: int) -> None:
+        budget = 4 * self.store.hot.arena.words
+        if needed > budget * _RESIDENT_FRACTION:
+            raise LimitExceeded(
+                f"with table {name!r}, resident tables need {format_size(needed)} of a shard whose"
+                f" hot tier has {format_size(budget)}, and may use {_RESIDENT_FRACTION:.0%} of it;"
+                " raise --hot-memory, add shards, or let a table spill"
+            )
+
+    def check_resident_rows(self, segments: NDArray[np.void], ids: NDArray[np.int64]) -> None:
+        """Refuse ids that would outgrow the hot tier. Bounded tables were checked on creation."""
+        cells, hot = self.catalog.cells, self.store.hot
+        growing = (cells["resident"][segments["cell"]] > 0) & (
+            cells["limit"][segments["cell"]] == 0
+        )
+        if not growing.any():
+            return
+        numbers = np.repeat(segments["cell"] * growing, segments["ids"]).astype(np.uint16)
+        slots = hot.index.find(numbers, ids)
+        new = (numbers > 0) & ((slots < 0) | (hot.index.slots["count"][slots] == 0))
+        resident = [n for t in self.catalog if t.table.spec.resident for n in t.numbers]
+        words = hot.cost(cells["words"][resident]) @ cells["rows"][resident]
+        words += hot.cost(cells["words"][numbers[new]]).sum()
+        if new.any():
+            self.check_resident_bytes(self.catalog.owners[numbers[new][0]].name, 4 * int(words))

@@ -1,0 +1,238 @@
+"""A step's gradients: checked when staged, merged when every rank is in, applied on commit."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowbank_kernels.cpu.grouping import contributions
+from rowbank_kernels.cpu.jit import I64, U16, OutI64, kernel
+from rowbank_kernels.cpu.rows import BURST
+from rowbank_kernels.cpu.simd import prefetch
+from rowbank_kernels.cpu.update import squared_norm
+from rowbank_kernels.cpu.wire import largest_pattern, widen
+from rowbank_kernels.interface import KERNEL_HYPER, KERNEL_SEGMENT, SKIP, RowGradients
+from rowbank_kernels.layout import MAX_DIM, Rule
+from rowbank_proto.arrays import HYPER_NAMES, STORED, WIRE_HYPER, starts_of, value_type
+from rowbank_proto.errors import InvalidInput
+from rowbank_proto.framing import unpack
+from rowbank_proto.limits import MAX_ADMIT_AFTER
+from rowbank_proto.v1 import shard_pb2 as pb
+
+from ..tiers.entries import DIRTY, OutCells, OutEntries
+from ..tiers.initial import fill_noise
+from ..tiers.store import Keys, RowStore
+from .catalog import ShardCatalog
+from .checked_share import SHARE_TYPES, CheckedShare, check_sizes
+from .recent_shares import RecentShares
+
+_LEASE_WORDS = 64 << 20  # A larger update is applied in parts, to bound the scratch buffer.
+_SAFE = 1e38
+_HAS_BETAS = np.array([rule.name.endswith(("ADAM", "LAMB")) for rule in Rule])
+_BETAS = np.array([HYPER_NAMES.index(name) for name in ("beta1", "beta2")])
+_DERIVED = (*HYPER_NAMES, "rest1", "rest2", "unbias1", "unbias2")
+_KERNEL_ORDER = np.array([_DERIVED.index(name) for name in KERNEL_HYPER.names or ()])
+
+
+class StagedMessage(NamedTuple):
+    """One Stage message."""
+
+    share: CheckedShare
+    values: NDArray[np.float32]
+    hyper: NDArray[np.void]
+    reach: float  # No sum of its gradients is larger; NaN if one of them is.
+
+
+def read_message(
+    recent: RecentShares, request: pb.StageRequest, payload: memoryview, trusted: bool
+) -> StagedMessage:
+    """A `trusted` request was accepted before, so today's limits do not apply to it."""
+    *arrays, values, hyper = unpack(
+        request, payload, *SHARE_TYPES, value_type(request.wire_type), WIRE_HYPER
+    )
+    if not trusted:
+        check_sizes(*arrays[:3])
+    share = recent.check(request.header.namespace, arrays, keep=False)
+    if len(values) != share.values:
+        raise InvalidInput(f"the ids need {share.values} gradient values, not {len(values)}")
+    if not 0 <= request.unscale <= 1:
+        raise InvalidInput(f"gradients cannot be unscaled by {request.unscale}")
+    if request.wire_type:
+        values, narrow = np.empty(len(values), np.float32), values
+        widen(narrow, request.wire_type, values)
+        if request.unscale:
+            with np.errstate(invalid="ignore"):
+                values *= np.float32(request.unscale)
+    reach = _largest(values) * len(share.ids)
+    if len(share.weights):
+        reach *= _largest(share.weights) + 1
+    return StagedMessage(share, values, hyper, reach)
+
+
+def check_hyper(catalog: ShardCatalog, numbers: NDArray[np.int64], hyper: NDArray[np.void]) -> None:
+    if len(hyper) != len(numbers):
+        raise InvalidInput(f"{len(hyper)} sets of hyper-parameters came for {len(numbers)} cells")
+    values = hyper.view(np.float64).reshape(-1, len(HYPER_NAMES))
+    wrong = ~((values >= 0) & (values < _SAFE))
+    wrong[:, HYPER_NAMES.index("eps")] |= hyper["eps"] < 1e-37
+    rules = catalog.cells["rule"][numbers]
+    # An eta of -1 is how Adam asks for SparseAdam's eps.
+    wrong[:, HYPER_NAMES.index("eta")] &= (rules != Rule.ADAM) | (hyper["eta"] != -1)
+    has_betas = _HAS_BETAS[rules]
+    for name in ("beta1", "beta2"):
+        wrong[:, HYPER_NAMES.index(name)] |= has_betas & (hyper[name] >= 1)
+    if wrong.any():
+        row, column = np.argwhere(wrong)[0]
+        table = catalog.owners[numbers[row]].name
+        raise InvalidInput(
+            f"table {table!r} cannot use {HYPER_NAMES[column]}={values[row, column]}"
+        )
+
+
+def _largest(values: NDArray[np.float32]) -> float:
+    return float(np.uint32(largest_pattern(values.view(np.uint32))).view(np.float32))
+
+
+def _join(messages: list[StagedMessage]) -> StagedMessage:
+    if len(messages) == 1:
+        return messages[0]
+    shares = [message.share for message in messages]
+    segments = np.concatenate([share.segments for share in shares])
+    sizes = [len(share.segments) for share in shares]
+    for name, totals in (
+        ("first_id", [len(share.ids) for share in shares]),
+        ("first_bag", [len(share.lengths) for share in shares]),
+        ("first_value", [share.values for share in shares]),
+    ):
+        segments[name] += np.repeat(starts_of(np.array(totals)), sizes)
+    weights = shares[0].weights
+    if any(len(share.weights) for share in shares):
+        weights = np.concatenate(
+            [w.weights if len(w.weights) else np.ones(len(w.ids), np.float32) for w in shares]
+        )
+    values = np.concatenate([message.values for message in messages])
+    ids = np.concatenate([share.ids for share in shares])
+    lengths = np.concatenate([share.lengths for share in shares])
+    hyper = np.concatenate([message.hyper for message in messages])
+    reach = sum(message.reach for message in messages)
+    return StagedMessage(
+        CheckedShare(segments, ids, lengths, weights, len(values)), values, hyper, reach
+    )
+
+
+class Update:
+    """Every rank's messages, in rank order. A cell takes the first hyper-parameters given for it."""
+
+    def __init__(self, catalog: ShardCatalog, messages: list[StagedMessage]) -> None:
+        self._catalog, self._messages = catalog, messages
+        self._reach = sum(message.reach for message in messages)
+
+    def prepare(self) -> None:
+        """Find each row's gradients. A verdict seldom needs them, so it need not wait for this."""
+        if not self._messages:
+            return
+        share, values, hyper, _ = _join(self._messages)
+        self._groups = groups = share.groups
+        self._keys = share.keys
+        self._gradients = RowGradients(
+            *contributions(groups, share.lengths, share.weights), values, 1.0
+        )
+        self._hyper = hyper[groups.leaders]
+        self._segments = segments = np.zeros(len(groups.cells), KERNEL_SEGMENT)
+        for name in ("dim", "row_type", "rule"):
+            segments[name] = self._catalog.cells[name][groups.cells]
+        segments["first"], segments["count"] = starts_of(groups.counts), groups.counts
+        self._messages = []
+
+    def judge(self, want_norm: bool) -> tuple[list[str], float]:
+        """The tables whose summed gradient is not finite and, if wanted, its squared norm."""
+        if self._reach < _SAFE and not want_norm:
+            return [], 0.0
+        self.prepare()
+        sums = (*self._gradients[:4], np.empty(MAX_DIM, np.float32))
+        norm = squared_norm(self._segments, *sums)
+        if np.isfinite(norm):
+            return [], norm
+        names = {
+            self._catalog.owners[number].name
+            for at, number in enumerate(self._groups.cells.tolist())
+            if not np.isfinite(squared_norm(self._segments[at : at + 1], *sums))
+        }
+        return sorted(names), norm
+
+    def override(self, numbers: NDArray[np.int64], hyper: NDArray[np.void]) -> None:
+        """Replace the hyper-parameters of those of these cells that are in the update."""
+        self.prepare()
+        known = np.isin(numbers, self._groups.cells)
+        self._hyper[np.searchsorted(self._groups.cells, numbers[known])] = hyper[known]
+
+    def apply(self, store: RowStore, sequence: int, scale: float) -> None:
+        self.prepare()
+        cells, groups, segments = self._catalog.cells, self._groups, self._segments
+        # Horizons move afterwards, so that this step updates the rows that its lookups saw.
+        cells["step"][groups.cells] += 1
+        steps = cells["step"][groups.cells] - cells["optimizer_start"][groups.cells]
+        hyper = kernel_hyper(self._hyper, steps)
+        all_numbers = self._keys.numbers
+        expiring = bool(cells["horizon"][groups.cells].any())
+        words = cells["words"][groups.cells]
+        most = len(all_numbers) + 1
+        if words @ groups.counts > _LEASE_WORDS:
+            most = _LEASE_WORDS // int(words.max())
+        for start in range(0, len(all_numbers), most):
+            numbers, ids = all_numbers[start : start + most], groups.ids[start : start + most]
+            keys, part = self._keys, segments
+            if len(ids) < len(all_numbers):
+                keys, part = Keys(numbers, ids), segments.copy()
+                part["first"] = (segments["first"] - start).clip(0, len(ids))
+                ends = (segments["first"] + segments["count"] - start).clip(0, len(ids))
+                part["count"] = ends - part["first"]
+            lease = store.lease(keys, expiring=expiring)
+            _stamp(cells, lease.hot, lease.guests, lease.places, numbers, sequence, lease.addresses)
+            noise = np.empty(len(ids) if segments["row_type"].any() else 0, np.uint32)
+            fill_noise(cells, numbers, ids[: len(noise)], noise)
+            starts = self._gradients.starts[start : start + len(ids) + 1]
+            gradients = self._gradients._replace(starts=starts, scale=scale)
+            store.kernels.update(lease.store, lease.addresses, part, hyper, gradients, noise)
+        self._catalog.expire(groups.cells)
+
+
+def kernel_hyper(given: NDArray[np.void], steps: NDArray[np.int64]) -> NDArray[np.void]:
+    values = given.view(np.float64).reshape(-1, len(HYPER_NAMES))
+    betas = values[:, _BETAS]
+    betas[betas >= 1] = 0
+    bias = 1 - betas ** steps[:, None]
+    derived = np.concatenate([values, 1 - betas, 1 / bias], 1)
+    # A negative eta asks for SparseAdam's formula, which is Adam's with a larger eps at first.
+    if (sparse := given["eta"] < 0).any():
+        derived[sparse, HYPER_NAMES.index("eps")] /= np.sqrt(bias[sparse, 1])
+    return derived.take(_KERNEL_ORDER, 1).astype(np.float32).view(KERNEL_HYPER).reshape(-1)
+
+
+@kernel
+def _stamp(
+    cells: OutCells,
+    hot: OutEntries,
+    guests: OutEntries,
+    places: I64,
+    numbers: U16,
+    sequence: int,
+    addresses: OutI64,
+) -> None:
+    """FileRecord the update in each row's history, and skip the ids that are not yet admitted."""
+    for row in range(len(places)):
+        if row % BURST == 0:
+            for place in places[row + BURST : row + 2 * BURST]:
+                prefetch(hot, max(place, 0))
+        entry = hot[places[row]] if places[row] >= 0 else guests[~places[row]]
+        cell = cells[numbers[row]]
+        entry["sequence"], entry["step"], entry["tick"] = sequence, cell["step"], 0
+        entry["count"] += entry["count"] < MAX_ADMIT_AFTER
+        if entry["flags"] & STORED:
+            entry["flags"] = STORED | DIRTY
+        elif entry["count"] >= cell["admit_after"]:
+            entry["flags"] = STORED | DIRTY
+            cell["rows"] += 1
+        else:
+            entry["flags"] = DIRTY
+            addresses[row] = SKIP
