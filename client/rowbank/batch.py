@@ -129,7 +129,7 @@ class PooledOutput:
         return list(self._widths)
 
     def values(self) -> torch.Tensor:
-        """[samples, the sum of the widths]"""
+        """One matrix, of shape [samples, the sum of the widths]."""
         if self._bags is not None:
             raise InvalidInput(
                 f"the features have different batch sizes, {dict(zip(self._keys, self._bags))},"
@@ -175,7 +175,7 @@ class JaggedOutput:
         self._values, self._lengths, self._weights = values, lengths, weights
 
     def values(self) -> torch.Tensor:
-        """[ids, width], in the input's order."""
+        """The rows, of shape [ids, width], in the input's order."""
         return self._values
 
     def lengths(self) -> torch.Tensor:
@@ -194,7 +194,7 @@ class JaggedOutput:
     def to_padded_dense(
         self, desired_length: int | None = None, padding_value: float = 0.0
     ) -> torch.Tensor:
-        """[samples, length, width]; longer sequences lose their ends."""
+        """The rows in the shape [samples, length, width]. Longer sequences lose their ends."""
         if desired_length is None:
             desired_length = int(self._lengths.max()) if len(self._lengths) else 0
         positions = torch.arange(desired_length, device=self._lengths.device)

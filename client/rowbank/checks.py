@@ -36,7 +36,7 @@ def number(value: Any, what: str, low: float = -math.inf, positive: bool = False
 
 
 def one_of(value: Any, what: str, *choices: Any) -> int:
-    """Its place among the choices."""
+    """Check that the value is one of the choices, and return its place among them."""
     if value not in choices:
         raise InvalidInput(f"{what} must be {' or '.join(map(repr, choices))}, not {value!r}")
     return choices.index(value)

@@ -90,7 +90,7 @@ class Cluster:
         return sorted(self._catalog.survey().published)
 
     def namespaces(self) -> list[str]:
-        """Those that have a table, sorted."""
+        """The namespaces that have a table, sorted."""
         listings = self._catalog.survey().listings
         return sorted({name for listing in listings for name in listing.namespaces})
 

@@ -10,7 +10,7 @@ import torch
 
 
 def _dtensors() -> Any:
-    """The module is slow to import, and no DTensor can exist until somebody else has done so."""
+    """Torch's DTensor module, if loaded. It is slow to import, and no DTensor exists without it."""
     return sys.modules.get("torch.distributed.tensor")
 
 
@@ -47,7 +47,7 @@ def placed_like(value: Any, target: Any) -> Any:
 
 
 def squared_norm(tensors: list[Any]) -> float:
-    """Of whole DTensors together. Communicates once for each way in which they are spread."""
+    """The joint squared norm of DTensors. Communicates once for each way they are spread."""
     module = _dtensors()
     norms: dict[tuple[Any, tuple[Any, ...]], list[torch.Tensor]] = {}
     for tensor in tensors:

@@ -39,10 +39,8 @@ def prefetch(
         raise InvalidInput(
             f"features must be a function from a batch to its sparse input, not {features!r}"
         )
-    pipeline = _Pipeline(
-        model, features or (lambda batch: batch), integer(staleness, "staleness", 0)
-    )
-    return pipeline.run(iter(loader))
+    staleness = integer(staleness, "staleness", 0)
+    return _Pipeline(model, features or (lambda batch: batch), staleness).run(iter(loader))
 
 
 class _Pipeline:

@@ -22,7 +22,7 @@ def _ask(link: Link, timeout: float) -> pb.ShardStats | str:
 
 
 def collect_stats(connection: Connection, timeout: float | None = None) -> dict[str, Any]:
-    """Also works on a connection that has not greeted its shards."""
+    """Ask every shard for its figures. The connection need not have greeted them."""
     timeout = timeout or min(connection.options.timeout, PATIENCE_SECONDS)
     shards: list[dict[str, Any]] = []
     namespaces: dict[str, dict[str, dict[str, int]]] = {}

@@ -14,7 +14,7 @@ from .checks import number, one_of
 
 @dataclass(frozen=True)
 class Optimizer:
-    """`max_gradient` clamps each element of a module's output gradient, before any summing."""
+    """An update rule. `max_gradient` clamps each element of an output's gradient before any sum."""
 
     lr: float = 0.01
     max_gradient: float | None = field(default=None, kw_only=True)

@@ -60,7 +60,7 @@ def load_dense_state_dict(
 
 
 def _unwrapped(model: Any) -> nn.Module:
-    """So that the keys do not depend on how a job happens to wrap the model."""
+    """The model without its wrappers, so that the keys do not depend on how a job wraps it."""
     if not isinstance(model, nn.Module):
         raise InvalidInput(f"expected a model or an optimizer, not {type(model).__name__}")
     if isinstance(model, nn.parallel.DistributedDataParallel):

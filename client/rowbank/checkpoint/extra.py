@@ -24,7 +24,7 @@ def _load(source: Path | BinaryIO, mmap: bool = False) -> Any:
 
 
 def _cause(error: Exception) -> str:
-    """Without torch's advice to turn the protection off."""
+    """Why a load failed, without torch's advice to turn the protection off."""
     found = re.search(r"GLOBAL (\S+)", str(error))
     if isinstance(error, pickle.UnpicklingError):
         return f"it holds a {found[1]}" if found else "it holds more than tensors and plain values"

@@ -31,14 +31,14 @@ class Draft:
         self.folder, self.id = folder, uuid.uuid4().hex
         self.data = folder / f"data-{self.id}"
 
-    def write(self, name: str, pieces: Iterable[Any], rows: int = 0) -> File:
-        """`pieces` are buffers of bytes."""
+    def write(self, name: str, chunks: Iterable[Any], rows: int = 0) -> File:
+        """Write buffers of bytes to a new file, and sync it."""
         with open(self.data / name, "wb") as out:
 
             def written() -> Iterator[Any]:
-                for piece in pieces:
-                    out.write(piece)
-                    yield piece
+                for chunk in chunks:
+                    out.write(chunk)
+                    yield chunk
 
             return self._finish(name, out, _digest(written()), rows)
 
@@ -62,7 +62,7 @@ class Draft:
 
 @contextlib.contextmanager
 def drafting(folder: Path, kind: str) -> Iterator[Draft]:
-    """Afterwards the folder holds the committed draft, or else what it held before."""
+    """Give a new draft. Afterwards the folder holds it if committed, or else what it did before."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with _locked(folder):
@@ -118,7 +118,7 @@ def _tidy(folder: Path) -> None:
 
 
 def _sync(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # Not every file system can.
+    with contextlib.suppress(OSError):  # Not every file system can sync a folder.
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -132,7 +132,7 @@ def chunks_of(source: BinaryIO) -> Iterator[bytes]:
 
 @contextlib.contextmanager
 def opened(folder: Path, file: File) -> Iterator[BinaryIO]:
-    """Checks that the file is there, and has its size."""
+    """Open a checkpoint's file, checking that it is there and has the right size."""
     path = folder / file.file
     try:
         with open(path, "rb") as source:
@@ -145,15 +145,15 @@ def opened(folder: Path, file: File) -> Iterator[BinaryIO]:
         raise CheckpointError(f"{path} cannot be read: {error.strerror}") from None
 
 
-def _digest(pieces: Iterable[Any]) -> str:
+def _digest(chunks: Iterable[Any]) -> str:
     digest = xxhash.xxh3_64()
-    for piece in pieces:
-        digest.update(piece)
+    for chunk in chunks:
+        digest.update(chunk)
     return digest.hexdigest()
 
 
-def check_digest(folder: Path, file: File, pieces: Iterable[Any]) -> None:
-    if _digest(pieces) != file.xxh3:
+def check_digest(folder: Path, file: File, chunks: Iterable[Any]) -> None:
+    if _digest(chunks) != file.xxh3:
         raise CheckpointError(
             f"{folder / file.file} does not match its checksum: it was altered, or exchanged for"
             " another file"

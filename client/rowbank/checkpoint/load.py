@@ -49,7 +49,7 @@ def load(
     together(catalog.job, _Loading(catalog, manifest, layers, weights_only).run)
     catalog.refresh()
     for module in open_modules(catalog):
-        # They were taken at the old rows.
+        # Pending gradients were computed from the old rows, so they are dropped.
         if module.pending.contributions and any(t.name in layers for t in module._tables):
             module._drop_gradients()
     return extra
@@ -95,7 +95,7 @@ class _Loading:
                 _side_by_side(map(self._fill, creations), advance)
 
     def _objection(self) -> str | None:
-        """What an open module could not follow."""
+        """Why an open module could not use the loaded tables, if there is a reason."""
         for module in open_modules(self._catalog):
             for table in module._tables:
                 if table.gone or table.name not in self._layers:
@@ -214,7 +214,7 @@ def _side_by_side(tables: Iterable[Iterator[int]], advance: Callable[[int], None
 def _read_ahead(
     connection: Connection, manifest: Manifest, table: SavedTable
 ) -> Iterator[tuple[File, RowBlock]]:
-    """The next part is read while the caller uses this one."""
+    """Yield a table's parts, reading the next while the caller uses this one."""
     reads = (connection.workers.submit(read_part, manifest.folder, table, p) for p in table.parts)
     reading = next(reads, None)
     for part in table.parts:
@@ -225,7 +225,7 @@ def _read_ahead(
 
 
 def _fault(table: SavedTable, block: RowBlock, last: int) -> str | None:
-    """What checksums cannot show about a part that follows the id `last`."""
+    """What is wrong, despite its checksum, with a part that follows the id `last`."""
     ids, history = block.ids.view(np.uint64), block.history
     assert history is not None
     if int(ids[0]) <= last or not (ids[1:] > ids[:-1]).all():

@@ -1,4 +1,4 @@
-"""`manifest.json`, which says what a checkpoint holds. A format (docs/checkpoints.md)."""
+"""`manifest.json`, which says what a checkpoint holds. docs/checkpoints.md gives the format."""
 
 import dataclasses
 import itertools
@@ -183,7 +183,7 @@ def _table(entry: dict[str, Any], hash_version: int) -> SavedTable:
 
 
 def read_layers(manifest: Manifest, names: Iterable[str]) -> dict[str, Layers]:
-    """Follows bases only as far back as the named tables need."""
+    """Each named table's layers. Bases are read only as far back as those tables need."""
     layers = {name: [(manifest, manifest.tables[name])] for name in names}
     seen = {manifest.id}
     while unfinished := [name for name, own in layers.items() if own[0][1].incremental]:

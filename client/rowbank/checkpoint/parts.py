@@ -77,11 +77,11 @@ def _encode(spec: table_pb2.TableSpec, schema: Schema, blocks: list[RowBlock]) -
     for name, (kind, _) in schema.items():
         for block in blocks:
             yield _array(spec, block, name, kind).reshape(-1).view(np.uint8)
-    blocks.clear()  # Waiting for the disk needs no memory.
+    blocks.clear()  # This frees the rows while the file is being synced.
 
 
 class PartWriter:
-    """Writes in the background. A context manager, which outlasts every write."""
+    """Writes parts in the background. Leaving its `with` block waits for every write."""
 
     def __init__(self, draft: Draft, advance: Callable[[int], None]) -> None:
         self._draft, self._advance = draft, advance
@@ -99,8 +99,8 @@ class PartWriter:
                 self._running[0].result()
                 self._running.popleft()
             name = f"table{self._tables:04}-part{len(parts):05}.safetensors"
-            pieces = _encode(spec, schema, group)
-            parts.append(self._workers.submit(self._draft.write, name, pieces, rows))
+            chunks = _encode(spec, schema, group)
+            parts.append(self._workers.submit(self._draft.write, name, chunks, rows))
             self._running.append(parts[-1])
             self._advance(rows)
         self._tables += 1

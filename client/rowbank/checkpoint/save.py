@@ -100,7 +100,7 @@ class _Saving:
 
 
 def _read_base(base: Path, folder: Path) -> Manifest:
-    """An increment on a base that has lost a file could never be loaded."""
+    """Read a base and check its files: an increment on a damaged one could never be loaded."""
     manifest = read_manifest(base)
     for layers in read_layers(manifest, manifest.tables).values():
         for layer, table in layers:
@@ -116,7 +116,7 @@ def _read_base(base: Path, folder: Path) -> Manifest:
 
 
 def export(catalog: Catalog, path: Any, names: Sequence[str] | None) -> None:
-    """Ids and weights only. A bounded table has every id, and one of open ids its stored rows."""
+    """Write ids and weights: every id of a bounded table, and the stored rows of any other."""
 
     def attempt(draft: Draft) -> None:
         with _snapshot(catalog, names, lambda *_: None) as snapshot:
@@ -157,7 +157,7 @@ def _persist(folder: Path, kind: str, attempt: Callable[[Draft], None]) -> None:
 
 
 def _snapshot(catalog: Catalog, names: Sequence[str] | None, since: Since) -> Snapshot:
-    """Refuses what would replace a good checkpoint by a useless one."""
+    """Take a snapshot, refusing one that would replace a good checkpoint by a useless one."""
     try:
         snapshot = Snapshot(catalog, names, since)
     except SnapshotLost as error:  # It has tried for the whole timeout.

@@ -44,7 +44,7 @@ class _Rehearsal(pickle.Unpickler):
     def __init__(self, archive: Any) -> None:
         super().__init__(io.BytesIO(archive.get_record("data.pkl")), encoding="utf-8")
         self._archive = archive
-        self.names: dict[type, str] = {}  # Of the class or function that each stands in for.
+        self.names: dict[type, str] = {}  # The real name behind each stand-in.
 
     def find_class(self, module: str, name: str) -> type:
         name = f"{'builtins' if module == '__builtin__' else module}.{name}"

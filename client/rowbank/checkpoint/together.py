@@ -47,7 +47,7 @@ def together(job: Job, action: Callable[[], None]) -> None:
         raise
     finally:
         store.set(f"{key}/outcome", outcome)
-        _wait(lambda: count("told") == team.world - 1, patience)  # The store may live here.
+        _wait(lambda: count("told") == team.world - 1, patience)  # This process may host the store.
 
 
 def _wait(done: Callable[[], bool], seconds: float) -> None:

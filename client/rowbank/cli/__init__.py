@@ -7,10 +7,11 @@ import typer
 from rowbank_proto.errors import Error
 
 from ..demo.command import demo
-from . import checkpoints, status
+from .checkpoints import export, load, save
+from .status import status
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (demo, *status.COMMANDS, *checkpoints.COMMANDS):
+for command in (demo, status, save, load, export):
     app.command()(command)
 
 

@@ -59,6 +59,3 @@ def export(
     with connect(shards, namespace, timeout, read_only=True) as cluster:
         export_tables(cluster._catalog, path, tables or None)
     typer.echo(f"exported namespace {namespace!r} to {path}")
-
-
-COMMANDS = (save, load, export)

@@ -118,13 +118,10 @@ def _columns(rows: list[list[str]], left: int) -> Iterable[str]:
 
 
 def _inert(text: str) -> str:
-    """With escapes for whatever a terminal would obey or hide."""
+    """The text with escapes for whatever a terminal would obey or hide."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _print(text: str) -> None:
     encoding = sys.stdout.encoding
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-
-
-COMMANDS = (status,)

@@ -55,11 +55,5 @@ def demo(
 
     # The model is too small to gain from threads, and idle ones spin on cores the shards need.
     torch.set_num_threads(1)
-    run(
-        load(data, max_rows, seed),
-        shards=shards,
-        compare=compare,
-        wire_dtype=wire_dtype.value,
-        epochs=epochs,
-        seed=seed,
-    )
+    dataset, dtype = load(data, max_rows, seed), wire_dtype.value
+    run(dataset, shards=shards, compare=compare, wire_dtype=dtype, epochs=epochs, seed=seed)

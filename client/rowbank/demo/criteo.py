@@ -1,7 +1,5 @@
 """Read Criteo Labs' display advertising log: a label, 13 counts and 26 hashed ids a row."""
 
-from __future__ import annotations
-
 import re
 from array import array
 from pathlib import Path

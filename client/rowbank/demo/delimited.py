@@ -4,8 +4,6 @@ The expected columns decide the separator: it is the one under which the header,
 of a file without one, makes sense. Counting characters would mistake `Drama|War` for two cells.
 """
 
-from __future__ import annotations
-
 import codecs
 import csv
 import gzip

@@ -1,7 +1,5 @@
 """A made-up click log, so that the demo needs no download."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from rowbank.demo.dataset import Dataset, Ints, SparseColumn, TableShape, in_last_fifth

@@ -4,8 +4,6 @@ MovieLens is published by GroupLens Research at the University of Minnesota. See
 and Joseph A. Konstan, "The MovieLens Datasets: History and Context", ACM TiiS 5(4), 2015.
 """
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from array import array

@@ -1,7 +1,5 @@
 """Run the demo from end to end, and print what happened."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import torch
@@ -108,9 +106,8 @@ def _tiers(cluster: rb.Cluster, data: Dataset) -> Table:
         "cold_rows": "cold (RocksDB)",
     }
     stats = cluster.stats()["tables"]
-    report = Table(
-        "table", *(Column(text, justify="right") for text in headings.values()), box=None
-    )
+    columns = (Column(text, justify="right") for text in headings.values())
+    report = Table("table", *columns, box=None)
     for table in data.tables:
         report.add_row(table.name, *(f"{stats[table.name][key]:,}" for key in headings))
     totals = (sum(stats[table.name][key] for table in data.tables) for key in headings)

@@ -1,7 +1,5 @@
 """The training loop and its score. Neither knows where the tables live."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -27,7 +27,10 @@ def _device_of(ids: Any) -> torch.device:
 
 
 class TableHandle:
-    """Ids may be a tensor, array or list of any shape. Results are FP32, on the ids' device."""
+    """Reads and writes one table's rows.
+
+    Ids may be a tensor, array or list of any shape. Results are FP32, on the ids' device.
+    """
 
     def __init__(self, trainer: Trainer, bound: BoundTable) -> None:
         self._trainer, self._bound = trainer, bound

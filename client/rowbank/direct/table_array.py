@@ -1,4 +1,4 @@
-"""A table's weights, or one piece of its optimizer state, as an array with a row for each id."""
+"""A table's weights, or one kind of its optimizer state, as an array with a row for each id."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -24,7 +24,7 @@ _MOST_VALUES = 2**60  # A tensor's size in bytes must fit in 63 bits.
 
 class TableArray:
     def __init__(self, trainer: Trainer, bound: BoundTable, state: str | None = None) -> None:
-        """The weights, unless `state` names a piece of state."""
+        """The array holds the weights, unless `state` names a kind of optimizer state."""
         self.bound, self.state = bound, state
         self._catalog, self._handle = trainer.catalog, TableHandle(trainer, bound)
         spec = bound.spec
@@ -50,7 +50,7 @@ class TableArray:
         return other.bound is self.bound and other.state == self.state
 
     def read(self, ids: NDArray[np.int64]) -> torch.Tensor:
-        """Of distinct ids."""
+        """The rows of some distinct ids."""
         if not self.state:
             return self._handle.read(ids).to(self.dtype)
         self.bound.check_ids(ids)
@@ -71,7 +71,7 @@ class TableArray:
         return values
 
     def write(self, ids: NDArray[np.int64], values: torch.Tensor) -> None:
-        """Of distinct ids. Their other state is reset if these are weights."""
+        """Write the rows of some distinct ids. Writing weights resets their optimizer state."""
         if self.state:
             whole = self.read_all()
             whole[torch.from_numpy(ids)] = values
@@ -80,7 +80,7 @@ class TableArray:
             self._handle.write(ids, values)
 
     def write_all(self, source: Any) -> None:
-        """From anything of this shape that can be sliced. Leaves the rest of each row as it is.
+        """Copy from anything of this shape that can be sliced, keeping the rest of each record.
 
         Rows are overwritten in place, so that any number of ranks may write the same values.
         """
@@ -94,9 +94,8 @@ class TableArray:
             record = found.table
             if not self.state and not (found.rows and any(STATE[Rule(record.spec.optimizer.rule)])):
                 for ids in id_ranges(record):
-                    write_rows(
-                        catalog.connection, record, RowBlock(ids, self._rows_of(source, ids))
-                    )
+                    block = RowBlock(ids, self._rows_of(source, ids))
+                    write_rows(catalog.connection, record, block)
                 return
             with Snapshot(catalog, [name]) as snapshot:
                 for block in snapshot.dense_blocks(name):

@@ -15,7 +15,7 @@ from rowbank_proto.sizes import format_size
 from ..checks import integer_array
 from .table_array import TableArray
 
-MAX_PICKLED_BYTES = 1 << 30  # Of one tensor.
+MAX_PICKLED_BYTES = 1 << 30  # The limit for one tensor.
 
 _SIZES = {"shape", "size", "numel", "nelement", "nbytes", "__len__"}
 _PROPERTIES = {
@@ -76,13 +76,7 @@ class _FetchedRows(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _run(
-            func,
-            args,
-            kwargs,
-            lambda fetched_rows: (fetched_rows._plain(), fetched_rows._store),
-            _FetchedRows,
-        )
+        return _run(func, args, kwargs, lambda rows: (rows._plain(), rows._store), _FetchedRows)
 
     def _plain(self) -> torch.Tensor:
         with torch._C.DisableTorchFunctionSubclass():

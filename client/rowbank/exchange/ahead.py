@@ -15,7 +15,7 @@ from .lookup import Lookup, Request, learns_weights
 
 
 def _copy(inputs: Inputs) -> Inputs:
-    """Loaders may reuse their buffers."""
+    """Copy a batch, since loaders may reuse their buffers."""
     weights = inputs.weights
     if weights is not None:
         weights = weights.detach().clone().requires_grad_(weights.requires_grad)
@@ -39,7 +39,7 @@ def _same(a: Inputs, b: Inputs) -> bool:
 
 
 class Ahead:
-    """Its work runs on the job's background thread, in order with the deferred updates.
+    """A lookup that runs on the job's background thread, in order with the deferred updates.
 
     That order decides which updates a reply has seen, so even stale results are repeatable.
     """
@@ -53,11 +53,11 @@ class Ahead:
         self._out: torch.Tensor | None = None
         self._changes = job.changes
         self._writes = job.immediate_changes
-        self._work: Task[None] = job.background.submit(self._start, make)
+        self._task: Task[None] = job.background.submit(self._start, make)
         self.used = False
 
     def matches(self, request: Request) -> bool:
-        """By content, so that a batch may be moved to a device or rebuilt on its way."""
+        """Compare by content, so that a batch may be moved to a device or rebuilt on its way."""
         return self._request[1:] == request[1:] and _same(self._request.inputs, request.inputs)
 
     def catch_up(self) -> None:
@@ -66,13 +66,13 @@ class Ahead:
         # Staleness excuses deferred updates alone, never a write or a load.
         if self._writes != job.immediate_changes or (self._exact and self._changes != job.changes):
             self._changes, self._writes = job.changes, job.immediate_changes
-            self._work = job.background.submit(self._refresh)
+            self._task = job.background.submit(self._refresh)
 
     def take(self, request: Request) -> tuple[Lookup, torch.Tensor] | None:
-        """None if it failed; the module's own lookup then raises the error in its place."""
+        """The lookup and its output, or None if it failed; the module then looks up by itself."""
         self.used = True
         self.catch_up()
-        self._work.result()
+        self._task.result()
         self._job.raise_failures()
         lookup, out, self._out = self._lookup, self._out, None
         if lookup is None:

@@ -22,16 +22,16 @@ if TYPE_CHECKING:
 class Contribution(NamedTuple):
     """The gradient of one module call's output."""
 
-    order: int  # Of the call.
+    order: int  # The module call's place among all calls.
     route: "Route"
     gradient: NDArray[np.float32]
     unscale: float = 1.0  # From a GradScaler; applies before element-wise clipping.
     clip: float = 1.0  # From clip_grad_norm_; applies after it.
-    split: dict[Link, NDArray[np.float32]] | None = None  # Each shard's values; replaces the rest.
+    split: dict[Link, NDArray[np.float32]] | None = None  # Each shard's values, if known already.
 
 
 class StepGradients:
-    """One rank's part of a step. Takes the optimizers' settings as they are on construction."""
+    """One rank's gradients for a step. It reads the optimizers' settings when it is made."""
 
     def __init__(self, contributions: Sequence[Contribution], scale: float = 1.0) -> None:
         self._contributions = sorted(contributions, key=lambda c: c.order)
@@ -62,22 +62,22 @@ class StepGradients:
             return [request.SerializeToString()], np.empty(0, np.float32)
         share = _join([self._contributions[at].route.shares[link] for at in own])
         hyper = np.concatenate([self._segment_hyper(at, link) for at in own])
-        parts, wire = list(messages_of(share)), value_type(request.wire_type)
-        if len(parts) == 1 and not request.wire_type:
+        planned, wire = list(messages_of(share)), value_type(request.wire_type)
+        if len(planned) == 1 and not request.wire_type:
             data, views = frame(request, [*share[:4], Blank(wire, share.values), hyper], unfinished)
             self._fill(link, own, views[4])
             return [data], views[4]
         wide = self._values(link, own)
         values = self._narrowed(wide, request) if request.wire_type else wide
         messages = []
-        for number, message in enumerate(parts):
-            request.piece, request.more = number, number + 1 < len(parts)
+        for number, message in enumerate(planned):
+            request.piece, request.more = number, number + 1 < len(planned)
             arrays = [*message.share[:4], values[message.values], hyper[message.segments]]
             messages.append(frame(request, arrays, unfinished)[0])
         return messages, wide
 
     def _narrowed(self, wide: NDArray[np.float32], request: pb.StageRequest) -> NDArray[np.uint16]:
-        """FP16 needs a loss scale against underflow, so that stays on until the shard."""
+        """The values in 16 bits. FP16 keeps its loss scale until the shard, against underflow."""
         from rowbank_kernels.cpu.wire import narrow
 
         unscale = max(contribution.unscale for contribution in self._contributions)
@@ -99,13 +99,13 @@ class StepGradients:
                 lanes = route.segments["lane"][layout.shards[link]]
                 for lane, (ids, rows) in zip(lanes, _rows_by_segment(share, values)):
                     spec = layout.features[layout.feature_of_lane[lane]].table.spec
-                    part = (ids, rows, int(layout.lane_columns[lane]), spec.dim)
-                    found.setdefault(spec.name, []).append(part)
+                    segment = (ids, rows, int(layout.lane_columns[lane]), spec.dim)
+                    found.setdefault(spec.name, []).append(segment)
         sums = {}
-        for name, parts in found.items():
-            distinct = torch.cat([part[0] for part in parts]).unique()
-            total = torch.zeros(len(distinct), parts[0][3], dtype=torch.float32)
-            for ids, rows, column, _ in parts:
+        for name, segments in found.items():
+            distinct = torch.cat([segment[0] for segment in segments]).unique()
+            total = torch.zeros(len(distinct), segments[0][3], dtype=torch.float32)
+            for ids, rows, column, _ in segments:
                 own = total[:, column : column + rows.shape[1]]
                 own.index_add_(0, torch.searchsorted(distinct, ids), rows)
             sums[name] = (distinct, total)

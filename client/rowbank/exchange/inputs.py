@@ -28,7 +28,7 @@ def positions_in_bags(offsets: NDArray[np.int64]) -> NDArray[np.int64]:
 class Inputs:
     keys: tuple[str, ...]
     values: NDArray[np.int64]
-    offsets: NDArray[np.int64]  # Of every key's bags, one key after another.
+    offsets: NDArray[np.int64]  # The edges of every key's bags, one key after another.
     strides: NDArray[np.int64]  # Each key's number of bags.
     device: torch.device
     weights: torch.Tensor | None = None
@@ -51,7 +51,7 @@ class Inputs:
         return Inputs(self.keys, self.values, offsets, np.diff(self.id_edges()), self.device)
 
     def expanded(self) -> "Inputs":
-        """With a bag for every sample of each key that has inverse indices. Drops the weights."""
+        """The batch with a bag for every sample, as its inverse indices say, and no weights."""
         if self.inverse is None or not self.keys:
             return self
         rows = dict(zip(*self.inverse))
@@ -67,7 +67,7 @@ class Inputs:
         return Inputs(self.keys, values, offsets, strides, self.device)
 
     def without(self, row_id: int) -> "Inputs":
-        """With that id taken out of every bag."""
+        """The batch with that id taken out of every bag."""
         kept = self.values != row_id
         weights = self.weights
         if weights is not None:
@@ -92,7 +92,7 @@ def check_weights(weights: Any, ids: int) -> torch.Tensor:
 
 
 def read_batch(batch: Any) -> Inputs:
-    """From an rb.JaggedBatch or a KeyedJaggedTensor."""
+    """Read and check an rb.JaggedBatch or a KeyedJaggedTensor."""
     if not hasattr(batch, "inverse_indices_or_none"):
         raise InvalidInput(
             "the input must be an rb.JaggedBatch or a KeyedJaggedTensor,"

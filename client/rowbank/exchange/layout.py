@@ -1,4 +1,4 @@
-"""What is the same for every batch: which cell gets which share of which feature."""
+"""What is the same for every batch: the features' lanes, and each lane's segments."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

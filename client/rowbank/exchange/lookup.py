@@ -32,7 +32,7 @@ class Request(NamedTuple):
 
 class Lookup:
     def __init__(self, job: Job, layout: Layout, request: Request, training: bool) -> None:
-        """`training` promises the shards an update. Reads the request's tensors only here."""
+        """`training` tells the shards that an update follows. Only this reads the tensors."""
         from .route import Route, shape_of
 
         self._job, self.training = job, training
@@ -97,7 +97,7 @@ class Lookup:
         return out
 
     def _ask(self, link: Link, share: Share, earlier: Vectors | None) -> Vectors:
-        parts, sequences = [], []
+        replies, sequences = [], []
         for message in messages_of(share) if len(share.ids) else ():
             request = pb.LookupRequest(
                 header=link.header(),
@@ -117,7 +117,7 @@ class Lookup:
                 values, narrow = np.empty(len(values), np.float32), values
                 widen(narrow, self._wire_type, values)
             if earlier is None:
-                parts.append(values)
+                replies.append(values)
             else:
                 earlier = earlier if earlier.flags.writeable else earlier.copy()
                 self.route.patch(link, changed + np.int32(message.first_vector), values, earlier)
@@ -125,9 +125,11 @@ class Lookup:
         self._sequences[link] = min(sequences, default=0)
         if earlier is not None:
             return earlier
-        return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.float32), *parts])
+        return (
+            replies[0] if len(replies) == 1 else np.concatenate([np.empty(0, np.float32), *replies])
+        )
 
 
 def learns_weights(inputs: Inputs) -> bool:
-    """Then every feature travels as rows, from which the weights' gradients are worked out."""
+    """Whether the per-sample weights need gradients, for which every feature travels as rows."""
     return inputs.weights is not None and inputs.weights.requires_grad

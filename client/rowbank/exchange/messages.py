@@ -15,20 +15,20 @@ _MESSAGE_BYTES = 32 << 20
 
 
 class Share(NamedTuple):
-    """One shard's part of a batch, as it travels."""
+    """The segments of a batch or a step that go to one shard, as they travel."""
 
     segments: NDArray[np.void]
     ids: NDArray[np.int64]
     lengths: NDArray[np.int32]
     weights: NDArray[np.float32]
-    dims: NDArray[np.int64]  # Of each segment.
-    values: int  # In its reply, or in its gradient.
+    dims: NDArray[np.int64]  # Each segment's width.
+    values: int  # How many values its reply or its gradient has.
 
 
 class ShareMessage(NamedTuple):
     share: Share
-    segments: NDArray[np.intp] | slice  # Which of the whole's it continues.
-    values: slice  # Of the whole's.
+    segments: NDArray[np.intp] | slice  # Which of the whole share's segments it carries.
+    values: slice  # Which of the whole share's values it carries.
     first_vector: int
 
 
@@ -40,7 +40,7 @@ def _cost(ids: Any, vectors: int, dims: Any) -> Any:
 
 
 def messages_of(share: Share) -> Iterator[ShareMessage]:
-    """A bag is never split, so that its sum keeps its order."""
+    """Divide a share into messages. A bag is never split, so that its sum keeps its order."""
     segments, dims = share.segments, share.dims
     # A quick bound on the cost. Beyond it, the loop below may still make only one message.
     most = _cost(len(share.ids), 0, int(dims.max(initial=0))) + 4 * (share.values + len(share.ids))
@@ -56,9 +56,8 @@ def messages_of(share: Share) -> Iterator[ShareMessage]:
     costs = offsets_of(_cost(sizes.astype(np.int64), 1, dims[segment_of]))
     vector_edges, start, first_segment = offsets_of(vectors), 0, 0
     while start < len(sizes):
-        end = max(
-            int(np.searchsorted(costs, costs[start] + _MESSAGE_BYTES, "right")) - 1, start + 1
-        )
+        fitting = int(np.searchsorted(costs, costs[start] + _MESSAGE_BYTES, "right")) - 1
+        end = max(fitting, start + 1)
         # Empty segments go along too, since they advance their table's step.
         last_segment = segment_of[end - 1] + 1 if end < len(sizes) else len(segments)
         which = np.arange(min(first_segment, segment_of[start]), last_segment)
@@ -68,6 +67,6 @@ def messages_of(share: Share) -> Iterator[ShareMessage]:
         own["bags"] = np.where(own["bags"] == ROWS_FORM, ROWS_FORM, high - low)
         ids, values = (slice(edges[start], edges[end]) for edges in (id_edges, value_edges))
         lengths, size = sizes[start:end][pooled[start:end]], int(values.stop - values.start)
-        part = Share(own, share.ids[ids], lengths, share.weights[ids], dims[which], size)
-        yield ShareMessage(part, which, values, start)
+        carried = Share(own, share.ids[ids], lengths, share.weights[ids], dims[which], size)
+        yield ShareMessage(carried, which, values, start)
         start, first_segment = end, last_segment

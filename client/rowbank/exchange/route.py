@@ -21,6 +21,8 @@ from .inputs import Inputs
 from .layout import Layout
 from .messages import Share
 
+Floats = NDArray[np.float32]
+
 
 class OutputShape(NamedTuple):
     """Where each feature's bags go.
@@ -59,14 +61,14 @@ def shape_of(layout: Layout, inputs: Inputs, blocks: bool) -> OutputShape:
     return OutputShape(bags, starts, dims, size, (samples, width), expansion, indices.flatten())
 
 
-def _weights_of(inputs: Inputs) -> NDArray[np.float32]:
+def _weights_of(inputs: Inputs) -> Floats:
     if inputs.weights is None:
         return np.empty(0, np.float32)
     return float_array(inputs.weights, "weights").copy()
 
 
 class Route:
-    """Keeps no reference to the caller's tensors, which may change before the backward pass."""
+    """A batch as a share for each shard. The caller's tensors may change, so none is kept."""
 
     def __init__(
         self, layout: Layout, inputs: Inputs, shape: OutputShape, value_bytes: int, rows_only: bool
@@ -113,7 +115,7 @@ class Route:
             self.shares[link] = Share(wire_segments[span], *wire, dims[span], values)  # type: ignore[call-arg]
 
     def reweighed(self, inputs: Inputs) -> "Route":
-        """For a route on which nothing is pooled by the shards, so that no weights travel."""
+        """A copy with other weights. The shards must pool nothing, so that no weights travel."""
         route = copy.copy(self)
         route.weights = _weights_of(inputs)
         return route
@@ -125,10 +127,9 @@ class Route:
         if at >= 0:
             feature = self.layout.features[self.layout.feature_of_lane[at]]
             first, bags = self.lanes["first_bag"][at], self.lanes["bags"][at]
+            ids = inputs.values[self.offsets[first] : self.offsets[first + bags]]
             try:
-                feature.table.check_ids(
-                    inputs.values[self.offsets[first] : self.offsets[first + bags]]
-                )
+                feature.table.check_ids(ids)
             except InvalidInput as error:
                 raise InvalidInput(f"feature {feature.key!r}: {error}") from None
 
@@ -136,28 +137,19 @@ class Route:
         segments = self.segments[self.layout.shards[link]]
         return self.lanes, segments, self.offsets, self.counts, self.inverse, self.origins
 
-    def merge(self, link: Link, reply: NDArray[np.float32], bags: NDArray[np.float32]) -> None:
-        """Call for every shard, in the order of `shares`."""
+    def merge(self, link: Link, reply: Floats, bags: Floats) -> None:
+        """Add a shard's reply to the bags. Call this for every shard, in the order of `shares`."""
         gathering.merge(*self._of(link), self.weights, reply, bags)
 
-    def patch(
-        self,
-        link: Link,
-        changed: NDArray[np.int32],
-        fresh: NDArray[np.float32],
-        reply: NDArray[np.float32],
-    ) -> None:
+    def patch(self, link: Link, changed: NDArray[np.int32], fresh: Floats, reply: Floats) -> None:
         gathering.patch(*self._of(link)[:2], changed, fresh, reply)
 
-    def expand(self, bags: NDArray[np.float32], out: NDArray[np.float32]) -> None:
+    def expand(self, bags: Floats, out: Floats) -> None:
         shape: Any = self.shape
-        gathering.expand(
-            shape.expansion, shape.indices, bags, shape.output[0], shape.output[1], out
-        )
+        samples, width = shape.output
+        gathering.expand(shape.expansion, shape.indices, bags, samples, width, out)
 
-    def collapse(
-        self, gradient: NDArray[np.float32], scale: float, bounds: NDArray[np.float32]
-    ) -> NDArray[np.float32]:
+    def collapse(self, gradient: Floats, scale: float, bounds: Floats) -> Floats:
         """The gradient of a variable batch's distinct bags. `bounds` has one for each feature."""
         shape: Any = self.shape
         bags, (samples, width) = np.zeros(shape.size, np.float32), shape.output
@@ -167,19 +159,12 @@ class Route:
         return bags
 
     def split(
-        self,
-        link: Link,
-        gradient: NDArray[np.float32],
-        scale: float,
-        bounds: NDArray[np.float32],
-        wire: NDArray[np.float32],
+        self, link: Link, gradient: Floats, scale: float, bounds: Floats, wire: Floats
     ) -> None:
-        """`bounds` has one for each lane."""
+        """Write a shard's share of the gradient into `wire`. `bounds` has one for each lane."""
         gathering.split(*self._of(link), self.weights, gradient, scale, bounds, wire)
 
-    def weight_gradients(
-        self, replies: dict[Link, NDArray[np.float32]], gradient: NDArray[np.float32]
-    ) -> NDArray[np.float32]:
+    def weight_gradients(self, replies: dict[Link, Floats], gradient: Floats) -> Floats:
         if self.shape.expansion is not None:
             gradient = self.collapse(gradient, 1.0, np.full(len(self.shape.bags), np.inf, "f4"))
         out = np.zeros(len(self.weights), np.float32)

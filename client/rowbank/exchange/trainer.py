@@ -46,7 +46,7 @@ class Pending:
     contributions: list[Contribution] = field(default_factory=list)
     version: int = 0  # Rises when they change in a way that the shards cannot follow.
     scaled: bool = False  # A GradScaler has unscaled them, and will skip an overflow.
-    overflowed: bool = False  # They were dropped for that, and so is the step.
+    overflowed: bool = False  # They overflowed and were dropped, so the step is skipped.
 
 
 Modules = Sequence[Pending]
@@ -63,21 +63,21 @@ class _Backward:
     """One backward pass's gradients. Only the engine's callback holds it, so it dies with that."""
 
     calls: list[tuple[Pending, Contribution]] = field(default_factory=list)
-    framed: StepGradients | None = None  # The first fused call's, if they could not wait.
+    framed: StepGradients | None = None  # The first fused call's messages, if framed early.
 
 
 @dataclass
 class _Inspection:
-    """What clipping or a scaler learned by staging gradients, whose step then needs only a commit."""
+    """What clipping or a scaler learned by staging gradients, which then need only a commit."""
 
     versions: dict[Pending, int]
     hypers: dict[BoundTable, tuple[float, ...]]
     outcome: Outcome
-    skipped: bool  # This rank's part was a skip, whose end is awaited in the background.
-    scale: float = 1.0  # What they have been clipped by since.
+    skipped: bool  # This rank skipped the step, whose end is awaited in the background.
+    scale: float = 1.0  # The factor by which the gradients have been clipped since.
 
     def holds(self, modules: Modules) -> bool:
-        """Ranks that make the same calls get the same answer, whatever their gradients."""
+        """Whether this is still valid. Ranks that make the same calls get the same answer."""
         bounded_alike = all(table.hyper()[-1] == old[-1] for table, old in self.hypers.items())
         return bounded_alike and self.versions == _versions(modules)
 
@@ -112,7 +112,7 @@ class Trainer:
         self.on_deferred: list[Callable[[], None]] = []
         self._backwards: weakref.WeakValueDictionary[int, _Backward] = weakref.WeakValueDictionary()
         self._inspected: _Inspection | None = None
-        self._skip: Task[Outcome] | None = None  # Until an optimizer's call stands for it.
+        self._skip: Task[Outcome] | None = None  # The last skip, until an optimizer claims it.
 
     @property
     def rank_weight(self) -> float:
@@ -148,18 +148,16 @@ class Trainer:
 
     def unscale(self, modules: Modules, factor: float) -> None:
         for pending in modules:
-            pending.contributions[:] = [
-                own._replace(unscale=own.unscale * factor) for own in pending.contributions
-            ]
+            held = pending.contributions
+            held[:] = [own._replace(unscale=own.unscale * factor) for own in held]
             pending.version += 1
             pending.scaled, pending.overflowed = True, False
 
     def clip(self, modules: Modules, factor: float) -> None:
         """Scale the gradients that `inspect` has just measured."""
         for pending in modules:
-            pending.contributions[:] = [
-                own._replace(clip=own.clip * factor) for own in pending.contributions
-            ]
+            held = pending.contributions
+            held[:] = [own._replace(clip=own.clip * factor) for own in held]
         if self._inspected and self._inspected.holds(modules):
             self._inspected.scale *= factor
 
@@ -173,9 +171,8 @@ class Trainer:
         elif staged and self.job.steps.step.phase is Phase.STAGED:
             self._run(self._commit_staged, staged.scale, staged.overrides())
         elif not self._is_idle(modules):
-            self._run(
-                self._update, Kind.STEPPED, StepGradients(_contributions(modules), self.rank_weight)
-            )
+            gradients = StepGradients(_contributions(modules), self.rank_weight)
+            self._run(self._update, Kind.STEPPED, gradients)
 
     def forget(self, pending: Pending) -> None:
         """Drop a module's gradients, on the shards too if they were staged."""
@@ -186,7 +183,7 @@ class Trainer:
             self.job.defer(self.job.steps.abandon)
 
     def skip(self) -> None:
-        """Does not wait, as the other ranks may need this one for DDP before they can stage."""
+        """Skip a step without waiting: the other ranks may need this one for DDP before staging."""
         self.job.claim("skip a step")
         if self.job.peers > 1:
             self.job.trainer_thread = threading.get_ident()
@@ -208,7 +205,7 @@ class Trainer:
             self._update(Kind.STEPPED, gradients)
 
     def _keep(self, backward: _Backward, module: Pending, own: Contribution) -> Contribution:
-        """A copy. Most backward passes have one fused call, and its frames serve as that."""
+        """Copy a contribution. For the first fused call, its framed messages serve as the copy."""
         if module.fused and not any(other.fused for other, _ in backward.calls):
             with contextlib.suppress(Error):  # It is raised again as backward ends.
                 gradients = StepGradients([own], self.rank_weight)
@@ -226,9 +223,8 @@ class Trainer:
                 module.version, module.overflowed = module.version + 1, False
         try:
             if fused := [contribution for module, contribution in calls if module.fused]:
-                gradients = (
-                    framed if framed and len(fused) == 1 else StepGradients(fused, self.rank_weight)
-                )
+                ready = framed if len(fused) == 1 else None
+                gradients = ready or StepGradients(fused, self.rank_weight)
                 self._run(self._update, Kind.FUSED, gradients)
         except Exception as error:
             # Raised last, so that DDP's own callback runs and it is ready for another step.
@@ -264,7 +260,7 @@ class Trainer:
         for notify in self.on_deferred:
             notify()
 
-    # The rest holds the job's lock, and may run on its background thread.
+    # The methods below run under the job's lock, and may be on its background thread.
 
     def _stage(self, kind: Any, gradients: StepGradients, want_norm: bool = False) -> Outcome:
         note = _FUSED if kind == Kind.FUSED else ""

@@ -81,7 +81,7 @@ def claim_namespace(connection: Connection, namespace: str, job: str) -> tuple[i
 
 
 class Job:
-    """Claims the namespace only when it first writes, so that looking around fences nobody.
+    """One rank's side of a job. It claims the namespace at its first write, so reads fence nobody.
 
     Changes may be handed to a background thread, which runs them in order. `drain` waits for them,
     and raises their errors on the thread that trains. A thread that only reads never takes one.
@@ -221,7 +221,7 @@ class Job:
             self.background.close()
 
     def _say_goodbye(self) -> None:
-        """So that no other rank waits for this one, which may live on."""
+        """Stop the heartbeats, so that no other rank waits for this one, which may live on."""
         if self._heartbeats:
             self._heartbeats.stop()
 
@@ -232,7 +232,7 @@ class Job:
         return team
 
     def _open_sessions(self) -> tuple[Session, Session]:
-        """That of all ranks, and that of this rank's steps; one and the same when synchronous."""
+        """The session of all ranks, and that of this rank's steps. A synchronous job has one."""
         if not self.epoch:
             raise Error("the namespace has not been claimed")
         if not self._sessions:

@@ -66,9 +66,9 @@ def _no_arrays(link: Link, request: pb.StageRequest) -> list[bytes]:
 
 
 class Session:
-    """Not thread-safe. After `stage` returns, call `commit`, `abort`, `decide` or `follow`.
+    """Takes steps. After `stage` returns, call `commit`, `abort`, `decide` or `follow`.
 
-    `on_failure` is called if this rank can take no further step.
+    `on_failure` is called if this rank can take no further step. It is not thread-safe.
     """
 
     def __init__(
@@ -129,7 +129,7 @@ class Session:
     def decide(
         self, commit: bool, scale: float = 1.0, overrides: Sequence[NDArray[Any]] = ()
     ) -> None:
-        """End a step on which the ranks could disagree. One speaks for all, so shards cannot."""
+        """End a step on which the ranks could disagree. One rank decides it for all shards."""
         if self._team.rank not in self.step.deciders:
             if self.follow() != commit:
                 raise errors.Error(

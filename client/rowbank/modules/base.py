@@ -61,7 +61,7 @@ class _Bag:
 
 
 class RemoteModule(nn.Module):
-    """Has no parameters: its rows are on the shards.
+    """The base of rowbank's modules. It has no parameters: its rows are on the shards.
 
     A subclass turns its arguments into a Request (`_request`), and the result into its output.
     """
@@ -99,7 +99,7 @@ class RemoteModule(nn.Module):
         self.pending = Pending(fused, self._trained_tables())
         self._layouts: dict[tuple[str, ...] | None, Layout] = {}
         self._ahead: list[Ahead] = []  # For the current batch of rb.prefetch.
-        self._selections: dict[tuple[str, ...] | None, None] = {}  # Used since it last asked.
+        self._selections: dict[tuple[str, ...] | None, None] = {}  # Used in that batch.
         _alive.add(self)
 
     @property
@@ -218,7 +218,7 @@ class RemoteModule(nn.Module):
         self._trainer.forget(self.pending)
 
     def _request(self, *args: Any, **kwargs: Any) -> Request:
-        """From the arguments of `forward`."""
+        """Turn the arguments of `forward` into a request."""
         raise Error(f"{type(self).__name__} cannot be prefetched")
 
     def _layout(self, selection: tuple[str, ...] | None) -> Layout:
@@ -246,7 +246,7 @@ class RemoteModule(nn.Module):
         return Ahead(self._trainer.job, request, make, exact)
 
     def _before_lookup(self, request: Request, grad_mode: bool) -> bool:
-        """Returns whether the lookup will train."""
+        """Check that the lookup may be made, and return whether it will train."""
         job, layout = self._trainer.job, self._layout(request.selection)
         job.connection.check()
         if not len(layout.trained):
@@ -299,17 +299,17 @@ def _reentrant() -> Error:
 
 
 def _refuse(gradient: torch.Tensor) -> None:
-    """For a lookup that was recomputed during backward and then differentiated."""
+    """Refuse the gradient of a lookup that was recomputed during backward."""
     raise _reentrant()
 
 
 def open_modules(catalog: Catalog) -> list[RemoteModule]:
-    """Those of one connection that still exist."""
+    """The modules of one connection that still exist."""
     return [module for module in _alive if module._trainer.catalog is catalog]
 
 
 def remote_modules(model: Any) -> list[RemoteModule]:
-    """Those in a module, or in a list of modules."""
+    """The rowbank modules in a module, or in a list of modules."""
     roots = [model] if isinstance(model, nn.Module) else model
     if not isinstance(roots, Sequence) or not all(isinstance(root, nn.Module) for root in roots):
         raise InvalidInput(f"expected a model, not {type(model).__name__}")

@@ -37,7 +37,7 @@ def selection_of(features: Sequence[str] | None) -> tuple[str, ...] | None:
 def pooled_output(
     batch: Any, names: list[str], widths: list[int], values: torch.Tensor, bags: list[int]
 ) -> Any:
-    """In the batch's own family of types. Flat `values` have a block of `bags` for each name."""
+    """The output, in the batch's family of types. Flat `values` have a block for each name."""
     if values.dim() == 1:
         return PooledOutput(names, widths, values, bags)
     if torchrec := _torchrec_types(batch):
@@ -188,7 +188,7 @@ class EmbeddingCollection(_Collection):
         return dict(zip(layout.names, zip(layout.places(inputs.keys).tolist(), rows)))
 
     def _sequences(self, batch: Any, selection: tuple[str, ...] | None) -> Inputs:
-        """Expanding a variable batch first costs nothing on the wire, where ids are distinct."""
+        """Read and expand a batch. That costs nothing on the wire, where ids are distinct."""
         inputs = read_batch(batch)
         if inputs.inverse:
             for feature in self._features:

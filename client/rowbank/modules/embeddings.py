@@ -20,7 +20,7 @@ from .base import RemoteModule
 
 
 class _Single(RemoteModule):
-    """Outputs are in the table's type, as torch's are, until the model is cast to another."""
+    """A module with one table. Its output has the table's type until the model is cast."""
 
     def __init__(
         self,

@@ -28,7 +28,7 @@ def check_lengths(inputs: Inputs, limits: Mapping[str, int]) -> None:
 
 
 class _ByFeature(nn.Module):
-    """nn.ParameterDict refuses feature names such as "items" and "user.city"."""
+    """Parameters by feature. nn.ParameterDict refuses names such as "items" and "user.city"."""
 
     def __init__(self, lengths: Mapping[str, int]) -> None:
         super().__init__()

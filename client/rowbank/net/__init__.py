@@ -1,1 +1,1 @@
-"""Talking to shards: calls, retries, and the job that a connection belongs to."""
+"""Talking to shards: connections, links that retry calls, and their transports."""

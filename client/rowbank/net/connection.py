@@ -78,9 +78,8 @@ class Connection:
     def each(self, task: Callable[[Link], T], links: Iterable[Link] | None = None) -> list[T]:
         """Run a task for every shard at once, and wait for them all."""
         self.check()
-        return results(
-            [self.workers.submit(task, link) for link in (self.links if links is None else links)]
-        )
+        links = self.links if links is None else links
+        return results([self.workers.submit(task, link) for link in links])
 
     def broadcast(self, method: str, kind: Callable[..., Any], /, **fields: Any) -> list[Any]:
         return self.each(lambda link: link.call(method, kind(**fields)))

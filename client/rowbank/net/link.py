@@ -36,11 +36,11 @@ class _Wait:
 
     started: float
     deadline: float
-    cause: str = ""  # Of its last failed attempt.
+    cause: str = ""  # Why its last attempt failed.
 
 
 class Link:
-    """Thread-safe. Repeating a call changes nothing more, so any of them can be retried."""
+    """Calls one shard, from any thread. Repeating a call changes nothing, so any can be retried."""
 
     def __init__(self, address: str, options: Options, workers: Workers) -> None:
         self.address = address
@@ -125,9 +125,8 @@ class Link:
     def _warn(self, wait: _Wait) -> None:
         self._warned = now = time.monotonic()
         cause = wait.cause or "it has not answered yet"
-        log.warning(
-            "waiting up to %.0f s for shard %s: %s", wait.deadline - now, self.address, cause
-        )
+        left = wait.deadline - now
+        log.warning("waiting up to %.0f s for shard %s: %s", left, self.address, cause)
 
     def _retry(self, method: str, request: bytes, timeout: float, patient: bool) -> bytes:
         started, shard = time.monotonic(), f"shard {self.address}"

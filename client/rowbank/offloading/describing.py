@@ -18,7 +18,7 @@ _SETTINGS = [entry.name for entry in fields(Table) if entry.name not in _FIXED]
 
 
 def settings_by_weight(uses: Sequence[Use], overrides: Any) -> dict[int, dict[str, Any]]:
-    """By the `id` of the weight. Where patterns overlap, the later one wins."""
+    """The overrides for each weight, by its `id`. Where patterns overlap, the later one wins."""
     if not isinstance(overrides, Mapping) or not all(
         isinstance(pattern, str) and isinstance(own, Mapping) for pattern, own in overrides.items()
     ):
@@ -35,7 +35,7 @@ def settings_by_weight(uses: Sequence[Use], overrides: Any) -> dict[int, dict[st
 
 
 def describe(uses: Sequence[Use], optimizer: Optimizer | None, overrides: dict[str, Any]) -> Table:
-    """For all the uses of one weight; the first gives it its name."""
+    """The table for all the uses of one weight. The first gives it its name."""
     first, weight = uses[0], uses[0].holder.weight
     rows, width = weight.shape
     init = initialiser_of(first)

@@ -58,7 +58,7 @@ def marked_optimizer(weight: torch.Tensor) -> rules.Optimizer | None:
 
 
 def _translated(settings: dict[str, Any]) -> dict[str, Any]:
-    """From FBGEMM's names, which TorchRec's marks may use."""
+    """Rename the settings that have FBGEMM's names, which TorchRec's marks may use."""
     if "learning_rate" in settings:
         settings["lr"] = settings.pop("learning_rate")
     if "beta1" in settings or "beta2" in settings:

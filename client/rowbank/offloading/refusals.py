@@ -21,7 +21,7 @@ _WRAPPERS = (
     "FSDPModule",
     "ShardedModule",
 )
-_HARMLESS_METHODS = ("__init__", "__repr__", "extra_repr", "reset_parameters")
+_HARMLESS = ("__init__", "__repr__", "extra_repr", "reset_parameters", "__dict__", "__weakref__")
 # A swapped module's forward hooks move to its replacement. The others concern local tensors.
 FORWARD_HOOKS = tuple(name for name in vars(nn.Module()) if name.startswith("_forward_"))
 _ALL_HOOKS = tuple(name for name in vars(nn.Module()) if name.endswith("_hooks"))
@@ -54,7 +54,7 @@ def _is_sparse(module: nn.Module) -> bool:
 
 
 def check_module(module: nn.Module, parts: set[str], swapped: bool = True) -> None:
-    """That it does nothing but what its base class does with `parts`."""
+    """Check that the module does nothing but what its base class does with `parts`."""
     base, label = base_of(module), type(module).__name__
     if base is None:
         raise InvalidInput(f"{label} is not an embedding module")
@@ -62,11 +62,7 @@ def check_module(module: nn.Module, parts: set[str], swapped: bool = True) -> No
         raise InvalidInput(f"{label} also holds {min(extra)!r}")
     added = [vars(kind) for kind in type(module).__mro__ if kind not in base.__mro__]
     for name, value in (entry for entries in added for entry in entries.items()):
-        if hasattr(value, "__get__") and name not in (
-            *_HARMLESS_METHODS,
-            "__dict__",
-            "__weakref__",
-        ):
+        if hasattr(value, "__get__") and name not in _HARMLESS:
             raise InvalidInput(f"{label} defines {name}, which its replacement would lack")
     if "forward" in vars(module):
         raise InvalidInput(f"the forward of {label} has been replaced")
@@ -96,7 +92,7 @@ def check_use(use: Use) -> None:
 
 
 def check_sharing(model: nn.Module, uses: Sequence[Use], chosen: Sequence[Use]) -> None:
-    """That nothing would go on using a local copy of a chosen weight."""
+    """Check that nothing would go on using a local copy of a chosen weight."""
     by_memory: dict[Any, Use] = {}
     in_collections = set()
     for use in chosen:

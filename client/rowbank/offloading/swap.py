@@ -19,18 +19,11 @@ from ..tables.bound import BoundTable
 from ..tables.config import Table
 from ..tables.opening import Opening, open_tables
 from ..update_rules import Optimizer, check_optimizer
+from . import refusals
 from .describing import describe, settings_by_weight
 from .finding import BAGS, PROCESSED, Use, choose, find_uses, kind_of
 from .initial import upload
 from .processed import ProcessedBags
-from .refusals import (
-    FORWARD_HOOKS,
-    check_module,
-    check_sharing,
-    check_unwrapped,
-    check_use,
-    refusing,
-)
 from .torchrec_collections import OffloadedBags, OffloadedSequences
 
 log = logging.getLogger("rowbank")
@@ -65,27 +58,27 @@ def offload(
     one_of(fused, "fused", True, False)
     if optimizer is not None:
         check_optimizer(optimizer, "optimizer")
-    check_unwrapped(model)
+    refusals.check_unwrapped(model)
     uses = find_uses(model)
     chosen = choose(uses, include, exclude)
     by_weight: dict[int, list[Use]] = {}
     by_owner: dict[nn.Module, list[Use]] = {}
     for use in chosen:
-        with refusing(use.name):
-            check_use(use)
+        with refusals.refusing(use.name):
+            refusals.check_use(use)
         by_weight.setdefault(id(use.holder.weight), []).append(use)
         by_owner.setdefault(use.owner, []).append(use)
     processed: list[Any] = [module for module in model.modules() if kind_of(module) == PROCESSED]
     processed = [module for module in processed if module._embedding_bag_collection in by_owner]
     for module in processed:
-        with refusing(by_owner[module._embedding_bag_collection][0].name):
-            check_module(module, {"_embedding_bag_collection", "_feature_processors"})
-    check_sharing(model, uses, chosen)
+        with refusals.refusing(by_owner[module._embedding_bag_collection][0].name):
+            refusals.check_module(module, {"_embedding_bag_collection", "_feature_processors"})
+    refusals.check_sharing(model, uses, chosen)
 
     settings = settings_by_weight(chosen, {} if overrides is None else overrides)
     openings = []
     for key, own in by_weight.items():
-        with refusing(own[0].name):
+        with refusals.refusing(own[0].name):
             table = describe(own, optimizer, settings[key])
         # On the meta device too, so that such a rank waits for a rank 0 that has real weights.
         fill = functools.partial(upload, cluster._connection, own[0].holder.weight)
@@ -103,7 +96,7 @@ def offload(
 
 
 def _warn_of_sharing(cluster: Cluster, tables: list[BoundTable]) -> None:
-    """Two models, such as a teacher and a student, easily have modules at the same path."""
+    """Warn of tables in use already. A teacher and a student easily have the same module paths."""
 
     def shared() -> list[str]:
         used = {table for module in open_modules(cluster._catalog) for table in module._tables}
@@ -144,9 +137,9 @@ def _single(cluster: Cluster, old: Any, table: Table, bound: BoundTable, fused: 
 
 
 def _carry_over(old: nn.Module, new: nn.Module) -> None:
-    """The mode, the forward hooks, and the plain attributes that other code may read."""
+    """Copy the mode, the forward hooks, and the plain attributes that other code may read."""
     new.training = old.training
-    for name in FORWARD_HOOKS:
+    for name in refusals.FORWARD_HOOKS:
         setattr(new, name, getattr(old, name))  # The same dicts, so that handles still work.
     for name, value in vars(old).items():
         if name not in vars(new) and not hasattr(type(new), name):

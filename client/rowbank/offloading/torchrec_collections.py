@@ -18,6 +18,7 @@ from ..tables.config import Table
 from .finding import tables_in
 
 Selection = tuple[str, ...] | None
+_Remote = Mapping[str, tuple[Table, BoundTable]]
 _Output = tuple[str, str, Any]  # Its name, its feature, and its table's module if that is local.
 
 
@@ -30,7 +31,7 @@ class _RemoteEntry(nn.Module):
         self.weight = table.weight
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        """Its key is expected, and has been loaded."""
+        """Do nothing, as the collection has loaded this table's key already."""
 
 
 class _Offloaded(RemoteModule):
@@ -38,7 +39,7 @@ class _Offloaded(RemoteModule):
 
     _HOLDERS: str
 
-    def _imitate(self, original: Any, remote: Mapping[str, tuple[Table, BoundTable]]) -> None:
+    def _imitate(self, original: Any, remote: _Remote) -> None:
         """`remote` is by TorchRec's table names, which the stored names need not equal."""
         tables = tables_in(original)
         self._original_configs = [config for config, _ in tables]
@@ -113,13 +114,7 @@ def _local_input(inputs: Inputs, key: str, holder: Any) -> tuple[torch.Tensor, t
 class OffloadedBags(_Offloaded, EmbeddingBagCollection):
     _HOLDERS = "embedding_bags"
 
-    def __init__(
-        self,
-        cluster: Cluster,
-        original: Any,
-        remote: Mapping[str, tuple[Table, BoundTable]],
-        fused: bool,
-    ) -> None:
+    def __init__(self, cluster: Cluster, original: Any, remote: _Remote, fused: bool) -> None:
         tables, bound = zip(*remote.values())
         weighted = bool(original.is_weighted())
         EmbeddingBagCollection.__init__(
@@ -156,15 +151,14 @@ def _pool_locally(inputs: Inputs, key: str, holder: Any) -> torch.Tensor:
     elif holder.mode == "sum":
         out = holder(ids, offsets, inputs.weights[span].to(holder.weight)).float()
     else:  # Torch has no weighted mean.
-        shares = inputs.weights[span].to(ids.device) / offsets.diff().repeat_interleave(
-            offsets.diff()
-        )
+        lengths = offsets.diff()
+        weights = inputs.weights[span].to(ids.device) / lengths.repeat_interleave(lengths)
         out = nn.functional.embedding_bag(
             ids,
             holder.weight,
             offsets[:-1],
             mode="sum",
-            per_sample_weights=shares.to(holder.weight),
+            per_sample_weights=weights.to(holder.weight),
         ).float()
     if inputs.inverse:
         out = out.index_select(0, torch.tensor(inputs.inverse_of(key), device=out.device))
@@ -174,13 +168,7 @@ def _pool_locally(inputs: Inputs, key: str, holder: Any) -> torch.Tensor:
 class OffloadedSequences(_Offloaded, EmbeddingCollection):
     _HOLDERS = "embeddings"
 
-    def __init__(
-        self,
-        cluster: Cluster,
-        original: Any,
-        remote: Mapping[str, tuple[Table, BoundTable]],
-        fused: bool,
-    ) -> None:
+    def __init__(self, cluster: Cluster, original: Any, remote: _Remote, fused: bool) -> None:
         tables, bound = zip(*remote.values())
         EmbeddingCollection.__init__(
             self, cluster, tables, fused=fused, need_indices=original.need_indices(), _bound=bound

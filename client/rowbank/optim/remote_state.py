@@ -24,7 +24,7 @@ from ..tables.rows import check_finite, column_slices, reslice, state_widths
 
 
 class OptimizerWithRemoteState(torch.optim.Optimizer):
-    """Parameter number i stands for table i."""
+    """An optimizer whose state is on the shards. Parameter number i stands for table i."""
 
     tables: list[BoundTable]
     _modules: list[Any]  # Those that train the tables.

@@ -39,7 +39,7 @@ def _require_stepped(modules: list[RemoteModule], what: str, advice: str = "") -
 
 
 def _drop_overflow(modules: list[RemoteModule]) -> None:
-    """At once, since the step that would drop these gradients is going to be skipped."""
+    """Drop overflowed gradients now, since the step that would drop them will be skipped."""
     for module in modules:
         module._drop_gradients()
         module.pending.overflowed = True
@@ -73,7 +73,7 @@ class _Sentinel(torch.Tensor):
 
 
 def _sentinel(table: BoundTable) -> _Sentinel:
-    """Also makes the table's settings a parameter group."""
+    """The table's sentinel. This also makes the table's settings a parameter group."""
     if "params" not in table.group:
         table.group.update(params=[nn.Parameter(torch.zeros((), device="cpu"))], name=table.name)
     parameter = table.group["params"][0]
@@ -118,7 +118,7 @@ class SparseOptimizer(OptimizerWithRemoteState):
         super().add_param_group(param_group)
 
     def _unscale(self, factor: float) -> bool:
-        """Whether every rank's gradients are finite."""
+        """Unscale the gradients, and return whether every rank's are finite."""
         _require_stepped(self._modules, "a GradScaler", ", before its gradient can be unscaled")
         for trainer, modules in _by_trainer(self._modules).items():
             trainer.unscale(modules, factor)

@@ -15,7 +15,7 @@ from .survey import uneven_table
 
 
 class BoundTable:
-    """Shared by all of the connection's modules and handles for the table.
+    """An open table, which all of the connection's modules and handles for it share.
 
     `record` changes when the table is loaded or gets another optimizer.
     """
@@ -41,7 +41,7 @@ class BoundTable:
         self.group.update(self._settings)
 
     def optimizer(self) -> Optimizer:
-        """As its parameter group now has it."""
+        """The table's optimizer, with the settings that its parameter group has now."""
         if not self._settings.items() <= self.group.items():
             try:
                 settings = {name: self.group.get(name, old) for name, old in self._settings.items()}

@@ -54,7 +54,7 @@ class Catalog:
         return Survey(self.connection, names)
 
     def find(self, names: Sequence[str], survey: Survey | None = None) -> list[Found]:
-        """Shards answer at slightly different times, so a contradiction is looked at twice."""
+        """Find tables. Shards answer at slightly different times, so a contradiction is retried."""
         for pause in _RETRY_PAUSES:
             time.sleep(pause)
             with contextlib.suppress(DataLost):

@@ -91,9 +91,8 @@ def _is_ours(catalog: Catalog, survey: Survey, name: str, opening: int) -> bool:
 
 def _check_absent(catalog: Catalog, survey: Survey, names: list[str]) -> None:
     for name in names:
-        if name in survey.published and not _is_ours(
-            catalog, survey, name, catalog.openings[name] + 1
-        ):
+        opening = catalog.openings[name] + 1
+        if name in survey.published and not _is_ours(catalog, survey, name, opening):
             raise InvalidInput(
                 f"table {name!r} already exists; pass if_exists='attach' to keep its rows,"
                 " or 'reset' to discard them"

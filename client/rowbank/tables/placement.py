@@ -22,7 +22,7 @@ class Placement(NamedTuple):
     address: str
     host: str
     columns: tuple[int, int]
-    share: float  # Of the ids.
+    share: float  # The fraction of the table's ids that it holds.
     bytes: int | None  # With every row stored; None for open ids.
 
 

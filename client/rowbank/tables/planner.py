@@ -37,10 +37,10 @@ class Load:
 
 
 def cell_bytes(spec: TableSpec, cell: Cell) -> float:
-    """With every row stored; zero for a table of open ids, whose size nobody knows."""
+    """A cell's size with every row stored, or zero for open ids, whose number nobody knows."""
     words = record_words(cell.column_end - cell.column_start, spec.row_type, spec.optimizer.rule)
-    share = (cell.bucket_end - cell.bucket_start) / BUCKETS
-    return (4 * words + _INDEX_BYTES) * spec.num_embeddings * share
+    fraction = (cell.bucket_end - cell.bucket_start) / BUCKETS
+    return (4 * words + _INDEX_BYTES) * spec.num_embeddings * fraction
 
 
 def _whole(spec: TableSpec) -> Cell:
@@ -49,13 +49,10 @@ def _whole(spec: TableSpec) -> Cell:
 
 def plan(specs: Sequence[TableSpec], loads: list[Load]) -> dict[str, list[Cell]]:
     """Each table's cells. Adds them to `loads`."""
-    planner = _Placer(specs, loads)
+    placer = _Placer(specs, loads)
     # Requests first, as they leave no choice; then the largest, as they leave the least.
-    order = sorted(
-        specs,
-        key=lambda s: (not s.sharding, not s.resident, -planner.weight(s), s.name),
-    )
-    return {spec.name: planner.place(spec) for spec in order}
+    order = sorted(specs, key=lambda s: (not s.sharding, not s.resident, -placer.weight(s), s.name))
+    return {spec.name: placer.place(spec) for spec in order}
 
 
 class _Placer:
@@ -72,19 +69,16 @@ class _Placer:
 
     def weight(self, spec: TableSpec) -> float:
         whole = _whole(spec)
-        return (
-            cell_bytes(spec, whole) / max(self._bytes, 1)
-            + cell_traffic(spec, whole) / self._traffic
-        )
+        size, traffic = cell_bytes(spec, whole), cell_traffic(spec, whole)
+        return size / max(self._bytes, 1) + traffic / self._traffic
 
-    def _pressure(self, load: Load, spec: TableSpec, share: float = 1) -> tuple[bool, float]:
-        """How badly off the shard would be with a share of the table: overflow counts first."""
-        size = cell_bytes(spec, _whole(spec)) * share
+    def _pressure(self, load: Load, spec: TableSpec, fraction: float = 1) -> tuple[bool, float]:
+        """How badly off the shard would be with a fraction of the table: overflow counts first."""
+        size = cell_bytes(spec, _whole(spec)) * fraction
         fair_bytes = max(self._bytes, 1) * load.capacity(False) / self._capacity
-        traffic = load.traffic + cell_traffic(spec, _whole(spec)) * share
-        strain = (load.stored_bytes + size) / fair_bytes + traffic * len(
-            self._loads
-        ) / self._traffic
+        traffic = load.traffic + cell_traffic(spec, _whole(spec)) * fraction
+        strain = (load.stored_bytes + size) / fair_bytes
+        strain += traffic * len(self._loads) / self._traffic
         return size > 0.9 * load.room(spec.resident), strain
 
     def place(self, spec: TableSpec) -> list[Cell]:

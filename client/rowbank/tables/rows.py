@@ -38,7 +38,7 @@ class RowBlock:
     history: NDArray[np.void] | None = None  # rowbank_proto.arrays.HISTORY.
 
     def select(self, wanted: NDArray[np.bool_]) -> "RowBlock":
-        """The block itself, if every row is wanted."""
+        """The wanted rows. If that is all of them, this is the block itself."""
         if wanted.all():
             return self
         return RowBlock(
@@ -54,7 +54,7 @@ def column_slices(record: table_pb2.Table) -> list[Columns]:
 
 
 def state_widths(spec: table_pb2.TableSpec, slices: Sequence[Columns]) -> dict[str, int]:
-    """The columns that each piece of state has in a RowBlock."""
+    """The columns that each kind of state has in a RowBlock."""
     state = STATE[Rule(spec.optimizer.rule)]
     return dict.fromkeys(state.vectors, spec.dim) | dict.fromkeys(state.scalars, len(slices))
 
@@ -106,7 +106,7 @@ def weight_bits(spec: table_pb2.TableSpec, array: Any) -> NDArray[Any]:
 
 
 def state_places(record: table_pb2.Table, columns: Columns) -> dict[str, tuple[slice, slice]]:
-    """Each piece of state's words in this slice's records, and its columns in a RowBlock."""
+    """Each kind of state's words in this slice's records, and its columns in a RowBlock."""
     spec, slices = record.spec, column_slices(record)
     index, scalars = slices.index(columns), STATE[Rule(spec.optimizer.rule)].scalars
     layout = state_columns(columns[1] - columns[0], spec.row_type, spec.optimizer.rule)
@@ -156,7 +156,7 @@ def read_rows(
 
 
 def write_rows(connection: Connection, record: table_pb2.Table, block: RowBlock) -> None:
-    """The ids must be distinct. Histories are taken only by a table that is still hidden."""
+    """Write rows with distinct ids. Only a table that is still hidden takes their histories."""
     spec, calls = record.spec, _calls(connection, record, block.ids)
     bits = weight_bits(spec, block.weights.to(ROW_TYPES[spec.row_type]).contiguous())
 
@@ -202,7 +202,5 @@ def _in_order(connection: Connection, task: Callable[[Link], None], links: Itera
 
 
 def _request(connection: Connection, link: Link, handle: int) -> pb.WriteRequest:
-    number = next(connection.write_numbers)
-    return pb.WriteRequest(
-        header=link.header(), client=connection.client, number=number, cell=handle
-    )
+    client, number = connection.client, next(connection.write_numbers)
+    return pb.WriteRequest(header=link.header(), client=client, number=number, cell=handle)

@@ -50,7 +50,7 @@ class TornRow(SnapshotLost):
 
 
 class Snapshot:
-    """A context manager. Raises SnapshotLost if a shard restarts before it has been read."""
+    """Tables held at one step, in a `with` block. Reads raise SnapshotLost if a shard restarts."""
 
     def __init__(
         self, catalog: Catalog, names: Sequence[str] | None, since: Since = lambda *_: None
@@ -86,7 +86,7 @@ class Snapshot:
         self.epoch = max(listing.epoch for listing in listings)
 
     def _take(self, records: list[table_pb2.Table], overdue: bool) -> list[pb.Listing]:
-        """While every shard is held, none can commit; so if they agree, they stay agreed."""
+        """Hold every shard, so that none can commit, and take the snapshot if they agree."""
         connection = self._connection
         self._name = name = uuid.uuid4().hex
         # A shard that joined the list after the tables were placed has nothing to hold.
@@ -239,7 +239,7 @@ class _Stream:
 def _assemble(
     record: table_pb2.Table, slices: dict[Columns, list[list[NDArray[Any]]]]
 ) -> tuple[RowBlock, NDArray[np.bool_]]:
-    """Also says which rows are in every slice."""
+    """Join the cells' pages into one block, and say which rows are in every slice."""
     spec, pages = record.spec, [page for pages in slices.values() for page in pages]
     # Each page is in order already, which the stable sort turns to account.
     every = np.sort(np.concatenate([page[0] for page in pages]), kind="stable")
@@ -259,7 +259,7 @@ def _assemble(
 
 
 def _blank(record: table_pb2.Table, ids: NDArray[np.int64], make: Callable[..., Any]) -> RowBlock:
-    """`make` allocates the state and the histories."""
+    """An unfilled block for these ids. `make` allocates the state and the histories."""
     spec, widths = record.spec, state_widths(record.spec, column_slices(record))
     return RowBlock(
         ids,

@@ -37,7 +37,7 @@ class Found:
     step: int
     horizon: int
     rows: int
-    rolled_back: bool  # One of its shards has.
+    rolled_back: bool  # One of its shards has rolled back.
     uneven: bool  # Its shards are at different steps.
 
 
@@ -65,7 +65,7 @@ class Survey:
         return next(iter(self.states[generation].values())).table
 
     def newest(self, name: str) -> int:
-        """A replacement is created everywhere before it is published anywhere."""
+        """The newest generation. A replacement is created everywhere before it is published."""
         generations = self.published[name]
         replacing = [g for g in generations if any(s.hidden for s in self.states[g].values())]
         if len(generations) > 1 and len(replacing) != 1:
@@ -124,10 +124,9 @@ class Survey:
             for table in (state.table for state in listing.tables if not state.hidden):
                 for cell in (cell for cell in table.cells if cell.shard == info.identity):
                     if table.spec.name in without:
-                        load.stored_bytes -= int(cell_bytes(table.spec, cell))
-                        load.resident_bytes -= (
-                            int(cell_bytes(table.spec, cell)) * table.spec.resident
-                        )
+                        size = int(cell_bytes(table.spec, cell))
+                        load.stored_bytes -= size
+                        load.resident_bytes -= size * table.spec.resident
                     else:
                         load.traffic += cell_traffic(table.spec, cell)
             loads.append(load)
