@@ -1,8 +1,8 @@
 """The interface that the Triton, Numba and reference kernels share.
 
 Rows live in device *buffers*: flat float32 arrays of records (see `layout`). Everything that
-describes work is a contiguous NumPy array on the host, possibly read-only, and one call covers
-many tables: a *segment* is a run of work on rows of one width, type and rule.
+describes a call is a contiguous NumPy array on the host, possibly read-only, and one call covers
+many tables: each *segment* has rows of one width, type and rule.
 
 Kernels trust their arguments; the server checks requests before it builds them. Arithmetic is
 FP32, sums run in the order given, and the same call always gives the same bits.
@@ -27,26 +27,22 @@ KERNEL_SEGMENT = np.dtype(
 )
 
 # One record for each segment of an update. A rule reads only the fields that it needs.
-KERNEL_HYPER = np.dtype(
-    [
-        (name, np.float32)
-        for name in (
-            "lr",
-            "eps",
-            "beta1",  # Also the momentum of LARS, and the beta of FTRL.
-            "beta2",
-            "rest1",  # 1 - beta1, rounded once: in FP32 the subtraction would lose four digits.
-            "rest2",  # 1 - beta2.
-            "unbias1",  # 1 / (1 - beta1 ** step).
-            "unbias2",  # 1 / (1 - beta2 ** step).
-            "l2",  # Decay that is added to the gradient: row-wise Adagrad, LARS, FTRL.
-            "decay",  # Decoupled decay: row-wise Adagrad, the Adams, the LAMBs.
-            "l1",  # FTRL.
-            "eta",  # LARS.
-            "max_norm",  # Row-wise Adagrad; zero is off.
-        )
-    ]
+_HYPER_FIELDS = (
+    "lr",
+    "eps",
+    "beta1",  # Also the momentum of LARS, and the beta of FTRL.
+    "beta2",
+    "rest1",  # 1 - beta1, rounded once: in FP32 the subtraction would lose four digits.
+    "rest2",  # 1 - beta2.
+    "unbias1",  # 1 / (1 - beta1 ** step).
+    "unbias2",  # 1 / (1 - beta2 ** step).
+    "l2",  # Decay that is added to the gradient: row-wise Adagrad, LARS, FTRL.
+    "decay",  # Decoupled decay: row-wise Adagrad, the Adams, the LAMBs.
+    "l1",  # FTRL.
+    "eta",  # LARS.
+    "max_norm",  # Row-wise Adagrad; zero is off.
 )
+KERNEL_HYPER = np.dtype([(name, np.float32) for name in _HYPER_FIELDS])
 
 
 class Store(NamedTuple):
@@ -84,7 +80,7 @@ class RowGradients(NamedTuple):
 
 
 class Kernels(Protocol):
-    """Not thread-safe. Calls take effect in order, but only results on the host are awaited."""
+    """A device's row kernels, for one thread. Calls run in order; only host results are awaited."""
 
     device: str
 

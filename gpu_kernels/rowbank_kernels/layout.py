@@ -63,7 +63,7 @@ def weight_words(dim: int, row_type: int) -> int:
 
 
 def state_columns(dim: int, row_type: int, rule: int) -> dict[str, slice]:
-    """The words of a record that each piece of optimizer state occupies."""
+    """The words of a record that each of the optimizer's named states occupies."""
     state = STATE[Rule(rule)]
     at = weight_words(dim, row_type)
     columns = {}

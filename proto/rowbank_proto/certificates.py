@@ -40,7 +40,7 @@ def _split(der: bytes) -> tuple[bytes, bytes]:
 
 
 def _key_type(certificate: bytes) -> str | None:
-    """Of a DER certificate that OpenSSL has accepted. None if the type has no name here."""
+    """The key type of a DER certificate that OpenSSL accepted, or None if it has no name here."""
     try:
         fields = _split(_split(certificate)[0])[0]
         # The key follows an optional version, the serial number, the signature's algorithm, the
@@ -54,7 +54,7 @@ def _key_type(certificate: bytes) -> str | None:
 
 
 def key_types(path: Path) -> list[str | None]:
-    """For each certificate in a PEM file that OpenSSL has accepted."""
+    """The key type of each certificate in a PEM file that OpenSSL has accepted."""
     kinds = []
     for text in _PEM.findall(path.read_bytes()):
         with contextlib.suppress(ValueError):  # OpenSSL skips what is commented out, for example.

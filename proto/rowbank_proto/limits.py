@@ -19,4 +19,4 @@ MAX_ADMIT_AFTER = 65_535
 MAX_STEP = 2**32 - 1
 MAX_SNAPSHOTS = 16  # Open at once on one shard.
 MAX_CALLS = 256  # Queued for table work on one shard; more are told to retry.
-MAX_CALL_BYTES = 512 << 20  # Likewise, of their messages.
+MAX_CALL_BYTES = 512 << 20  # The most that the messages of those queued calls may take.

@@ -9,7 +9,7 @@ _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?)(b?)|b|bytes?)?", re
 
 
 def parse_size(size: str | int) -> int:
-    """Bytes. `GB` is decimal; `GiB`, Kubernetes' `Gi` and Docker's `g` are binary."""
+    """A size in bytes. `GB` is decimal; `GiB`, Kubernetes' `Gi` and Docker's `g` are binary."""
     match = _SIZE.fullmatch(str(size).strip().replace("_", ""))
     if not match or (not match[2] and Decimal(match[1]) % 1):
         raise InvalidInput(f"{size!r} is not a size; write it like 512MiB, 8g or 8 GB")

@@ -19,17 +19,16 @@ def cell_traffic(spec: TableSpec, cell: Cell) -> float:
 
 
 def check_name(name: str, what: str) -> None:
-    """Any text is a name: none ever becomes part of a path."""
+    """Check a name's length and encoding. Any text will do, as no name goes into a path."""
     if not isinstance(name, str) or not name:
         raise InvalidInput(f"a {what} must be a non-empty string, not {name!r}")
     try:
         size = len(name.encode())
     except UnicodeEncodeError:
         raise InvalidInput(f"{what} {name!r} is not valid Unicode") from None
-    if size > limits.MAX_NAME_BYTES:
-        raise LimitExceeded(
-            f"{what} {name[:40]!r}... has {size} bytes; the limit is {limits.MAX_NAME_BYTES}"
-        )
+    limit = limits.MAX_NAME_BYTES
+    if size > limit:
+        raise LimitExceeded(f"{what} {name[:40]!r}... has {size} bytes; the limit is {limit}")
 
 
 def check_spec(spec: TableSpec) -> None:

@@ -20,7 +20,7 @@ _LOOPBACK = {"0.0.0.0": "127.0.0.1", "[::]": "127.0.0.1"}  # gRPC's wildcards ta
 
 
 def own_address() -> str:
-    """That of the shard which this environment configures."""
+    """The address of the shard that this environment configures."""
     if address := os.environ.get("ROWBANK_HEALTH"):
         return address
     if os.environ.get("ROWBANK_TLS_CERT"):
@@ -43,11 +43,8 @@ def check(address: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m rowbank_server.probe")
-    parser.add_argument(
-        "address",
-        nargs="?",
-        help="HOST:PORT, without TLS; by default $ROWBANK_HEALTH, or else $ROWBANK_LISTEN",
-    )
+    text = "HOST:PORT, without TLS; by default $ROWBANK_HEALTH, or else $ROWBANK_LISTEN"
+    parser.add_argument("address", nargs="?", help=text)
     try:
         check(parser.parse_args().address or own_address())
     except Error as error:

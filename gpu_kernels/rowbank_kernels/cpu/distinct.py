@@ -14,7 +14,7 @@ _AHEAD = 16
 
 
 def table_for(ids: int) -> NDArray[np.int32]:
-    """Work space in which `open_table` can prepare for up to `ids` ids."""
+    """Allocate a hash table that `open_table` can prepare for up to `ids` ids."""
     return np.empty(4 << max(ids, 1).bit_length(), np.int32)
 
 

@@ -11,13 +11,9 @@ from numpy.typing import NDArray
 from .distinct import number_ids, open_table, table_for
 from .jit import F32, I32, I64, OutF32, OutI32, OutI64, kernel, reads
 
-# A segment of a request's ids, all in one cell.
-CHECKED_SEGMENT = np.dtype(
-    [
-        (name, np.int64)
-        for name in ("cell", "dim", "first_id", "ids", "first_bag", "bags", "first_value")
-    ]
-)
+# A segment that the server has checked, with the places where its ids, bags and values start.
+_SEGMENT_FIELDS = ("cell", "dim", "first_id", "ids", "first_bag", "bags", "first_value")
+CHECKED_SEGMENT = np.dtype([(name, np.int64) for name in _SEGMENT_FIELDS])
 ROWS_FORM = -1  # As a segment's `bags`: it has one vector for each id.
 
 CheckedSegments = Annotated[NDArray[np.void], reads(CHECKED_SEGMENT)]
@@ -69,7 +65,7 @@ def _number(
     distinct: OutI64,
     inverse: OutI32,
 ) -> int:
-    """`sizes` holds each cell's ids on entry and its distinct ids on return."""
+    """Number the distinct ids. Each cell's size goes in as its ids, and out as distinct ones."""
     end = 0
     for cell in range(len(sizes)):
         bits, begin = open_table(table, sizes[cell]), end

@@ -44,6 +44,6 @@ def bucket(row_id: Any) -> Any:
 
 @inline
 def spread(row_id: Any, bits: int) -> Any:
-    """A quick hash for tables that live for one call. Not a format."""
+    """A quick hash for tables that live for one call. No stored data depends on it."""
     x = np.uint64(row_id) * GOLDEN64
     return np.int64(((x ^ (x >> np.uint64(32))) * GOLDEN64) >> np.uint64(64 - bits))

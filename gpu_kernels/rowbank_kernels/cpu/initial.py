@@ -14,7 +14,7 @@ _UNIFORM, _NORMAL = 0, 1  # As in the protocol's Initialiser.Kind.
 def draw(
     table_key: Any, kind: Any, a: Any, b: Any, row_id: Any, first: Any, dim: Any, row: Any
 ) -> None:
-    """`dim` columns of a row, from column `first`."""
+    """Fill `row` with the initial values of `dim` columns, starting at column `first`."""
     key = mix64(np.uint64(row_id) ^ np.uint64(table_key))
     low, high = np.uint32(key & np.uint64(0xFFFFFFFF)), np.uint32(key >> np.uint64(32))
     if kind == _UNIFORM:

@@ -58,7 +58,7 @@ def kernel(function: Function) -> Function:
 
 
 def variant(function: Function, *constants: int) -> Function:
-    """`kernel` for a closure over `constants`.
+    """Compile a closure over `constants` as `kernel` does.
 
     Each gets cache files of its own: processes that add to one index at once can mix up its code.
     """
@@ -67,7 +67,7 @@ def variant(function: Function, *constants: int) -> Function:
 
 
 def inline(function: Function) -> Function:
-    """Compile into the kernels that call it."""
+    """Mark a function to be compiled into the kernels that call it."""
     options = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True}
     return cast(Function, numba.njit(**options)(function))
 

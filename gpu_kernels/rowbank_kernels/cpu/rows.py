@@ -1,4 +1,4 @@
-"""Reading, summing and copying rows: the pieces of the CPU lookup."""
+"""Reading, summing and copying rows, from which the CPU lookup is built."""
 
 import functools
 from typing import Annotated, Any, cast
@@ -23,7 +23,7 @@ _PREFETCH_WORDS = 160  # The processor streams the rest of a longer row by itsel
 
 @inline
 def kind_of(segment: Any, width: int) -> tuple[int, int]:
-    """Its width and row type, which are constants to the compiler unless `width` is zero."""
+    """A segment's width and row type. They are compile-time constants unless `width` is zero."""
     if width:
         return width, FP32
     return segment["dim"], segment["row_type"]
@@ -132,7 +132,7 @@ def sum_rows(
 
 @functools.cache
 def lookup_kernels(width: int) -> tuple[Any, Any]:
-    """`gather` and `pool` for FP32 rows of one width or, with zero, for rows of any kind."""
+    """Compile `gather` and `pool` for FP32 rows of one width or, with zero, for any rows."""
 
     def gather(arena: F32, scratch: F32, addresses: I64, segments: Segments, out: OutF32) -> None:
         for segment in segments:

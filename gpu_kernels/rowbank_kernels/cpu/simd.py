@@ -2,7 +2,7 @@
 
 With these, one compiled loop serves every row width at full speed, and sums have the same order
 whatever the compiler would have chosen. LLVM maps a vector onto the processor's registers.
-Loads and stores take the number of values left, `n`, and mask the lanes beyond it; masked lanes
+Loads and stores take the number of values left, `n`, and mask the elements beyond it, which
 load as zero. They honour NUMBA_BOUNDSCHECK.
 """
 
@@ -129,7 +129,7 @@ load_bf16 = _loader(_SHORTS, "v16i16", 2, _from_bf16)
 store_bf16 = _storer(_SHORTS, "v16i16", 2, _to_bf16)
 
 
-def _lanewise(build: Callable[..., Any], result: Any = _VECTOR) -> Any:
+def _elementwise(build: Callable[..., Any], result: Any = _VECTOR) -> Any:
     """An intrinsic of up to four vectors; a number stands for a vector full of it."""
 
     def typed(*kinds: Any) -> Any:
@@ -154,18 +154,18 @@ def _lanewise(build: Callable[..., Any], result: Any = _VECTOR) -> Any:
 
 def _total(builder: Any, vector: Any) -> Any:
     for half in (8, 4, 2, 1):
-        upper = _INTS([(lane + half) % LANES for lane in range(LANES)])
+        upper = _INTS([(at + half) % LANES for at in range(LANES)])
         vector = builder.fadd(vector, builder.shuffle_vector(vector, vector, upper))
     return builder.extract_element(vector, _I32(0))
 
 
-splat = _lanewise(lambda b, x: x)
-total = _lanewise(_total, types.float32)
-sqrt = _lanewise(lambda b, x: _call(b, "llvm.sqrt.v16f32", _FLOATS, x))
-magnitude = _lanewise(lambda b, x: _call(b, "llvm.fabs.v16f32", _FLOATS, x))
-copysign = _lanewise(lambda b, x, y: _call(b, "llvm.copysign.v16f32", _FLOATS, x, y))
-# where_above(x, y, a, b) is `a` in the lanes where x > y, and `b` elsewhere (so where x is NaN).
-where_above = _lanewise(lambda b, x, y, yes, no: b.select(b.fcmp_ordered(">", x, y), yes, no))
+splat = _elementwise(lambda b, x: x)
+total = _elementwise(_total, types.float32)
+sqrt = _elementwise(lambda b, x: _call(b, "llvm.sqrt.v16f32", _FLOATS, x))
+magnitude = _elementwise(lambda b, x: _call(b, "llvm.fabs.v16f32", _FLOATS, x))
+copysign = _elementwise(lambda b, x, y: _call(b, "llvm.copysign.v16f32", _FLOATS, x, y))
+# where_above(x, y, a, b) is `a` wherever x > y, and `b` elsewhere (so where x is NaN).
+where_above = _elementwise(lambda b, x, y, yes, no: b.select(b.fcmp_ordered(">", x, y), yes, no))
 
 
 def _overload(symbol: Any, operation: Any) -> None:
@@ -178,10 +178,10 @@ def _overload(symbol: Any, operation: Any) -> None:
     overload(symbol, jit_options={"forceinline": True, "_nrt": False}, strict=False)(choose)
 
 
-_overload(operator.add, _lanewise(lambda b, x, y: b.fadd(x, y, flags=["contract"])))
-_overload(operator.sub, _lanewise(lambda b, x, y: b.fsub(x, y, flags=["contract"])))
-_overload(operator.mul, _lanewise(lambda b, x, y: b.fmul(x, y, flags=["contract"])))
-_overload(operator.truediv, _lanewise(lambda b, x, y: b.fdiv(x, y)))
+_overload(operator.add, _elementwise(lambda b, x, y: b.fadd(x, y, flags=["contract"])))
+_overload(operator.sub, _elementwise(lambda b, x, y: b.fsub(x, y, flags=["contract"])))
+_overload(operator.mul, _elementwise(lambda b, x, y: b.fmul(x, y, flags=["contract"])))
+_overload(operator.truediv, _elementwise(lambda b, x, y: b.fdiv(x, y)))
 
 
 @intrinsic

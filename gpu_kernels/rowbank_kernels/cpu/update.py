@@ -16,7 +16,7 @@ from .simd import LANES, load, store_bf16, store_fp16
 
 Hypers = Annotated[NDArray[np.void], reads(KERNEL_HYPER)]
 
-_AHEAD = 24  # RowGradients between a prefetch and its use.
+_AHEAD = 24  # A gradient is prefetched this many places ahead of its use.
 _PER_COLUMN = np.array([len(STATE[rule].vectors) for rule in Rule])
 _PER_ROW = np.array([len(STATE[rule].scalars) for rule in Rule])
 
@@ -56,7 +56,7 @@ def _round(row: Any, dim: int, row_type: int, noise: Any, buffer: Any, at: int) 
 
 @functools.cache
 def update_kernel(width: int, only_rule: int) -> Any:
-    """For FP32 rows of one width and rule or, with zeros, for rows of any kind."""
+    """Compile the update for FP32 rows of one width and rule or, with zeros, for any rows."""
 
     def update(
         arena: OutF32,
@@ -105,7 +105,7 @@ def update_kernel(width: int, only_rule: int) -> Any:
 def squared_norm(
     segments: Segments, starts: I64, sources: I64, weights: F32, values: F32, gradient: OutF32
 ) -> float:
-    """Of the gradients summed as `update` sums them; not finite if any of them is not."""
+    """The squared norm of the rows' summed gradients. It is not finite if any of them is not."""
     result = 0.0
     for segment in segments:
         dim = segment["dim"]

@@ -1,7 +1,7 @@
 """The formulas of docs/optimizers.md, for one row.
 
-Each takes the weights `w`, the gradient `g`, the row's state by name and a `KERNEL_HYPER` record's fields.
-It changes the state in place and returns the new weights.
+Each takes the weights `w`, the gradient `g`, the row's state by name and the fields of a
+`KERNEL_HYPER` record. It changes the state in place and returns the new weights.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Input distribution: split a batch by cell, and choose the cheaper form for each lane."""
+"""Splitting a batch into segments, and choosing the cheaper form for each lane."""
 
 from typing import Annotated, Any
 

@@ -1,4 +1,4 @@
-"""Output gathering, and its mirror image for gradients. Each call handles one shard's segments."""
+"""Building outputs from replies, and the reverse for gradients, one share at a time."""
 
 from typing import Annotated, Any
 
@@ -13,7 +13,7 @@ from .records import EXPANSION
 
 Expansions = Annotated[NDArray[np.void], reads(EXPANSION)]
 
-_AHEAD = 8  # Bags. A lane's results are a whole output row apart, which defeats the hardware.
+_AHEAD = 8  # Bags to prefetch: a lane's results are too far apart for the hardware to do it.
 
 
 @inline

@@ -1,7 +1,7 @@
 """The records that describe a batch's way to the shards, for the trainer's kernels.
 
-A *lane* is one feature on one column slice of its table. A *segment* is the share of a lane that
-one cell holds. Pieces are ordered by shard, so each shard's work is one run of them.
+A *lane* is one feature on one column slice of its table. A *segment* is the ids of a lane that
+one cell holds. Segments are ordered by shard, so those of one share are consecutive.
 """
 
 import numpy as np
@@ -17,7 +17,7 @@ LANE = _record(
     "limit",  # Valid ids are below this; zero admits every id.
     "segments",  # How many segments it has.
     "first_segment",  # Where their numbers are listed.
-    "bucket_map",  # Where its map from bucket to part starts.
+    "bucket_map",  # Where its map from bucket to segment starts.
     "first_bag",
     "bags",
     "out",  # Bag b's result is at `out + b * stride`.

@@ -8,11 +8,11 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rowbank_kernels.interface import Bags, RowGradients, Store
-from rowbank_kernels.triton.copy import copy_kernel
-from rowbank_kernels.triton.launches import Launch, LaunchPlanner
-from rowbank_kernels.triton.memory import DeviceMemory
-from rowbank_kernels.triton.tiles import GPU_TILE_SIZE, INTERPRETER_TILE_SIZE
+from ..interface import Bags, RowGradients, Store
+from .copy import copy_kernel
+from .launches import Launch, LaunchPlanner
+from .memory import DeviceMemory
+from .tiles import GPU_TILE_SIZE, INTERPRETER_TILE_SIZE
 
 # Triton reads TRITON_INTERPRET when a kernel is defined, so ask a kernel and not the environment.
 INTERPRETED = not isinstance(copy_kernel, triton.JITFunction)
@@ -94,7 +94,7 @@ class TritonKernels:
 
     def run(self, launches: Iterable[Launch]) -> None:
         """Queue launches on the device, without waiting for them."""
-        # The interpreter computes with NumPy, which would warn about lanes that are discarded.
+        # The interpreter computes with NumPy, which would warn about elements that are discarded.
         with self._memory.current(), np.errstate(all="ignore"):
             for kernel, programs, arguments, constants in launches:
                 kernel[(programs,)](*arguments, **constants)

@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rowbank_kernels.interface import KERNEL_HYPER, KERNEL_SEGMENT, Bags, RowGradients, Store
-from rowbank_kernels.layout import STATE, Rule, padded, record_words
-from rowbank_kernels.triton.copy import copy_kernel
-from rowbank_kernels.triton.lookup import gather_kernel, pool_kernel
-from rowbank_kernels.triton.memory import DeviceMemory
-from rowbank_kernels.triton.rules import FORMULAS
-from rowbank_kernels.triton.tiles import TileShape, block_widths, cut, tile_shape
-from rowbank_kernels.triton.update import update_kernel
+from ..interface import KERNEL_HYPER, KERNEL_SEGMENT, Bags, RowGradients, Store
+from ..layout import STATE, Rule, padded, record_words
+from .copy import copy_kernel
+from .lookup import gather_kernel, pool_kernel
+from .memory import DeviceMemory
+from .rules import FORMULAS
+from .tiles import TileShape, block_widths, cut, tile_shape
+from .update import update_kernel
 
 _COPY_BLOCK = 64  # Words of a record at a time: two cache lines.
 
@@ -41,7 +41,7 @@ class _Group(NamedTuple):
 
 
 class LaunchPlanner:
-    """The arguments are those of the `Kernels` methods of the same names."""
+    """Plans launches. Its methods take the arguments of the `Kernels` methods of those names."""
 
     def __init__(self, memory: DeviceMemory, tile_size: int) -> None:
         self._memory = memory
@@ -72,7 +72,7 @@ class LaunchPlanner:
         bags: Bags,
         out: Tensor,
     ) -> list[Launch]:
-        """`out` is on the device."""
+        """Plan a lookup whose results go to `out`, which is on the device."""
         gathers = list(self._groups(gathered, gathered["out"] % 4 == 0, by_rule=False))
         pools = list(self._groups(pooled, pooled["out"] % 4 == 0, by_rule=False))
         (rows, *bag_arrays), tiles = self._upload(

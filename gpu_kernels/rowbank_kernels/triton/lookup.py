@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from rowbank_kernels.triton.records import load_weights, locate, sum_rows, weight_columns
-from rowbank_kernels.triton.tiles import find_tile
+from .records import load_weights, locate, sum_rows, weight_columns
+from .tiles import find_tile
 
 
 @triton.jit

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rowbank_kernels.layout import padded
+from ..layout import padded
 
 # Torch's pinned allocator is quick because it caches, but it rounds sizes up to a power of two and
 # never gives them back. From this size on, exactly what was asked for is pinned instead.
@@ -27,7 +27,7 @@ _TORCH_TYPES = {
 
 
 class DeviceMemory:
-    """Everything is queued on the device's current stream; only `fetch` and `download` wait."""
+    """Allocates and copies on the device's current stream. Only `fetch` and `download` wait."""
 
     def __init__(self, device: str) -> None:
         self._device = torch.device(device)
@@ -92,7 +92,7 @@ class DeviceMemory:
         return out
 
     def _staging(self, words: int) -> Tensor:
-        """Torch does not hand this memory out again until copies from it have finished."""
+        """Allocate pinned memory, which torch does not reuse until copies from it have finished."""
         with self.current():
             return torch.empty(words, dtype=torch.float32, device="cpu", pin_memory=self._gpu)
 

@@ -7,7 +7,7 @@ the same for all 16 bytes. Records are padded for this, so their masks take in t
 import triton
 import triton.language as tl
 
-from rowbank_kernels.layout import RowType
+from ..layout import RowType
 
 FP32 = tl.constexpr(RowType.FP32.value)
 FP16 = tl.constexpr(RowType.FP16.value)

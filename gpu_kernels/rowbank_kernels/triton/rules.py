@@ -2,8 +2,8 @@
 
 Every formula maps `(w, g, a, b, s, hyper, dim)` to the new `(w, a, b, s)`. `a` and `b` are the
 rule's state vectors and `s` its scalar, in the order of `layout.STATE`; those it lacks pass
-through. `hyper` points at the segment's `KERNEL_HYPER` record. Columns beyond `dim` come in as zeros, so
-they add nothing to a sum, and may go out as anything.
+through. `hyper` points at the segment's `KERNEL_HYPER` record. Columns beyond `dim` come in as
+zeros, so they add nothing to a sum, and may go out as anything.
 
 `/` and `tl.sqrt` are approximate on a GPU, hence `div_rn` and `sqrt_rn`.
 """
@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from triton.language import tensor as T
 
-from rowbank_kernels.interface import KERNEL_HYPER
-from rowbank_kernels.layout import Rule
+from ..interface import KERNEL_HYPER
+from ..layout import Rule
 
 _NAMES = KERNEL_HYPER.names or ()
 HYPER_FIELDS = tl.constexpr(len(_NAMES))

@@ -1,4 +1,4 @@
-"""How a launch's work is cut into tiles, and how a program finds its own.
+"""How a launch's rows are divided into tiles, and how a program finds its own.
 
 A program handles one *tile*: `ROWS` rows of one segment, each padded to `BLOCK` columns. Inside a
 kernel, a value for each row has shape [ROWS, 1] and a value for each column [1, BLOCK].

@@ -6,17 +6,10 @@ One program owns a row from start to finish, so there are no atomics and results
 import triton
 import triton.language as tl
 
-from rowbank_kernels import interface
-from rowbank_kernels.triton.records import (
-    FP32,
-    load_weights,
-    locate,
-    round_to_half,
-    sum_rows,
-    weight_columns,
-)
-from rowbank_kernels.triton.rules import HYPER_FIELDS
-from rowbank_kernels.triton.tiles import find_tile
+from .. import interface
+from .records import FP32, load_weights, locate, round_to_half, sum_rows, weight_columns
+from .rules import HYPER_FIELDS
+from .tiles import find_tile
 
 SKIP = tl.constexpr(interface.SKIP)
 

@@ -67,11 +67,10 @@ def _check_creations(state: ShardState, creations: list[pb.Creation]) -> None:
 
 
 def _check_residents(state: ShardState, request: pb.AlterRequest, new: list[pb.Creation]) -> None:
-    """A table that replaces another takes over its share of the hot tier."""
-    catalog, namespace = state.catalog, request.header.namespace
-    changed = [(c.table, c.table.spec.resident) for c in new] + [
-        (catalog.generations[t.generation].table, t.spec.resident) for t in request.configure
-    ]
+    """Check that resident tables fit the hot tier. A replacement takes the old table's room."""
+    catalog, namespace, configured = state.catalog, request.header.namespace, request.configure
+    changed = [(c.table, c.table.spec.resident) for c in new]
+    changed += [(catalog.generations[t.generation].table, t.spec.resident) for t in configured]
     names = [table.spec.name for table, resident in changed if resident]
     if names:
         sizes = {

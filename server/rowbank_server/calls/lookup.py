@@ -25,13 +25,10 @@ def look_up(
     check_sizes(*given[:3])
     share = state.recent.check(request.header.namespace, given, keep=request.training)
     store, cells, segments = state.store, state.catalog.cells, share.segments
+    row_bytes = 4 * int(cells["words"][segments["cell"]] @ segments["ids"])
     for what, size, limit in (
         ("reply", share.values * wire.itemsize, limits.MAX_MESSAGE_BYTES),
-        (
-            "rows",
-            4 * int(cells["words"][segments["cell"]] @ segments["ids"]),
-            limits.MAX_LOOKUP_BYTES,
-        ),
+        ("rows", row_bytes, limits.MAX_LOOKUP_BYTES),
     ):
         if size > limit:
             raise LimitExceeded(f"a lookup needs {size} bytes for its {what}; the limit is {limit}")
@@ -103,6 +100,6 @@ def _only_stale(
 
 
 def _sums(flags: NDArray[np.bool_], sizes: NDArray[np.integer]) -> NDArray[np.int64]:
-    """How many flags are set in each of consecutive segments, which may be empty."""
+    """How many flags are set in each of the consecutive blocks of `sizes`, which may be empty."""
     edges = np.concatenate([[0], np.cumsum(sizes)])
     return np.diff(np.searchsorted(np.flatnonzero(flags), edges))

@@ -18,13 +18,13 @@ from rowbank_proto.framing import Blank, frame
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..state.shard_state import ShardState
-from ..tiers.entries import has_history, record_sizes, take
+from ..tiers.entries import LAST_ID, has_history, record_sizes, take
 from ..tiers.rocks import key_order
 
 _PAGE_BYTES = 16 << 20
-_LAST_ID = 2**64 - 1
 # How long a reader may be silent: one that renews its snapshot, and one that does not (release 1).
 _RENEWED_SECONDS, _UNRENEWED_SECONDS = 12.0, 1800.0
+_Source = tuple[NDArray[np.void], NDArray[np.float32]]  # One tier's entries and records in a page.
 
 
 class _TierRows(NamedTuple):
@@ -88,13 +88,13 @@ class ShardSnapshot:
             offset += 4 * len(own) * int(cell["words"])
 
     def page(self, request: pb.ScanRequest) -> bytes:
-        """The same request always gets the same page, so it is safe to retry."""
+        """Read one page. The same request always gets the same page, so it is safe to retry."""
         self.silence = 0.0
         cell = self._cells.get(request.cell)
         if cell is None:
             raise InvalidInput(f"the snapshot has no cell {request.cell:x}")
         limit = max(min(request.limit, _PAGE_BYTES // (4 * cell.words + 32)), 1)
-        first, last = request.after + 1 if request.HasField("after") else 0, _LAST_ID
+        first, last = request.after + 1 if request.HasField("after") else 0, LAST_ID
         if first > last:
             return frame(pb.ScanReply(), [])[0]
         # The page ends where the first source would exceed the limit.
@@ -108,12 +108,10 @@ class ShardSnapshot:
             if len(cold[0][0]) == limit:
                 last = int(cold[0][0]["id"][-1]) % 2**64
         sources = [self._read(cell, held, start, last) for held, start in zip(cell.tiers, starts)]
-        reply = pb.ScanReply(after=last if last < _LAST_ID else None)
+        reply = pb.ScanReply(after=last if last < LAST_ID else None)
         return _merge(reply, cell, sources + cold) if sources or cold else frame(reply, [])[0]
 
-    def _read(
-        self, cell: _Cell, held: _TierRows, start: int, last: int
-    ) -> tuple[NDArray[np.void], NDArray[np.float32]]:
+    def _read(self, cell: _Cell, held: _TierRows, start: int, last: int) -> _Source:
         end, size = int(np.searchsorted(held.ids, np.uint64(last), "right")), 4 * cell.words
         data = os.pread(self._file.fileno(), (end - start) * size, held.offset + start * size)
         return held.entries[start:end], np.frombuffer(data, np.float32).reshape(-1, cell.words)
@@ -123,10 +121,8 @@ class ShardSnapshot:
         self._file.close()
 
 
-def _merge(
-    reply: pb.ScanReply, cell: _Cell, sources: list[tuple[NDArray[np.void], NDArray[np.float32]]]
-) -> bytes:
-    """Earlier sources have the newer version of an id."""
+def _merge(reply: pb.ScanReply, cell: _Cell, sources: list[_Source]) -> bytes:
+    """Merge the sources into one reply. The earliest source with an id has its newest version."""
     entries, records = sources[0]
     order = np.arange(len(entries))
     if len(sources) > 1:

@@ -53,7 +53,7 @@ def prepare_claim(state: ShardState, request: pb.ClaimRequest, data: bytes) -> C
 
 
 def _check_claim(state: ShardState, request: pb.ClaimRequest, writers: Writers) -> str | None:
-    """Returns a namespace without tables, if one must be forgotten to make room."""
+    """Check a claim. Returns a namespace without tables, if one must be forgotten for room."""
     namespace, epoch = request.header.namespace, request.header.epoch
     check_name(request.job, "job")
     if request.job in writers.fenced or epoch <= writers.epoch:

@@ -42,7 +42,7 @@ def _check_triton() -> None:
 
 
 def choose_device(device: str, kernels: str) -> tuple[str, str]:
-    """Resolve both flags' `auto`."""
+    """Check --device and --kernels, and replace `auto` in either with a real choice."""
     match = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", device)
     if not match:
         raise InvalidInput(f"--device must be auto, cpu, cuda or cuda:N, not {device!r}")

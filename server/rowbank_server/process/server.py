@@ -37,11 +37,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _OWN_PORT = ("grpc.so_reuseport", 0)  # Otherwise a second server silently shares the port.
-_OPTIONS = [
-    *GRPC_OPTIONS.items(),
-    _OWN_PORT,
-    ("grpc.http2.min_ping_interval_without_data_ms", 5000),
-]
+_PINGS = ("grpc.http2.min_ping_interval_without_data_ms", 5000)
+_OPTIONS = [*GRPC_OPTIONS.items(), _OWN_PORT, _PINGS]
 _HEALTH_OPTIONS = [_OWN_PORT, ("grpc.max_receive_message_length", 1024)]
 _SCRAPE_SECONDS = 30.0
 _MAX_OPEN_CALLS = 8192  # Those that wait for other ranks included.
@@ -169,7 +166,7 @@ class Server:
         return shard
 
     async def _keep_up(self, shard: "Shard") -> None:
-        """Until the server is told to stop."""
+        """Run the shard's periodic upkeep until the server is told to stop."""
         while not self._stop.is_set():
             started, more = time.monotonic(), False
             with contextlib.suppress(Error):  # A failure that must stop the shard has set `_stop`.
@@ -180,7 +177,7 @@ class Server:
                 await asyncio.wait_for(self._stop.wait(), rest)
 
     def _read_stats(self) -> pb.ShardStats | None:
-        """On a thread of the metrics endpoint."""
+        """Fetch the shard's figures from the worker. The metrics endpoint's threads call this."""
         shard = self._service.shard
         if shard is None:
             return None

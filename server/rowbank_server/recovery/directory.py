@@ -35,7 +35,7 @@ def numbered(folder: Path, suffix: str = "") -> dict[int, Path]:
 
 
 class DataDirectory:
-    """Locked until the process ends or `close` is called."""
+    """A shard's directory, which stays locked until the process ends or `close` is called."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -72,7 +72,7 @@ class DataDirectory:
                     )
             self.log.mkdir(exist_ok=True)
             self.points.mkdir(exist_ok=True)
-            # From here on there is always a segment, so a shard without one has lost its log.
+            # From here on there is always a log file, so a shard without one has lost its log.
             self.log_file(0).touch()
             sync(self.log)
             sync(self.path)

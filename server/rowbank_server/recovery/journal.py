@@ -21,6 +21,7 @@ from ..state.shard_state import Change, ShardState
 from . import points
 from .directory import DataDirectory
 from .log import Log
+from .points import LatestPoint
 from .power import UnflushedMark
 from .records import Kind, damaged
 
@@ -42,14 +43,10 @@ _USUAL_LOG_BYTES = 2 << 30
 
 
 class Journal:
-    """Fills an empty state from the point and the log. For the shard's one worker thread."""
+    """Recovers a shard's state, then logs its changes. Only the worker thread may use it."""
 
     def __init__(
-        self,
-        directory: DataDirectory,
-        settings: Settings,
-        point: points.LatestPoint,
-        state: ShardState,
+        self, directory: DataDirectory, settings: Settings, point: LatestPoint, state: ShardState
     ) -> None:
         self._directory, self._settings = directory, settings
         self.points = 0  # Taken since the start.
@@ -70,7 +67,7 @@ class Journal:
                 raise StorageError(str(error)) from error
             raise
 
-    def _recover(self, point: points.LatestPoint) -> None:
+    def _recover(self, point: LatestPoint) -> None:
         state, lost = self.state, False
         state.replaying = True
         point.restore(state)
@@ -100,7 +97,7 @@ class Journal:
         self._begin(lost)
 
     def _begin(self, lost: bool) -> None:
-        """FileRecord this start, and any rollback before it, so that no later crash hides either."""
+        """Record this start, and any rollback before it, so that no later crash hides either."""
         state = self.state
         state.boots.append(state.sequence)
         if lost:
@@ -191,7 +188,7 @@ class Journal:
         return due and time.monotonic() >= self._not_before
 
     def take_point(self, wait: bool = False, routine: bool = False) -> None:
-        """On failure the last point and the log still hold everything.
+        """Write a recovery point. If that fails, the last point and the log still hold everything.
 
         After a `routine` one, the files that it replaces are kept for the next to write over.
         """
@@ -200,9 +197,10 @@ class Journal:
         self._published, routine = False, routine and self._bytes > 0
         try:
             points.write_draft(self._directory, self.state)
-            # Under `snapshot` the segment is tiny, and its end must be on the disk before the next.
+            # Under `snapshot` the log file is tiny, and must be on the disk before the next.
             self.log.start_file(self._settings.durability != Durability.LOG, reuse=routine)
-            size, self._bytes, self._seconds, self._unlogged = self._bytes, 0, 0.0, False
+            size = format_size(self._bytes)
+            self._bytes, self._seconds, self._unlogged = 0, 0.0, False
             publisher = threading.Thread(target=self._publish, args=[self.log.number, routine])
             publisher.start()
         except faults.Broken:
@@ -213,11 +211,7 @@ class Journal:
             self._publisher = publisher
             self.pause = time.monotonic() - started
             self.points += 1
-            log.info(
-                "recovery point after %s of changes; paused for %.3f s",
-                format_size(size),
-                self.pause,
-            )
+            log.info("recovery point after %s of changes; paused for %.3f s", size, self.pause)
         if wait:
             self._join_publisher()
             if not self._published:

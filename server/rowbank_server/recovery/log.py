@@ -1,4 +1,4 @@
-"""The log of changes. Segment N holds those made after recovery point N."""
+"""The log of changes. Log file N holds those made after recovery point N."""
 
 import contextlib
 import logging
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 class Log:
     def __init__(self, directory: DataDirectory, first: int) -> None:
-        """Call `replay` to its end before anything else."""
+        """Begin at log file `first`. Call `replay` to its end before anything else."""
         self._folder, self._path = directory.log, directory.log_file
         self._spares = directory.spares
         self._first = self.number = first
@@ -25,7 +25,7 @@ class Log:
         self._size = 0
 
     def replay(self, sequence: int) -> Iterator[tuple[Path, FileRecord]]:
-        """Every record since the point at `sequence`; then the log is open, less any torn one."""
+        """Yield every record since the point at `sequence`, then drop any torn one and open."""
         files = self._files()
         self.number = max([self._first, *files])
         for number in range(self._first, self.number + 1):
@@ -46,7 +46,7 @@ class Log:
         self._cut()
 
     def append(self, kind: Kind, sequence: int, data: bytes, durable: bool) -> None:
-        """After StorageError the record is not in the log. After `Broken` it may be."""
+        """Add a record. After StorageError it is not in the log; after `Broken` it may be."""
         try:
             self._append(kind, sequence, data, durable)
         except StorageError:
@@ -72,9 +72,9 @@ class Log:
         self._size += size
 
     def start_file(self, durable: bool, reuse: bool) -> None:
-        """`reuse` needs a change in this segment, so that a spare's records are all older.
+        """Start the next file. `reuse` needs a change in this one, so that a spare's are older.
 
-        After any failure but `Broken`, the log goes on in the segment that it was in.
+        After any failure but `Broken`, the log goes on in the log file that it was in.
         """
         self._cut()
         if durable:
@@ -92,7 +92,7 @@ class Log:
             os.close(old)
 
     def _remove_unused(self, path: Path) -> None:
-        """Only the last segment may end in a torn record, so none may follow the one in use."""
+        """Remove a file that was never used, since only the last may end in a torn record."""
         try:
             if path.exists():
                 path.unlink()
@@ -101,7 +101,7 @@ class Log:
             raise Broken(f"the unused {path} cannot be removed: {error!r}") from error
 
     def forget_before(self, number: int, keep: bool = False) -> None:
-        """May be called from another thread."""
+        """Remove the log files before `number`. This may be called from another thread."""
         for old, path in self._files().items():
             if old < number:
                 if keep:
@@ -109,7 +109,7 @@ class Log:
                 path.unlink(missing_ok=True)
 
     def flush(self) -> None:
-        """Put every segment on the disk."""
+        """Put every log file on the disk."""
         self._cut()
         for path in self._files().values():
             sync(path)
@@ -117,10 +117,8 @@ class Log:
     def disk_bytes(self) -> int:
         total = 0
         for path in self._files().values():
-            try:
+            with contextlib.suppress(FileNotFoundError):
                 total += path.stat().st_size
-            except FileNotFoundError:
-                continue
         return total
 
     def close(self) -> None:

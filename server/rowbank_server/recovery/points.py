@@ -73,7 +73,7 @@ def _scattered(slots: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 def _describe(path: Path) -> dict[str, int | str]:
-    """SST files are too large to hash, and RocksDB checks each of their blocks as it reads it."""
+    """A file's size and hash. SST files are too large to hash, and RocksDB checks them itself."""
     if path.suffix == ".sst":
         return {"size": path.stat().st_size}
     data = path.read_bytes()
@@ -105,7 +105,7 @@ def forget_before(directory: DataDirectory, number: int, keep: bool = False) -> 
 
 
 class LatestPoint:
-    """Opening it replaces the live database with the point's. Number 0 is the empty shard."""
+    """The newest point, or 0 for an empty shard. Opening it replaces the live database."""
 
     def __init__(self, directory: DataDirectory) -> None:
         points = numbered(directory.points)

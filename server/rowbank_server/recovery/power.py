@@ -9,7 +9,7 @@ BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def _boot_id() -> bytes:
-    """The kernel makes a new one each time it starts. Without one, no two calls agree."""
+    """The id that the kernel makes each time it starts. Without one, no two calls agree."""
     try:
         return BOOT_ID.read_bytes()
     except OSError:
@@ -39,7 +39,7 @@ class UnflushedMark:
         sync(self._path.parent)
 
     def clear(self) -> None:
-        """Call once the whole log is on the disk."""
+        """Remove the mark. Call this once the whole log is on the disk."""
         if self._path.exists():
             self._path.unlink()
             sync(self._path.parent)

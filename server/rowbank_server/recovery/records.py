@@ -1,4 +1,4 @@
-"""Files of checksummed records: the log's segments, and a recovery point's state."""
+"""Files of checksummed records: the log files, and a recovery point's state."""
 
 import enum
 import mmap
@@ -75,10 +75,10 @@ def _parse(header: bytes) -> tuple[Any, ...] | None:
 
 
 def read_records(path: Path, open_since: int | None = None) -> Iterator[FileRecord]:
-    """`open_since` is for the last segment: the sequence number at which it began.
+    """Yield a file's records. For the last log file, `open_since` is its first sequence number.
 
     There, records with lower numbers are left from the file's earlier use. One of those ends the
-    segment, and so does a bad record with no newer header after it.
+    file, and so does a bad record with no newer header after it.
     """
     if not path.exists():
         raise StorageError(f"{path} is missing")
@@ -110,7 +110,7 @@ def read_ahead(records: Iterator[FileRecord]) -> Iterator[FileRecord]:
 
 
 def _has_header(fd: int, start: int, since: int) -> bool:
-    """Whole left-over records are passed over, since their ids could spell a header."""
+    """Whether a newer header follows. Left-over records are skipped: their ids could spell one."""
     with mmap.mmap(fd, 0, access=mmap.ACCESS_READ) as data, memoryview(data) as view:
         while start < len(data) and (start := data.find(_MAGIC, start)) >= 0:
             if fields := _parse(data[start : start + _HEADER]):

@@ -11,14 +11,14 @@ _FREE_FRACTION = 1 / 8  # Of the disk's free space, above which a file is not wo
 
 
 class Spares:
-    """At most one file of each name. None is needed, so no failure here is an error."""
+    """Keeps at most one spare file of each name. None is needed, so no failure is an error."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.clear()
 
     def keep(self, path: Path, name: str) -> None:
-        """May move the file away."""
+        """Move the file among the spares, if it is worth keeping."""
         with contextlib.suppress(OSError):
             stat = path.stat()
             # A second link would be someone's backup.
@@ -27,7 +27,7 @@ class Spares:
                 path.replace(self._folder / name)
 
     def take(self, name: str, path: Path) -> None:
-        """May put a file with old contents at `path`."""
+        """Move the spare of this name, with its old contents, to `path`, if there is one."""
         with contextlib.suppress(OSError):
             (self._folder / name).replace(path)
 

@@ -35,7 +35,7 @@ class Access:
             raise InvalidInput("the read-write and read-only tokens must differ")
 
     def may_write(self, given: str | None) -> bool:
-        """Takes the call's authorization header. Raises unless the caller may at least read."""
+        """Whether an authorization header allows writing. Raises unless it allows reading."""
         if not (self.token or self.read_token):
             return True
         if given is None:

@@ -44,7 +44,7 @@ class Ranks:
                 )
 
     def _now(self) -> float:
-        """Stands still while the shard itself is stalled or cut off, which is no rank's fault."""
+        """A clock that stops while the shard is stalled or cut off, which is no rank's fault."""
         before, self._read_at = self._read_at, time.monotonic()
         self._clock += min(self._read_at - before, _LONGEST_GAP_SECONDS)
         return self._clock

@@ -4,17 +4,10 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Histogram,
-    ProcessCollector,
-    disable_created_metrics,
-    start_http_server,
-)
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
-from prometheus_client.metrics_core import Metric
-from prometheus_client.registry import Collector
+from prometheus_client import ProcessCollector, disable_created_metrics, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.metrics import Counter, Histogram
+from prometheus_client.registry import Collector, CollectorRegistry
 
 from rowbank_proto.errors import InvalidInput
 from rowbank_proto.v1 import shard_pb2 as pb
@@ -59,22 +52,15 @@ class Metrics(Collector):
         self._registry = registry = CollectorRegistry()
         self._read_stats: Callable[[], pb.ShardStats | None] = lambda: None
         self.received = self.sent = 0
+        text = "Time to answer a call, waiting for other ranks included"
         self._latency = Histogram(
-            "rowbank_call_seconds",
-            "Time to answer a call, waiting for other ranks included",
-            ["method"],
-            buckets=_LATENCIES,
-            registry=registry,
+            "rowbank_call_seconds", text, ["method"], buckets=_LATENCIES, registry=registry
         )
         self._errors = Counter(
             "rowbank_call_errors", "Calls refused", ["method", "error"], registry=registry
         )
-        self._waits = Counter(
-            "rowbank_rank_wait_seconds",
-            "Time that calls spent waiting for the rank",
-            ["rank"],
-            registry=registry,
-        )
+        text = "Time that calls spent waiting for the rank"
+        self._waits = Counter("rowbank_rank_wait_seconds", text, ["rank"], registry=registry)
 
     def call(self, method: str, outcome: str, seconds: float, received: int, sent: int) -> None:
         self._latency.labels(method).observe(seconds)
@@ -122,6 +108,6 @@ class Metrics(Collector):
         steps = GaugeMetricFamily("rowbank_table_step", "Updates applied", labels=labels)
         for table in stats.tables:
             steps.add_metric([table.namespace, table.name], table.step)
-            for tier in _TIERS:
-                rows.add_metric([table.namespace, table.name, tier], getattr(table, f"{tier}_rows"))
+            for tier, count in zip(_TIERS, (table.hot_rows, table.warm_rows, table.cold_rows)):
+                rows.add_metric([table.namespace, table.name, tier], count)
         yield from (rows, steps)

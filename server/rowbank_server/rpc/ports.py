@@ -20,7 +20,7 @@ def resolve(host: str, port: int) -> list[tuple[socket.AddressFamily, Any]]:
 
 
 def check_port(host: str, port: int) -> None:
-    """gRPC gives no cause for a failure, and is content with just one of a name's addresses."""
+    """Try the port first: gRPC gives no cause for a failure, and settles for any one address."""
     addresses, failures = resolve(host, port), []
     for family, address in addresses:
         try:
@@ -38,7 +38,7 @@ def check_port(host: str, port: int) -> None:
 def bind(
     server: grpc.aio.Server, address: Address, credentials: grpc.ServerCredentials | None = None
 ) -> int:
-    """Returns the port, which the system chooses if it was given as 0."""
+    """Bind a server and return its port, which the system chooses if it was given as 0."""
     target = "{}:{}".format(*address)
     try:
         if credentials:

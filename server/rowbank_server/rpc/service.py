@@ -33,7 +33,7 @@ class Service:
         self, info: pb.ShardInfo, access: Access, metrics: Metrics, fail: Callable[[str], None]
     ) -> None:
         """`fail` stops the server with a message, from any thread."""
-        self.shard: Shard | None = None  # Until recovery is over.
+        self.shard: Shard | None = None  # It is None until recovery is over.
         self._worker = Worker(self._tidy)
         self.info = info
         self.broken = False
@@ -43,7 +43,7 @@ class Service:
         self._progress: dict[str, asyncio.Event] = {}  # By namespace, while ranks wait in it.
 
     async def run(self, work: Callable[..., Any], *args: Any) -> Any:
-        """On the worker thread."""
+        """Run a function on the worker thread, and return its result."""
         return await self._worker.submit(functools.partial(self._guard, work, *args))
 
     def _tidy(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 
 class Worker:
-    """Lighter than an executor, and it wakes the event loop without holding the GIL.
+    """Runs tasks on one thread. Unlike an executor, it wakes the loop without holding the GIL.
 
     `afterwards` runs on the thread after each task, while that one's reply is on its way.
     """
@@ -26,7 +26,7 @@ class Worker:
     def submit(
         self, task: Callable[[], Any], finished: Callable[[], None] = lambda: None
     ) -> asyncio.Future[Any]:
-        """Call on the loop. The task runs, and then `finished`, even if nobody waits any more."""
+        """Queue a task from the loop. It runs, and then `finished`, even if nobody waits."""
         if self._loop is None:
             self._loop = asyncio.get_running_loop()
             self._loop.add_reader(self._bell[0], self._deliver)

@@ -10,12 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..state.shard_state import ShardState
-from ..tiers.entries import has_history
+from ..tiers.entries import LAST_ID, has_history
 from ..tiers.store import Keys
 
-_SLOTS = 1 << 17  # Of a memory tier's index, in one slice of work.
-_PAGE = 4096  # Rows of RocksDB, likewise.
-_LAST_ID = 2**64 - 1
+_SLOTS = 1 << 17  # One slice of a sweep reads this many slots of a memory tier's index.
+_PAGE = 4096  # One slice of a sweep reads this many rows of RocksDB.
 
 
 class Sweeper:
@@ -68,8 +67,8 @@ class Sweeper:
             if cells["handle"][number] != handle or not cells["spilled"][number]:
                 continue
             first, cursor = 0, store.cold.cursor()
-            while first <= _LAST_ID and cells["handle"][number] == handle:
-                page, _ = cursor.page(handle, cells["words"][number], first, _LAST_ID, _PAGE)
+            while first <= LAST_ID and cells["handle"][number] == handle:
+                page, _ = cursor.page(handle, cells["words"][number], first, LAST_ID, _PAGE)
                 ids = page["id"][has_history(page) & (page["step"] < cells["horizon"][number])]
                 self._purge(np.full(len(ids), number, np.uint16), ids)
                 self._state.note_freed(number, len(ids))
@@ -79,7 +78,7 @@ class Sweeper:
                 first = int(page["id"][-1]) % 2**64 + 1
 
     def _purge(self, numbers: NDArray[np.uint16], ids: NDArray[np.int64]) -> None:
-        """Leasing finds each id's latest version, and resets it only if that one has expired."""
+        """Remove expired rows. The lease resets an id only if its latest version has expired."""
         if len(ids):
             store = self._state.store
             store.discard(store.lease(Keys(numbers, ids), expiring=True))

@@ -27,7 +27,7 @@ _LONGEST_TICK_SECONDS = 2.0  # Time beyond this between two rounds of upkeep is 
 
 
 class Shard:
-    """Each handler takes the request, its payload and its bytes, and returns a reply or a frame."""
+    """One shard. A handler takes a request, its payload and its bytes, and returns the reply."""
 
     def __init__(self, directory: DataDirectory, settings: Settings, kernels: Kernels) -> None:
         self._directory = directory
@@ -61,7 +61,7 @@ class Shard:
         return self.upkeep.do_periodic()
 
     def renew(self, request: pb.SnapshotRequest) -> None:
-        """The one method that may be called from another thread."""
+        """Note that a snapshot's reader is alive. Only this may be called from another thread."""
         check_name(request.name, "snapshot name")
         if snapshot := self._snapshots.get(request.name):
             snapshot.silence = 0.0
@@ -128,9 +128,8 @@ class Shard:
     def _sessions(self, namespace: str) -> pb.Sessions:
         writers = self._state.writers.get(namespace, Writers())
         sessions = [session.describe() for session in writers.sessions.values()]
-        return pb.Sessions(
-            position=self._position(), sessions=sessions, epoch=writers.epoch, job=writers.job
-        )
+        now = self._position()
+        return pb.Sessions(position=now, sessions=sessions, epoch=writers.epoch, job=writers.job)
 
     def _verdict(self, header: pb.Header, session: str, step: int, world: int = 0) -> pb.Verdict:
         verdict = verdict_on(self._writers(header), session, step, world)

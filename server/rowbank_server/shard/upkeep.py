@@ -26,7 +26,7 @@ class Upkeep:
         self._compactor: threading.Thread | None = None
 
     def do_urgent(self) -> None:
-        """After every call, once its reply is on its way."""
+        """Do the work that follows every call, once its reply is on its way."""
         self._state.store.settle()
         if update := self._state.next_update:
             self._state.next_update = None
@@ -36,7 +36,7 @@ class Upkeep:
             self._journal.take_point(routine=True)
 
     def do_periodic(self) -> bool:
-        """Returns whether more work is waiting."""
+        """Do one round of background work, and return whether more is waiting."""
         self.do_urgent()
         try:
             self._drop_abandoned_steps()
@@ -64,7 +64,7 @@ class Upkeep:
                     self._journal.commit(Kind.FINISH, request, request.SerializeToString())
 
     def _reclaim(self) -> None:
-        """Deleted rows stay on disk until RocksDB, the last point and the log are all redone."""
+        """Free the disk space of deleted rows, by compacting RocksDB and then taking a point."""
         state = self._state
         if self._compactor:
             if not self._compactor.is_alive():

@@ -12,7 +12,7 @@ from rowbank_proto.errors import InvalidInput, TableNotFound
 from rowbank_proto.routing import BUCKETS, table_key
 from rowbank_proto.specs import cell_traffic
 from rowbank_proto.v1 import shard_pb2 as pb
-from rowbank_proto.v1 import storage_pb2
+from rowbank_proto.v1.storage_pb2 import StoredTable
 from rowbank_proto.v1.table_pb2 import Table
 
 from ..tiers.entries import CELL
@@ -44,7 +44,7 @@ class _Space:
 
 
 def planned_bytes(table: Table, identity: str) -> int:
-    """The memory that a shard's share of a bounded table takes once every row is stored."""
+    """The memory that a shard's cells of a bounded table take once every row is stored."""
     spec, total = table.spec, 0
     for cell in table.cells:
         if cell.shard == identity:
@@ -65,9 +65,6 @@ class ShardCatalog:
 
     def __iter__(self) -> Iterator[LocalTable]:
         return iter(self.generations.values())
-
-    def namespaces(self) -> list[str]:
-        return sorted(name for name, space in self._spaces.items() if space.published)
 
     def tables(self, namespace: str) -> dict[int, LocalTable]:
         return self._spaces.get(namespace, _Space()).tables
@@ -194,18 +191,19 @@ class ShardCatalog:
             cells["horizon"][numbers] = np.maximum(cells["horizon"][numbers], oldest)
 
     def first_slice(self, local: LocalTable) -> list[int]:
-        """Every slice has every row, so rows are counted in the first."""
+        """The cells of the first column slice. Every slice has every row, so rows count here."""
         return [number for number in local.numbers if self.cells["column"][number] == 0]
 
     def listing(self, namespace: str, names: Sequence[str]) -> pb.Listing:
-        """With `names`, it has only those tables, and its cost does not follow the others."""
+        """List a namespace's tables. With `names` it lists only those, and pays only for those."""
         space = self._spaces.get(namespace, _Space())
         listing = pb.Listing(planned_bytes=self.planned_bytes, resident_bytes=self.resident_bytes)
         if names:
             tables = [local for name in set(names) for local in space.by_name.get(name, ())]
             listing.unlisted_traffic = space.traffic - sum(map(self._traffic, tables))
         else:
-            tables, listing.namespaces[:] = list(space.tables.values()), self.namespaces()
+            tables = list(space.tables.values())
+            listing.namespaces[:] = sorted(name for name, s in self._spaces.items() if s.published)
         listing.tables.extend(map(self.describe, tables))
         return listing
 
@@ -219,17 +217,15 @@ class ShardCatalog:
             rows=self.cells["rows"][self.first_slice(local)].sum(),
         )
 
-    def dump(self, local: LocalTable) -> storage_pb2.StoredTable:
-        stored = storage_pb2.StoredTable(
-            table=local.table, hidden=local.hidden, rolled_back=local.rolled_back
-        )
+    def dump(self, local: LocalTable) -> StoredTable:
+        stored = StoredTable(table=local.table, hidden=local.hidden, rolled_back=local.rolled_back)
         for number in local.numbers:
             cell = self.cells[number]
             counters = {name: int(cell[name]) for name in ("handle", "step", "horizon", "rows")}
             stored.cells.add(number=number, spilled=bool(cell["spilled"]), **counters)
         return stored
 
-    def restore(self, namespace: str, stored: storage_pb2.StoredTable) -> None:
+    def restore(self, namespace: str, stored: StoredTable) -> None:
         local = self.add(namespace, stored.table, [cell.number for cell in stored.cells])
         local.rolled_back = stored.rolled_back
         if not stored.hidden:

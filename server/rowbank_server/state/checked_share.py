@@ -39,7 +39,7 @@ class CheckedShare:
 
     @cached_property
     def keys(self) -> Keys:
-        """Of its distinct rows."""
+        """The keys of the share's distinct rows."""
         groups = self.groups
         return Keys(np.repeat(groups.cells.astype(np.uint16), groups.counts), groups.ids)
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowbank_proto.v1 import shard_pb2 as pb
-from rowbank_proto.v1 import storage_pb2
+from rowbank_proto.v1.storage_pb2 import StoredNamespace
 
 from .update import StagedMessage, Update
 
@@ -70,7 +70,7 @@ class ShardSession:
 
 @dataclass
 class Writers:
-    """One namespace's."""
+    """The job that writes to one namespace, with its sessions and the jobs that it fenced."""
 
     epoch: int = 0
     job: str = ""
@@ -101,11 +101,9 @@ class Writers:
         if len(self.writes) > REMEMBERED:
             self.writes.popitem(last=False)
 
-    def dump(self, name: str) -> storage_pb2.StoredNamespace:
-        """Everything but the staged messages."""
-        stored = storage_pb2.StoredNamespace(
-            name=name, epoch=self.epoch, job=self.job, fenced=self.fenced
-        )
+    def dump(self, name: str) -> StoredNamespace:
+        """The stored form of everything here but the staged messages."""
+        stored = StoredNamespace(name=name, epoch=self.epoch, job=self.job, fenced=self.fenced)
         for s in self.sessions.values():
             stored.sessions.add(
                 name=s.name,
@@ -121,7 +119,7 @@ class Writers:
         return stored
 
     @classmethod
-    def restore(cls, stored: storage_pb2.StoredNamespace) -> "Writers":
+    def restore(cls, stored: StoredNamespace) -> "Writers":
         writers = cls(stored.epoch, stored.job, list(stored.fenced))
         for s in stored.sessions:
             session = writers.sessions[s.name] = ShardSession(s.name, s.epoch, s.step, s.world)

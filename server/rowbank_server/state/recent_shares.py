@@ -1,4 +1,4 @@
-"""Lookups that promised an update, kept so that their refresh and update repeat no share."""
+"""The shares of recent lookups, kept so that their refresh and update skip the checks."""
 
 from collections import OrderedDict
 from typing import Any
@@ -14,14 +14,14 @@ _MOST_LOOKUPS = 64
 
 
 class RecentShares:
-    """Found by content, so a hit or a miss changes nothing but the time."""
+    """A cache of checked shares. They are found by content, so a miss costs only time."""
 
     def __init__(self, catalog: ShardCatalog) -> None:
         self._catalog = catalog
         self._shares: OrderedDict[tuple[str, bytes, bytes], CheckedShare] = OrderedDict()
 
     def check(self, namespace: str, arrays: list[NDArray[Any]], keep: bool) -> CheckedShare:
-        """`check_share`. The result is remembered only with `keep`."""
+        """Do `check_share`, or reuse its result. The result is remembered only with `keep`."""
         key = (namespace, arrays[0].tobytes(), arrays[1][:8].tobytes())
         share = self._shares.pop(key, None)
         if not share or not all(map(np.array_equal, arrays[1:], share.arrays())):
@@ -33,7 +33,7 @@ class RecentShares:
         return share
 
     def clear(self) -> None:
-        """Call when cells are removed, since their numbers will be used again."""
+        """Forget every share. Call this when cells are removed, since their numbers are reused."""
         self._shares.clear()
 
     def _size(self) -> int:

@@ -1,4 +1,4 @@
-"""Everything that a shard's changes change."""
+"""A shard's whole state, which only the changes in its log alter."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ from .jobs import Writers
 from .recent_shares import RecentShares
 from .update import Update
 
-# A change is made in two parts. A `prepare_*` function checks the request and changes nothing. It
+# A change is made in two phases. A `prepare_*` function checks the request and changes nothing. It
 # returns the rest, which runs once the request is in the log and does the same again on replay,
 # or None if there is nothing to do.
 Change = Callable[[], None] | None
@@ -68,12 +68,11 @@ class ShardState:
     def check_resident_rows(self, segments: NDArray[np.void], ids: NDArray[np.int64]) -> None:
         """Refuse ids that would outgrow the hot tier. Bounded tables were checked on creation."""
         cells, hot = self.catalog.cells, self.store.hot
-        growing = (cells["resident"][segments["cell"]] > 0) & (
-            cells["limit"][segments["cell"]] == 0
-        )
+        owners = segments["cell"]
+        growing = (cells["resident"][owners] > 0) & (cells["limit"][owners] == 0)
         if not growing.any():
             return
-        numbers = np.repeat(segments["cell"] * growing, segments["ids"]).astype(np.uint16)
+        numbers = np.repeat(owners * growing, segments["ids"]).astype(np.uint16)
         slots = hot.index.find(numbers, ids)
         new = (numbers > 0) & ((slots < 0) | (hot.index.slots["count"][slots] == 0))
         resident = [n for t in self.catalog if t.table.spec.resident for n in t.numbers]

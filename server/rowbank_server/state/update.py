@@ -26,7 +26,7 @@ from .catalog import ShardCatalog
 from .checked_share import SHARE_TYPES, CheckedShare, check_sizes
 from .recent_shares import RecentShares
 
-_LEASE_WORDS = 64 << 20  # A larger update is applied in parts, to bound the scratch buffer.
+_LEASE_WORDS = 64 << 20  # A larger update is applied in rounds, to bound the scratch buffer.
 _SAFE = 1e38
 _HAS_BETAS = np.array([rule.name.endswith(("ADAM", "LAMB")) for rule in Rule])
 _BETAS = np.array([HYPER_NAMES.index(name) for name in ("beta1", "beta2")])
@@ -35,7 +35,7 @@ _KERNEL_ORDER = np.array([_DERIVED.index(name) for name in KERNEL_HYPER.names or
 
 
 class StagedMessage(NamedTuple):
-    """One Stage message."""
+    """One Stage message, checked and with its gradients in FP32."""
 
     share: CheckedShare
     values: NDArray[np.float32]
@@ -46,10 +46,9 @@ class StagedMessage(NamedTuple):
 def read_message(
     recent: RecentShares, request: pb.StageRequest, payload: memoryview, trusted: bool
 ) -> StagedMessage:
-    """A `trusted` request was accepted before, so today's limits do not apply to it."""
-    *arrays, values, hyper = unpack(
-        request, payload, *SHARE_TYPES, value_type(request.wire_type), WIRE_HYPER
-    )
+    """Check and decode a Stage message. Today's limits skip a `trusted` one, accepted before."""
+    wire = value_type(request.wire_type)
+    *arrays, values, hyper = unpack(request, payload, *SHARE_TYPES, wire, WIRE_HYPER)
     if not trusted:
         check_sizes(*arrays[:3])
     share = recent.check(request.header.namespace, arrays, keep=False)
@@ -83,10 +82,8 @@ def check_hyper(catalog: ShardCatalog, numbers: NDArray[np.int64], hyper: NDArra
         wrong[:, HYPER_NAMES.index(name)] |= has_betas & (hyper[name] >= 1)
     if wrong.any():
         row, column = np.argwhere(wrong)[0]
-        table = catalog.owners[numbers[row]].name
-        raise InvalidInput(
-            f"table {table!r} cannot use {HYPER_NAMES[column]}={values[row, column]}"
-        )
+        table, name = catalog.owners[numbers[row]].name, HYPER_NAMES[column]
+        raise InvalidInput(f"table {table!r} cannot use {name}={values[row, column]}")
 
 
 def _largest(values: NDArray[np.float32]) -> float:
@@ -107,21 +104,19 @@ def _join(messages: list[StagedMessage]) -> StagedMessage:
         segments[name] += np.repeat(starts_of(np.array(totals)), sizes)
     weights = shares[0].weights
     if any(len(share.weights) for share in shares):
-        weights = np.concatenate(
-            [w.weights if len(w.weights) else np.ones(len(w.ids), np.float32) for w in shares]
-        )
+        each = [w.weights if len(w.weights) else np.ones(len(w.ids), np.float32) for w in shares]
+        weights = np.concatenate(each)
     values = np.concatenate([message.values for message in messages])
     ids = np.concatenate([share.ids for share in shares])
     lengths = np.concatenate([share.lengths for share in shares])
     hyper = np.concatenate([message.hyper for message in messages])
     reach = sum(message.reach for message in messages)
-    return StagedMessage(
-        CheckedShare(segments, ids, lengths, weights, len(values)), values, hyper, reach
-    )
+    joined = CheckedShare(segments, ids, lengths, weights, len(values))
+    return StagedMessage(joined, values, hyper, reach)
 
 
 class Update:
-    """Every rank's messages, in rank order. A cell takes the first hyper-parameters given for it."""
+    """One step's messages, in rank order. A cell takes the first hyper-parameters given it."""
 
     def __init__(self, catalog: ShardCatalog, messages: list[StagedMessage]) -> None:
         self._catalog, self._messages = catalog, messages
@@ -134,9 +129,8 @@ class Update:
         share, values, hyper, _ = _join(self._messages)
         self._groups = groups = share.groups
         self._keys = share.keys
-        self._gradients = RowGradients(
-            *contributions(groups, share.lengths, share.weights), values, 1.0
-        )
+        terms = contributions(groups, share.lengths, share.weights)
+        self._gradients = RowGradients(*terms, values, 1.0)
         self._hyper = hyper[groups.leaders]
         self._segments = segments = np.zeros(len(groups.cells), KERNEL_SEGMENT)
         for name in ("dim", "row_type", "rule"):
@@ -181,19 +175,19 @@ class Update:
             most = _LEASE_WORDS // int(words.max())
         for start in range(0, len(all_numbers), most):
             numbers, ids = all_numbers[start : start + most], groups.ids[start : start + most]
-            keys, part = self._keys, segments
+            keys, leased = self._keys, segments
             if len(ids) < len(all_numbers):
-                keys, part = Keys(numbers, ids), segments.copy()
-                part["first"] = (segments["first"] - start).clip(0, len(ids))
+                keys, leased = Keys(numbers, ids), segments.copy()
+                leased["first"] = (segments["first"] - start).clip(0, len(ids))
                 ends = (segments["first"] + segments["count"] - start).clip(0, len(ids))
-                part["count"] = ends - part["first"]
+                leased["count"] = ends - leased["first"]
             lease = store.lease(keys, expiring=expiring)
             _stamp(cells, lease.hot, lease.guests, lease.places, numbers, sequence, lease.addresses)
             noise = np.empty(len(ids) if segments["row_type"].any() else 0, np.uint32)
             fill_noise(cells, numbers, ids[: len(noise)], noise)
             starts = self._gradients.starts[start : start + len(ids) + 1]
             gradients = self._gradients._replace(starts=starts, scale=scale)
-            store.kernels.update(lease.store, lease.addresses, part, hyper, gradients, noise)
+            store.kernels.update(lease.store, lease.addresses, leased, hyper, gradients, noise)
         self._catalog.expire(groups.cells)
 
 
@@ -219,7 +213,7 @@ def _stamp(
     sequence: int,
     addresses: OutI64,
 ) -> None:
-    """FileRecord the update in each row's history, and skip the ids that are not yet admitted."""
+    """Record the update in each row's history, and skip the ids that are not yet admitted."""
     for row in range(len(places)):
         if row % BURST == 0:
             for place in places[row + BURST : row + 2 * BURST]:

@@ -42,7 +42,7 @@ def fill(cells: NDArray[np.void], rows: Rows, which: NDArray[np.int64], source: 
 
 
 class ColdTier:
-    """For the shard's one worker thread. A write that fails stays readable, and is retried."""
+    """Rows on disk, for the worker thread. A write that fails stays readable, and is retried."""
 
     def __init__(self, path: Path, cells: NDArray[np.void]) -> None:
         self.rocks = Rocks(path)

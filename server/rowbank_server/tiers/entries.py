@@ -8,38 +8,34 @@ from numpy.typing import NDArray
 from rowbank_kernels.cpu.jit import inline, reads, writes
 from rowbank_proto.arrays import DELETED, STORED, starts_of
 
-# The part of a table that this shard holds. A cell's *number* is its place in an array of these;
+# What a shard knows about one of its cells. A cell's *number* is its place in an array of these;
 # number 0 is never used.
-CELL = np.dtype(
-    [
-        (name, np.float64 if name in ("a", "b") else np.int64)
-        for name in (
-            "handle",
-            "dim",
-            "row_type",
-            "rule",
-            "words",  # Of one record.
-            "column",  # Its first column in the table.
-            "limit",  # Ids are below this, unless it is zero.
-            "bucket_start",
-            "bucket_end",
-            "key",  # The table's key for initial values and rounding.
-            "init",
-            "a",
-            "b",
-            "has_padding",
-            "padding",
-            "resident",
-            "admit_after",
-            "expire_after",
-            "optimizer_start",
-            "step",
-            "horizon",  # Rows last updated before this step have expired.
-            "rows",  # Stored rows, in any tier.
-            "spilled",  # RocksDB may have some of them.
-        )
-    ]
+_CELL_FIELDS = (
+    "handle",
+    "dim",
+    "row_type",
+    "rule",
+    "words",  # Of one record.
+    "column",  # Its first column in the table.
+    "limit",  # Ids are below this, unless it is zero.
+    "bucket_start",
+    "bucket_end",
+    "key",  # The table's key for initial values and rounding.
+    "init",
+    "a",
+    "b",
+    "has_padding",
+    "padding",
+    "resident",
+    "admit_after",
+    "expire_after",
+    "optimizer_start",
+    "step",
+    "horizon",  # Rows last updated before this step have expired.
+    "rows",  # Stored rows, in any tier.
+    "spilled",  # RocksDB may have some of them.
 )
+CELL = np.dtype([(name, np.float64 if name in ("a", "b") else np.int64) for name in _CELL_FIELDS])
 
 # One id in memory: half a cache line. An id with no stored row still has a record, which holds
 # its initial value, so kernels treat all ids alike.
@@ -58,6 +54,7 @@ ENTRY = np.dtype(
 )
 DIRTY = 4  # A flag beside STORED and DELETED: RocksDB lacks this version.
 GRAIN = 4  # Words, in every buffer but a very large arena.
+LAST_ID = 2**64 - 1  # The highest id, in the unsigned order of scans.
 
 Cells = Annotated[NDArray[np.void], reads(CELL)]
 OutCells = Annotated[NDArray[np.void], writes(CELL)]

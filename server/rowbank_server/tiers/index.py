@@ -23,7 +23,7 @@ Flags = Annotated[NDArray[np.bool_], reads(np.bool_)]
 
 
 class Index:
-    """Slots move on every insertion and removal."""
+    """The entries of one tier. Their slots may move on every insertion and removal."""
 
     def __init__(self, rows: int = 0) -> None:
         self.slots = _empty_slots(rows)
@@ -71,7 +71,7 @@ class Index:
 
 
 def _empty_slots(rows: int) -> NDArray[np.void]:
-    """Aligned, so that no entry straddles two cache lines."""
+    """Allocate free slots for `rows` rows, aligned so that no entry straddles two cache lines."""
     size = (int(rows / MAX_LOAD) // _BLOCK + 8) * _BLOCK * ENTRY.itemsize
     block = np.zeros(size + 64, np.uint8)
     start = -block.ctypes.data % 64

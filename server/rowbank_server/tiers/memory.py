@@ -58,7 +58,7 @@ class MemoryTier:
         return export(self.kernels, self._cells, self.arena.buffer, entries, self.arena.grain)
 
     def chunks(self, slots: NDArray[np.int64]) -> Iterator[Rows]:
-        """`read`, a few megabytes at a time. The tier must not change meanwhile."""
+        """Read rows a few megabytes at a time. The tier must not change meanwhile."""
         count = max(_CHUNK_WORDS // int(self._cells["words"].max(initial=GRAIN)), 1)
         for start in range(0, len(slots), count):
             yield self.read(slots[start : start + count])
@@ -72,11 +72,6 @@ class MemoryTier:
         self.index.remove(entries)
         self.arena.release(addresses_of(entries, self.arena.grain), words)
         self.used -= int(self.cost(words).sum())
-
-    def extract(self, slots: NDArray[np.int64]) -> Rows:
-        rows = self.read(slots)
-        self.remove(slots)
-        return rows
 
     def admit(self, guests: NDArray[np.void], buffer: Buffer, tick: int) -> list[Rows]:
         """Offer new rows, whose records are in `buffer`. Returns those evicted or turned away."""
@@ -138,7 +133,7 @@ class MemoryTier:
         return order[: np.searchsorted(totals, capacity - self.used, "right")], leaving
 
     def _sample_uses(self) -> NDArray[np.uint8]:
-        """Ascending and never empty."""
+        """The use counts of a sample of rows, in ascending order. It is never empty."""
         slots = self.index.slots
         start = int(self._random.integers(max(len(slots) - _SAMPLE, 1)))
         sample = slots[start : start + _SAMPLE]
@@ -151,7 +146,9 @@ class MemoryTier:
         rule = (tick, most_uses, self.overhead, words)
         count = pick_victims(slots, self._cells, *rule, *walk(slots, self._random), found)
         self.evictions += count
-        return self.extract(found[:count])
+        rows = self.read(found[:count])
+        self.remove(found[:count])
+        return rows
 
     def _compact(self) -> None:
         slots = self.index.slots

@@ -113,7 +113,7 @@ def _decode(
 
 
 class Rocks:
-    """Thread-safe. Nothing here is durable: the live database is discarded at every start."""
+    """The live database, which any thread may use. It is discarded at every start."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -178,9 +178,8 @@ class Rocks:
     def compact(self, handle: int) -> None:
         options = rocksdict.CompactOptions()
         options.set_exclusive_manual_compaction(False)
-        options.set_bottommost_level_compaction(
-            rocksdict.BottommostLevelCompaction.force_optimized()
-        )
+        forced = rocksdict.BottommostLevelCompaction.force_optimized()
+        options.set_bottommost_level_compaction(forced)
         with _translated(self._path):
             self._db.compact_range(*_range(handle), options)
 

@@ -23,17 +23,7 @@ from rowbank_proto.arrays import STORED
 
 from ..faults import indivisible
 from .cold import ColdTier, fill
-from .entries import (
-    DIRTY,
-    ENTRY,
-    GRAIN,
-    Rows,
-    addresses_of,
-    has_history,
-    pack,
-    record_sizes,
-    take,
-)
+from .entries import DIRTY, ENTRY, GRAIN, Rows, addresses_of, has_history, pack, record_sizes, take
 from .index import visit
 from .initial import fill_initial
 from .memory import MemoryTier, export
@@ -46,7 +36,7 @@ _NO_GUESTS = np.zeros(0, ENTRY)
 
 @dataclass(eq=False)
 class Keys:
-    """Distinct rows. If a lease found them all hot, they remember where."""
+    """The cells and ids of distinct rows. If a lease found them all hot, they remember where."""
 
     numbers: NDArray[np.uint16]
     ids: NDArray[np.int64]
@@ -56,7 +46,7 @@ class Keys:
 
 @dataclass
 class Lease:
-    """Valid until the store's next call."""
+    """A request's hold on its distinct rows, which is valid until the store's next call."""
 
     store: Store
     addresses: NDArray[np.int64]
@@ -85,12 +75,7 @@ class Lease:
 
 class RowStore:
     def __init__(
-        self,
-        kernels: Kernels,
-        cells: NDArray[np.void],
-        hot_bytes: int,
-        warm_bytes: int,
-        path: Path,
+        self, kernels: Kernels, cells: NDArray[np.void], hot_bytes: int, warm_bytes: int, path: Path
     ) -> None:
         self.kernels = kernels
         self.cells = cells
