@@ -171,7 +171,7 @@ def test_tokens_are_compared_in_constant_time(monkeypatch):
     compared, compare = [], hmac.compare_digest
     monkeypatch.setattr(hmac, "compare_digest", lambda *v: compared.extend(v) or compare(*v))
     access = Access(WRITER, READER + " and a longer one")
-    assert access.may_write([("authorization", f"Bearer {WRITER}")])
+    assert access.may_write(f"Bearer {WRITER}")
     assert [len(value) for value in compared] == [32] * 4
 
 
