@@ -6,11 +6,11 @@ from typing import Any
 
 from rowbank_proto.errors import InvalidInput
 
+from ..optim.marks import marked_optimizer
 from ..tables.config import Table
 from ..update_rules import Optimizer
 from .finding import Use, matching
 from .initial import initialiser_of
-from .marks import marked_optimizer
 
 # The rest of the model depends on these.
 _FIXED = ("embedding_dim", "feature_names", "pooling")
