@@ -1,0 +1,32 @@
+"""Refusing to be traced, since a traced graph cannot hold a call to the shards."""
+
+from typing import NoReturn
+
+import torch
+from torch.fx import _symbolic_trace
+
+from rowbank_proto.errors import InvalidInput
+
+_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
+
+
+def refuse_tracing(table_name: str) -> None:
+    """Raise under jit.trace, torch.export, torch.fx and ONNX export.
+
+    Call it from code that torch.compile leaves alone, before the ids are looked at.
+    """
+    if torch.jit.is_tracing():
+        refuse_export(table_name, "torch.jit.trace or ONNX export")
+    if torch.compiler.is_exporting():
+        refuse_export(table_name, "torch.export or ONNX export")
+    if _symbolic_trace._is_fx_tracing_flag or any(map(torch._C._get_dispatch_mode, _MODES)):
+        refuse_export(table_name, "torch.fx or fake tensors")
+
+
+def refuse_export(table_name: str, tool: str) -> NoReturn:
+    raise InvalidInput(
+        f"table {table_name!r} is on the shards, so a model that uses it cannot go through {tool}."
+        " Build the model without rowbank, give it this one's rows with"
+        " plain.load_state_dict(model.state_dict()), and export that; or export only the dense"
+        " part. torch.compile works, without fullgraph=True"
+    )
