@@ -36,8 +36,12 @@ class Optimizer:
                 one_of(value, what, "l2", "decouple")
             elif name == "eps_mode":
                 one_of(value, what, "adam", "sparse_adam")
+            elif name == "nesterov":
+                one_of(value, what, True, False)
             elif name != "max_gradient" or value is not None:
                 value = number(value, what, 0, positive=name in ("eps", "max_gradient"))
+            if name == "alpha" and value >= 1:
+                raise InvalidInput(f"{what} must be below 1, not {value}")
             object.__setattr__(self, name, value)
 
     def settings(self) -> dict[str, Any]:
@@ -129,9 +133,61 @@ class FTRL(Optimizer):
     _wire_names: ClassVar = {"beta": "beta1"}
 
 
+# The rest exist for tables that follow one of torch's optimizers, and `rb.optim` leaves them out.
+
+
+@dataclass(frozen=True)
+class Momentum(Optimizer):
+    momentum: float = 0.9
+    dampening: float = 0.0
+    weight_decay: float = 0.0
+    nesterov: bool = False
+
+    rule = Rule.MOMENTUM
+    _wire_names: ClassVar = {
+        "momentum": "beta1",
+        "dampening": "beta2",
+        "weight_decay": "l2",
+        "nesterov": "eta",
+    }
+
+
+@dataclass(frozen=True)
+class AMSGrad(_Moments):
+    weight_decay_mode: str = "l2"  # Or "decouple".
+
+    rule = Rule.AMSGRAD
+    _wire_names: ClassVar = {"weight_decay": "l2"}
+
+
+@dataclass(frozen=True)
+class RMSprop(Optimizer):
+    alpha: float = 0.99
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+
+    rule = Rule.RMSPROP
+    _wire_names: ClassVar = {"alpha": "beta2", "weight_decay": "l2", "momentum": "beta1"}
+
+
+@dataclass(frozen=True)
+class MomentumRMSprop(RMSprop):
+    momentum: float = 0.9
+
+    rule = Rule.RMSPROP_MOMENTUM
+
+
+@dataclass(frozen=True)
+class CenteredRMSprop(RMSprop):
+    momentum: float = 0.0
+
+    rule = Rule.RMSPROP_CENTERED
+
+
 BY_RULE: dict[int, type[Optimizer]] = {
     kind.rule: kind
-    for kind in (*Optimizer.__subclasses__(), *_Moments.__subclasses__())
+    for family in (Optimizer, _Moments, RMSprop)
+    for kind in family.__subclasses__()
     if kind is not _Moments
 }
 

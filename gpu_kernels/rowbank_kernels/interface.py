@@ -30,16 +30,16 @@ KERNEL_SEGMENT = np.dtype(
 _HYPER_FIELDS = (
     "lr",
     "eps",
-    "beta1",  # Also the momentum of LARS, and the beta of FTRL.
-    "beta2",
+    "beta1",  # Also the momentum of LARS, MOMENTUM and the RMSprops, and the beta of FTRL.
+    "beta2",  # Also the alpha of the RMSprops.
     "rest1",  # 1 - beta1, rounded once: in FP32 the subtraction would lose four digits.
-    "rest2",  # 1 - beta2.
+    "rest2",  # 1 - beta2. For MOMENTUM, the share of the gradient that dampening leaves.
     "unbias1",  # 1 / (1 - beta1 ** step).
     "unbias2",  # 1 / (1 - beta2 ** step).
-    "l2",  # Decay that is added to the gradient: row-wise Adagrad, LARS, FTRL.
+    "l2",  # Decay that is added to the gradient: all but partial row-wise Adam and the LAMBs.
     "decay",  # Decoupled decay: row-wise Adagrad, the Adams, the LAMBs.
-    "l1",  # FTRL.
-    "eta",  # LARS.
+    "l1",  # FTRL. For the Adagrads, the value that their sums start from.
+    "eta",  # LARS. For MOMENTUM, above zero means Nesterov momentum.
     "max_norm",  # Row-wise Adagrad; zero is off.
 )
 KERNEL_HYPER = np.dtype([(name, np.float32) for name in _HYPER_FIELDS])

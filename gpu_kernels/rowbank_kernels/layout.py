@@ -31,6 +31,11 @@ class Rule(IntEnum):
     PARTIAL_ROWWISE_LAMB = 6
     LARS = 7
     FTRL = 8
+    MOMENTUM = 9
+    AMSGRAD = 10
+    RMSPROP = 11
+    RMSPROP_MOMENTUM = 12
+    RMSPROP_CENTERED = 13
 
 
 class StateNames(NamedTuple):
@@ -50,6 +55,11 @@ STATE = {
     Rule.PARTIAL_ROWWISE_LAMB: StateNames(vectors=("exp_avg",), scalars=("exp_avg_sq",)),
     Rule.LARS: StateNames(vectors=("momentum",)),
     Rule.FTRL: StateNames(vectors=("linear", "sum")),
+    Rule.MOMENTUM: StateNames(vectors=("momentum_buffer",)),
+    Rule.AMSGRAD: StateNames(vectors=("exp_avg", "exp_avg_sq", "max_exp_avg_sq")),
+    Rule.RMSPROP: StateNames(vectors=("square_avg",)),
+    Rule.RMSPROP_MOMENTUM: StateNames(vectors=("square_avg", "momentum_buffer")),
+    Rule.RMSPROP_CENTERED: StateNames(vectors=("square_avg", "momentum_buffer", "grad_avg")),
 }
 
 

@@ -8,8 +8,8 @@ from .errors import InvalidInput
 WIRE_SEGMENT = np.dtype([("cell", "<i8"), ("ids", "<i8"), ("bags", "<i8")])
 ROWS_FORM = -1  # As a segment's `bags`.
 
-# `beta1` is also the momentum of LARS and the beta of FTRL. `l2` is decay that is added to the
-# gradient, and `decay` is decoupled. For Adam, an `eta` of -1 asks for SparseAdam's use of `eps`.
+# `l2` is decay that is added to the gradient, and `decay` is decoupled. Several names have another
+# meaning under some rules, which docs/protocol.md lists.
 HYPER_NAMES = ("lr", "eps", "beta1", "beta2", "l2", "decay", "l1", "eta", "max_norm")
 WIRE_HYPER = np.dtype([(name, "<f8") for name in HYPER_NAMES])
 

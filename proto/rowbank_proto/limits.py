@@ -1,6 +1,7 @@
 """The protocol's version and limits (docs/operations.md). Clients split calls to fit."""
 
 PROTOCOL_VERSION = 1
+REVISION = 1  # Rises with additions that an older shard would ignore rather than refuse.
 HASH_VERSION = 1
 
 MAX_MESSAGE_BYTES = 128 << 20

@@ -23,7 +23,7 @@ from tests.kernels.cases import REFERENCE, Rows, Table, hyper, random_lookup, ra
 PLANNER = LaunchPlanner(DeviceMemory("cpu"), GPU_TILE_SIZE)
 
 # Every rule once, and every pairing of a common width with a row type.
-COMMON = [((16, 64, 128)[rule % 3], RowType(rule // 3), rule) for rule in Rule]
+COMMON = [((16, 64, 128)[rule % 3], RowType(rule // 3 % 3), rule) for rule in Rule]
 
 
 def pretend_to_have(arch):

@@ -34,7 +34,7 @@ class ShareMessage(NamedTuple):
 
 def _cost(ids: Any, vectors: int, dims: Any) -> Any:
     """Message bytes, or the records that the shard may have to fetch if they weigh more."""
-    record_bytes = 12 * dims + 64  # At most.
+    record_bytes = 16 * dims + 64  # At most: weights, three vectors of state, and padding.
     per_id = 12 + record_bytes * 2 * _MESSAGE_BYTES // limits.MAX_LOOKUP_BYTES
     return ids * per_id + vectors * (4 * dims + 4)
 

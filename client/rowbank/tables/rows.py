@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rowbank_kernels.layout import STATE, Rule, record_words, state_columns
+from rowbank_kernels.layout import STATE, Rule, record_words, state_columns, weight_words
 from rowbank_proto.arrays import ROWS_FORM, WIRE_SEGMENT
-from rowbank_proto.errors import InvalidInput, ShardUnavailable
+from rowbank_proto.errors import Error, InvalidInput, ShardUnavailable
 from rowbank_proto.framing import Blank, frame, unpack
 from rowbank_proto.routing import table_key
 from rowbank_proto.v1 import shard_pb2 as pb
@@ -155,17 +155,39 @@ def read_rows(
     return weights, present
 
 
-def write_rows(connection: Connection, record: table_pb2.Table, block: RowBlock) -> None:
-    """Write rows with distinct ids. Only a table that is still hidden takes their histories."""
+def require_revision(connection: Connection, record: table_pb2.Table, action: str) -> None:
+    """Refuse what a release 1 shard of this table would ignore or misread."""
+    for link in connection.links:
+        if link.identity in record.shards and not link.info.revision:
+            raise Error(
+                f"cannot {action} table {record.spec.name!r}: shard {link.address} runs rowbank"
+                f" {link.info.version}, which is too old for that; upgrade it and connect again"
+            )
+
+
+def write_rows(
+    connection: Connection, record: table_pb2.Table, block: RowBlock, weights_only: bool = False
+) -> None:
+    """Write rows with distinct ids. Only a table that is still hidden takes their histories.
+
+    With `weights_only`, each row keeps the optimizer state that it has, and the block has none.
+    """
+    if weights_only:
+        assert not block.state and block.history is None
+        require_revision(connection, record, "keep optimizer state in a write to")
     spec, calls = record.spec, _calls(connection, record, block.ids)
     bits = weight_bits(spec, block.weights.to(ROW_TYPES[spec.row_type]).contiguous())
 
     def write(link: Link) -> None:
         for handle, columns, positions in calls[link]:
             words = words_of(spec, columns)
+            if weights_only:
+                words = weight_words(columns[1] - columns[0], spec.row_type)
             arrays: list[Any] = [block.ids[positions], Blank(np.float32, len(positions) * words)]
             arrays += [] if block.history is None else [block.history[positions]]
-            data, views = frame(_request(connection, link, handle), arrays)
+            request = _request(connection, link, handle)
+            request.weights_only = weights_only
+            data, views = frame(request, arrays)
             records = views[1].reshape(-1, words)
             records[:] = 0
             own = bits[positions, slice(*columns)]

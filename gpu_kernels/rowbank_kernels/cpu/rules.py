@@ -15,6 +15,18 @@ from .simd import LANES, copysign, load, magnitude, splat, sqrt, store, total, w
 _ONE = np.float32(1)
 
 
+def _set_of(*rules: Rule) -> int:
+    """A set of rules as one bit for each, which compiled code can test."""
+    return sum(1 << rule for rule in rules)
+
+
+_ADAMS = _set_of(Rule.ADAM, Rule.PARTIAL_ROWWISE_ADAM, Rule.LAMB, Rule.PARTIAL_ROWWISE_LAMB)
+_RMSPROPS = _set_of(Rule.RMSPROP, Rule.RMSPROP_MOMENTUM, Rule.RMSPROP_CENTERED)
+# Their formulas get a gradient to which `l2` times the weights has been added.
+_TAKES_L2_FIRST = _set_of(Rule.SGD, Rule.ADAGRAD, Rule.ADAM, Rule.MOMENTUM, Rule.AMSGRAD)
+_TAKES_L2_FIRST |= _RMSPROPS
+
+
 @inline
 def _padded(words: int) -> int:
     return (words + 3) & ~3
@@ -38,7 +50,31 @@ def _blend(w: Any, at: int, keep: Any, g: Any, rate: Any, dim: int) -> None:
 
 
 @inline
+def _add_l2(w: Any, at: int, g: Any, dim: int, h: Any) -> None:
+    if h["l2"] > 0:
+        for c in range(0, dim, LANES):
+            n = dim - c
+            store(g, c, n, load(g, c, n) + h["l2"] * load(w, at + c, n))
+
+
+@inline
+def _momentum(w: Any, at: int, s: Any, state: int, g: Any, dim: int, h: Any) -> None:
+    if h["beta1"] > 0:
+        for c in range(0, dim, LANES):
+            n = dim - c
+            grad = load(g, c, n)
+            m = h["beta1"] * load(s, state + c, n) + h["rest2"] * grad
+            store(s, state + c, n, m)
+            store(g, c, n, where_above(h["eta"], 0.0, grad + h["beta1"] * m, m))
+    _blend(w, at, _ONE, g, h["lr"], dim)
+
+
+@inline
 def _adagrad(w: Any, at: int, s: Any, state: int, g: Any, dim: int, h: Any) -> None:
+    if h["l1"] > 0:
+        for c in range(0, dim, LANES):
+            sums = load(s, state + c, dim - c)
+            store(s, state + c, dim - c, where_above(h["l1"], sums, h["l1"], sums))
     for c in range(0, dim, LANES):
         n = dim - c
         grad = load(g, c, n)
@@ -53,6 +89,8 @@ def _rowwise_adagrad(w: Any, at: int, s: Any, state: int, g: Any, dim: int, h: A
     for c in range(0, dim, LANES):
         grad = load(g, c, dim - c) + h["l2"] * load(w, at + c, dim - c)
         sums = sums + grad * grad
+    if h["l1"] > s[state]:
+        s[state] = h["l1"]
     s[state] += total(sums) / np.float32(dim)
     rate = h["lr"] / (np.sqrt(s[state]) + h["eps"])
     _blend(w, at, _ONE - rate * h["l2"] - h["lr"] * h["decay"], g, rate, dim)
@@ -87,6 +125,45 @@ def _adam(
         if w_norm > 0 and u_norm > 0:
             rate *= w_norm / u_norm
     _blend(w, at, _ONE, g, rate, dim)
+
+
+@inline
+def _amsgrad(w: Any, at: int, s: Any, state: int, g: Any, dim: int, h: Any) -> None:
+    second, third = state + _padded(dim), state + 2 * _padded(dim)
+    for c in range(0, dim, LANES):
+        n = dim - c
+        grad, row, peak = load(g, c, n), load(w, at + c, n), load(s, third + c, n)
+        m = h["beta1"] * load(s, state + c, n) + h["rest1"] * grad
+        v = h["beta2"] * load(s, second + c, n) + h["rest2"] * grad * grad
+        peak = where_above(peak, v, peak, v)
+        store(s, state + c, n, m)
+        store(s, second + c, n, v)
+        store(s, third + c, n, peak)
+        direction = m * h["unbias1"] / (sqrt(peak * h["unbias2"]) + h["eps"])
+        store(w, at + c, n, row - h["lr"] * (direction + h["decay"] * row))
+
+
+@inline
+def _rmsprop(
+    w: Any, at: int, s: Any, state: int, g: Any, dim: int, h: Any, buffered: bool, centered: bool
+) -> None:
+    second, third = state + _padded(dim), state + 2 * _padded(dim)
+    for c in range(0, dim, LANES):
+        n = dim - c
+        grad = load(g, c, n)
+        v = h["beta2"] * load(s, state + c, n) + h["rest2"] * grad * grad
+        store(s, state + c, n, v)
+        if centered:
+            mean = load(s, third + c, n)
+            mean = mean + h["rest2"] * (grad - mean)
+            store(s, third + c, n, mean)
+            v = v - mean * mean
+            v = where_above(0.0, v, 0.0, v)  # Rounding can take a variance below zero.
+        direction = grad / (sqrt(v) + h["eps"])
+        if buffered and h["beta1"] > 0:
+            direction = h["beta1"] * load(s, second + c, n) + direction
+            store(s, second + c, n, direction)
+        store(w, at + c, n, load(w, at + c, n) - h["lr"] * direction)
 
 
 @inline
@@ -126,6 +203,8 @@ def _ftrl(w: Any, at: int, s: Any, state: int, g: Any, dim: int, h: Any) -> None
 
 @inline
 def apply_rule(rule: int, w: Any, at: int, s: Any, state: int, g: Any, dim: int, h: Any) -> None:
+    if _TAKES_L2_FIRST >> rule & 1:
+        _add_l2(w, at, g, dim, h)
     if rule == Rule.ROWWISE_ADAGRAD.value:
         _rowwise_adagrad(w, at, s, state, g, dim, h)
     elif rule == Rule.SGD.value:
@@ -136,7 +215,16 @@ def apply_rule(rule: int, w: Any, at: int, s: Any, state: int, g: Any, dim: int,
         _lars(w, at, s, state, g, dim, h)
     elif rule == Rule.FTRL.value:
         _ftrl(w, at, s, state, g, dim, h)
-    else:
+    elif rule == Rule.MOMENTUM.value:
+        _momentum(w, at, s, state, g, dim, h)
+    elif rule == Rule.AMSGRAD.value:
+        _amsgrad(w, at, s, state, g, dim, h)
+    elif _RMSPROPS >> rule & 1:
+        centered = rule == Rule.RMSPROP_CENTERED.value
+        _rmsprop(w, at, s, state, g, dim, h, rule != Rule.RMSPROP.value, centered)
+    elif _ADAMS >> rule & 1:
         both = rule == Rule.PARTIAL_ROWWISE_LAMB.value
         rowwise = both or rule == Rule.PARTIAL_ROWWISE_ADAM.value
         _adam(w, at, s, state, g, dim, h, rowwise, both or rule == Rule.LAMB.value)
+    else:
+        raise NotImplementedError("the CPU kernels have no formula for this rule")

@@ -34,10 +34,10 @@ def update_kernel(
     ROW_TYPE: tl.constexpr,
     ALIGNED: tl.constexpr,  # Widths and sources are multiples of four.
     FORMULA: tl.constexpr,  # One of `rules.FORMULAS`.
-    VECTORS: tl.constexpr,  # Its state: up to two vectors,
+    VECTORS: tl.constexpr,  # Its state: up to three vectors,
     SCALARS: tl.constexpr,  # and up to one scalar.
 ) -> None:
-    tl.static_assert(VECTORS <= 2 and SCALARS <= 1)
+    tl.static_assert(VECTORS <= 3 and SCALARS <= 1)
     segment, dim, row, exists, _ = find_tile(owners, segments, ROWS)
     column = tl.arange(0, BLOCK)[None, :]
     address = tl.load(addresses + row, exists, other=0)
@@ -54,6 +54,7 @@ def update_kernel(
     w = load_weights(record, column, in_weights, ROW_TYPE)
     a = tl.load(state + column, in_vector, other=0.0) if VECTORS > 0 else 0.0
     b = tl.load(state + stride + column, in_vector, other=0.0) if VECTORS > 1 else 0.0
+    c = tl.load(state + 2 * stride + column, in_vector, other=0.0) if VECTORS > 2 else 0.0
     s = tl.load(state + VECTORS * stride, live, other=0.0) if SCALARS > 0 else 0.0
 
     start = tl.load(starts + row, live, other=0)
@@ -63,7 +64,7 @@ def update_kernel(
         values, values, sources, factors, weighted, start, length, column, inside, FP32, ALIGNED
     )
 
-    w, a, b, s = FORMULA(w, g, a, b, s, hyper + segment * HYPER_FIELDS, dim)
+    w, a, b, c, s = FORMULA(w, g, a, b, c, s, hyper + segment * HYPER_FIELDS, dim)
 
     # Several warps may read the same word, such as `s`. None may write until all have read.
     tl.debug_barrier()
@@ -77,5 +78,7 @@ def update_kernel(
         tl.store(state + column, tl.where(inside, a, 0.0), in_vector)
     if VECTORS > 1:
         tl.store(state + stride + column, tl.where(inside, b, 0.0), in_vector)
+    if VECTORS > 2:
+        tl.store(state + 2 * stride + column, tl.where(inside, c, 0.0), in_vector)
     if SCALARS > 0:
         tl.store(state + VECTORS * stride, s, live)

@@ -40,7 +40,7 @@ class HelloRequest(_message.Message):
     def __init__(self, protocol: _Optional[int] = ...) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("protocol", "version", "identity", "host", "device", "hot_bytes", "warm_bytes", "durability", "read_only")
+    __slots__ = ("protocol", "version", "identity", "host", "device", "hot_bytes", "warm_bytes", "durability", "read_only", "revision")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +50,7 @@ class ShardInfo(_message.Message):
     WARM_BYTES_FIELD_NUMBER: _ClassVar[int]
     DURABILITY_FIELD_NUMBER: _ClassVar[int]
     READ_ONLY_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     identity: str
@@ -59,7 +60,8 @@ class ShardInfo(_message.Message):
     warm_bytes: int
     durability: str
     read_only: bool
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., identity: _Optional[str] = ..., host: _Optional[str] = ..., device: _Optional[str] = ..., hot_bytes: _Optional[int] = ..., warm_bytes: _Optional[int] = ..., durability: _Optional[str] = ..., read_only: bool = ...) -> None: ...
+    revision: int
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., identity: _Optional[str] = ..., host: _Optional[str] = ..., device: _Optional[str] = ..., hot_bytes: _Optional[int] = ..., warm_bytes: _Optional[int] = ..., durability: _Optional[str] = ..., read_only: bool = ..., revision: _Optional[int] = ...) -> None: ...
 
 class ListRequest(_message.Message):
     __slots__ = ("header", "names")
@@ -236,27 +238,38 @@ class Publication(_message.Message):
     replace: bool
     def __init__(self, generation: _Optional[int] = ..., replace: bool = ...) -> None: ...
 
+class Resizing(_message.Message):
+    __slots__ = ("generation", "num_embeddings")
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    NUM_EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
+    generation: int
+    num_embeddings: int
+    def __init__(self, generation: _Optional[int] = ..., num_embeddings: _Optional[int] = ...) -> None: ...
+
 class AlterRequest(_message.Message):
-    __slots__ = ("header", "create", "publish", "configure", "drop")
+    __slots__ = ("header", "create", "publish", "configure", "drop", "resize")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     CREATE_FIELD_NUMBER: _ClassVar[int]
     PUBLISH_FIELD_NUMBER: _ClassVar[int]
     CONFIGURE_FIELD_NUMBER: _ClassVar[int]
     DROP_FIELD_NUMBER: _ClassVar[int]
+    RESIZE_FIELD_NUMBER: _ClassVar[int]
     header: Header
     create: _containers.RepeatedCompositeFieldContainer[Creation]
     publish: _containers.RepeatedCompositeFieldContainer[Publication]
     configure: _containers.RepeatedCompositeFieldContainer[_table_pb2.Table]
     drop: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., create: _Optional[_Iterable[_Union[Creation, _Mapping]]] = ..., publish: _Optional[_Iterable[_Union[Publication, _Mapping]]] = ..., configure: _Optional[_Iterable[_Union[_table_pb2.Table, _Mapping]]] = ..., drop: _Optional[_Iterable[int]] = ...) -> None: ...
+    resize: _containers.RepeatedCompositeFieldContainer[Resizing]
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., create: _Optional[_Iterable[_Union[Creation, _Mapping]]] = ..., publish: _Optional[_Iterable[_Union[Publication, _Mapping]]] = ..., configure: _Optional[_Iterable[_Union[_table_pb2.Table, _Mapping]]] = ..., drop: _Optional[_Iterable[int]] = ..., resize: _Optional[_Iterable[_Union[Resizing, _Mapping]]] = ...) -> None: ...
 
 class WriteRequest(_message.Message):
-    __slots__ = ("header", "client", "number", "cell", "delete", "sizes", "payload")
+    __slots__ = ("header", "client", "number", "cell", "delete", "weights_only", "sizes", "payload")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     CELL_FIELD_NUMBER: _ClassVar[int]
     DELETE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_ONLY_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     header: Header
@@ -264,9 +277,10 @@ class WriteRequest(_message.Message):
     number: int
     cell: int
     delete: bool
+    weights_only: bool
     sizes: _containers.RepeatedScalarFieldContainer[int]
     payload: bytes
-    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., client: _Optional[str] = ..., number: _Optional[int] = ..., cell: _Optional[int] = ..., delete: bool = ..., sizes: _Optional[_Iterable[int]] = ..., payload: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., client: _Optional[str] = ..., number: _Optional[int] = ..., cell: _Optional[int] = ..., delete: bool = ..., weights_only: bool = ..., sizes: _Optional[_Iterable[int]] = ..., payload: _Optional[bytes] = ...) -> None: ...
 
 class Turn(_message.Message):
     __slots__ = ("job", "session", "step", "rank", "world", "rank_timeout")

@@ -28,6 +28,11 @@ class Optimizer(_message.Message):
         PARTIAL_ROWWISE_LAMB: _ClassVar[Optimizer.Rule]
         LARS: _ClassVar[Optimizer.Rule]
         FTRL: _ClassVar[Optimizer.Rule]
+        MOMENTUM: _ClassVar[Optimizer.Rule]
+        AMSGRAD: _ClassVar[Optimizer.Rule]
+        RMSPROP: _ClassVar[Optimizer.Rule]
+        RMSPROP_MOMENTUM: _ClassVar[Optimizer.Rule]
+        RMSPROP_CENTERED: _ClassVar[Optimizer.Rule]
     SGD: Optimizer.Rule
     ADAGRAD: Optimizer.Rule
     ROWWISE_ADAGRAD: Optimizer.Rule
@@ -37,6 +42,11 @@ class Optimizer(_message.Message):
     PARTIAL_ROWWISE_LAMB: Optimizer.Rule
     LARS: Optimizer.Rule
     FTRL: Optimizer.Rule
+    MOMENTUM: Optimizer.Rule
+    AMSGRAD: Optimizer.Rule
+    RMSPROP: Optimizer.Rule
+    RMSPROP_MOMENTUM: Optimizer.Rule
+    RMSPROP_CENTERED: Optimizer.Rule
     RULE_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     rule: Optimizer.Rule

@@ -46,12 +46,20 @@ def prepare_write(state: ShardState, request: pb.WriteRequest, data: bytes) -> C
         history["sequence"] = 0 if owner.hidden else state.sequence
         store = state.store
         keys = Keys(np.full(len(ids), number, np.uint16), ids)
-        lease = store.lease(keys, initialise=request.delete)
+        # Under new weights, an id with no row, or an expired one, needs its initial zero state.
+        expiring = request.weights_only and bool(cell["horizon"])
+        lease = store.lease(
+            keys, expiring=expiring, initialise=request.delete or request.weights_only
+        )
         if request.delete:
             which = np.flatnonzero(has_history(lease.entries()))
             store.overwrite(lease, which, take(history, which))
             store.discard(lease)
             state.note_freed(number, len(which))
+        elif request.weights_only:
+            history["count"] = lease.field("count")
+            words = np.full(len(ids), _weight_words(cell), np.int64)
+            store.overwrite(lease, np.arange(len(ids)), history, records, words)
         else:
             store.overwrite(lease, np.arange(len(ids)), history, records)
 
@@ -77,7 +85,10 @@ def _check(
     check_ids(catalog, segments, ids)
     if len(group(segments, ids).ids) < len(ids):
         raise InvalidInput(f"a write to {table} names an id twice")
-    words = 0 if request.delete else int(cell["words"])
+    if request.weights_only and (request.delete or len(given)):
+        raise InvalidInput(f"a write of only weights to {table} cannot delete or carry histories")
+    words = _weight_words(cell) if request.weights_only else int(cell["words"])
+    words *= not request.delete
     if len(records) != len(ids) * words:
         raise InvalidInput(f"{len(ids)} rows of {table} are not {4 * len(records)} bytes")
     # Rows with histories are copies, which must load even if training made them overflow.
@@ -96,8 +107,12 @@ def _check(
         state.check_resident_rows(segments, ids)
 
 
+def _weight_words(cell: np.void) -> int:
+    return weight_words(int(cell["dim"]), int(cell["row_type"]))
+
+
 def _are_finite(records: NDArray[np.float32], cell: np.void) -> bool:
     row_type = RowType(int(cell["row_type"]))
-    weights = records[:, : weight_words(int(cell["dim"]), row_type)]
+    weights = records[:, : _weight_words(cell)]
     bits: Any = weights.view(np.uint32 if row_type == RowType.FP32 else np.uint16)
     return bool((bits & _EXPONENT[row_type]).max() < _EXPONENT[row_type])

@@ -17,7 +17,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from rowbank_proto.errors import Error, InvalidInput, StorageError
-from rowbank_proto.limits import PROTOCOL_VERSION
+from rowbank_proto.limits import PROTOCOL_VERSION, REVISION
 from rowbank_proto.network import GRPC_OPTIONS, SERVICE
 from rowbank_proto.sizes import format_size
 from rowbank_proto.v1 import shard_pb2 as pb
@@ -68,6 +68,7 @@ class Server:
         self._directory = DataDirectory(settings.data_dir)
         self._device, self._kernels = choose_device(device, kernels)
         info = pb.ShardInfo(
+            revision=REVISION,
             protocol=PROTOCOL_VERSION,
             version=version("rowbank"),
             identity=self._directory.identity,

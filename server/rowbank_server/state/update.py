@@ -12,7 +12,7 @@ from rowbank_kernels.cpu.simd import prefetch
 from rowbank_kernels.cpu.update import squared_norm
 from rowbank_kernels.cpu.wire import largest_pattern, widen
 from rowbank_kernels.interface import KERNEL_HYPER, KERNEL_SEGMENT, SKIP, RowGradients
-from rowbank_kernels.layout import MAX_DIM, Rule
+from rowbank_kernels.layout import MAX_DIM, STATE, Rule
 from rowbank_proto.arrays import HYPER_NAMES, STORED, WIRE_HYPER, starts_of, value_type
 from rowbank_proto.errors import InvalidInput
 from rowbank_proto.framing import unpack
@@ -28,7 +28,11 @@ from .recent_shares import RecentShares
 
 _LEASE_WORDS = 64 << 20  # A larger update is applied in rounds, to bound the scratch buffer.
 _SAFE = 1e38
-_HAS_BETAS = np.array([rule.name.endswith(("ADAM", "LAMB")) for rule in Rule])
+# The rules for which a beta is the weight of a running mean, and so must be below 1.
+_AVERAGES = {
+    name: np.array([not means.isdisjoint(STATE[rule].vectors) for rule in Rule])
+    for name, means in (("beta1", {"exp_avg"}), ("beta2", {"exp_avg", "square_avg"}))
+}
 _BETAS = np.array([HYPER_NAMES.index(name) for name in ("beta1", "beta2")])
 _DERIVED = (*HYPER_NAMES, "rest1", "rest2", "unbias1", "unbias2")
 _KERNEL_ORDER = np.array([_DERIVED.index(name) for name in KERNEL_HYPER.names or ()])
@@ -77,9 +81,8 @@ def check_hyper(catalog: ShardCatalog, numbers: NDArray[np.int64], hyper: NDArra
     rules = catalog.cells["rule"][numbers]
     # An eta of -1 is how Adam asks for SparseAdam's eps.
     wrong[:, HYPER_NAMES.index("eta")] &= (rules != Rule.ADAM) | (hyper["eta"] != -1)
-    has_betas = _HAS_BETAS[rules]
-    for name in ("beta1", "beta2"):
-        wrong[:, HYPER_NAMES.index(name)] |= has_betas & (hyper[name] >= 1)
+    for name, averages in _AVERAGES.items():
+        wrong[:, HYPER_NAMES.index(name)] |= averages[rules] & (hyper[name] >= 1)
     if wrong.any():
         row, column = np.argwhere(wrong)[0]
         table, name = catalog.owners[numbers[row]].name, HYPER_NAMES[column]
@@ -166,7 +169,7 @@ class Update:
         # Horizons move afterwards, so that this step updates the rows that its lookups saw.
         cells["step"][groups.cells] += 1
         steps = cells["step"][groups.cells] - cells["optimizer_start"][groups.cells]
-        hyper = kernel_hyper(self._hyper, steps)
+        hyper = kernel_hyper(self._hyper, steps, segments["rule"])
         all_numbers = self._keys.numbers
         expiring = bool(cells["horizon"][groups.cells].any())
         words = cells["words"][groups.cells]
@@ -191,7 +194,10 @@ class Update:
         self._catalog.expire(groups.cells)
 
 
-def kernel_hyper(given: NDArray[np.void], steps: NDArray[np.int64]) -> NDArray[np.void]:
+def kernel_hyper(
+    given: NDArray[np.void], steps: NDArray[np.int64], rules: NDArray[np.int64]
+) -> NDArray[np.void]:
+    """Work out what depends on the optimizer's step, which is 1 at first, for each cell."""
     values = given.view(np.float64).reshape(-1, len(HYPER_NAMES))
     betas = values[:, _BETAS]
     betas[betas >= 1] = 0
@@ -200,6 +206,11 @@ def kernel_hyper(given: NDArray[np.void], steps: NDArray[np.int64]) -> NDArray[n
     # A negative eta asks for SparseAdam's formula, which is Adam's with a larger eps at first.
     if (sparse := given["eta"] < 0).any():
         derived[sparse, HYPER_NAMES.index("eps")] /= np.sqrt(bias[sparse, 1])
+    if given["eta"].any():  # For the Adagrads it is the decay of the learning rate.
+        decay = given["eta"] * ((rules == Rule.ADAGRAD) | (rules == Rule.ROWWISE_ADAGRAD))
+        derived[:, HYPER_NAMES.index("lr")] /= 1 + (steps - 1) * decay
+    if (damped := rules == Rule.MOMENTUM).any():  # Its beta2 is dampening, which spares step 1.
+        derived[damped, _DERIVED.index("rest2")] = (1 - given["beta2"] * (steps > 1))[damped]
     return derived.take(_KERNEL_ORDER, 1).astype(np.float32).view(KERNEL_HYPER).reshape(-1)
 
 

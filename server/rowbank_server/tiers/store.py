@@ -161,16 +161,19 @@ class RowStore:
         which: NDArray[np.int64],
         history: NDArray[np.void],
         data: NDArray[np.float32] | None = None,
+        words: NDArray[np.int64] | None = None,
     ) -> None:
         """Replace leased rows with the packed records in `data`, or with initial ones.
 
-        `history` holds their new sequence, step, count and flags.
+        `history` holds their new sequence, step, count and flags. With `words`, `data` holds only
+        that much of the start of each record, and the rest stays as it is.
         """
         entries = take(lease.entries(), which)
         gained = (history["flags"] & STORED).astype(np.int64) - (entries["flags"] & STORED)
         changes = np.bincount(entries["cell"], gained).astype(np.int64)
         entries["flags"] = history["flags"]
-        words = record_sizes(self.cells, entries)
+        if words is None:
+            words = record_sizes(self.cells, entries)
         records = self.kernels.host_empty(pack(entries, words))
         if data is not None:
             records[: len(data)] = data
