@@ -18,6 +18,11 @@ def cell_traffic(spec: TableSpec, cell: Cell) -> float:
     return max(len(spec.feature_names), 1) * (cell.column_end - cell.column_start) * share
 
 
+def covers(size: int, other: int) -> bool:
+    """Whether one `num_embeddings` allows every id that another does. Zero allows any id."""
+    return size == 0 or 0 < other <= size
+
+
 def check_name(name: str, what: str) -> None:
     """Check a name's length and encoding. Any text will do, as no name goes into a path."""
     if not isinstance(name, str) or not name:

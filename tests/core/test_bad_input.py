@@ -66,7 +66,7 @@ def test_a_bad_write(bags, cluster, ids, rows, message):
     ("settings", "message"),
     [
         ({"embedding_dim": 8}, "'items' is stored as 10 x 4 in FP32, not 10 x 8 in FP32"),
-        ({"num_embeddings": None}, "not open ids x 4"),
+        ({"num_embeddings": 9}, "not 9 x 4"),
         ({"dtype": torch.float16}, "not 10 x 4 in FP16"),
         ({"optimizer": rb.optim.Adam()}, "trained with SGD, not Adam.*reset_optimizer"),
     ],

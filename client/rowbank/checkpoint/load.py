@@ -11,6 +11,7 @@ from rowbank_kernels.layout import STATE, Rule
 from rowbank_proto.arrays import DELETED, STORED
 from rowbank_proto.errors import CheckpointError, DataLost, InvalidInput, TableNotFound
 from rowbank_proto.limits import MAX_ADMIT_AFTER
+from rowbank_proto.specs import covers
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
@@ -18,7 +19,7 @@ from ..checks import one_of
 from ..modules.base import open_modules
 from ..net.connection import Connection
 from ..net.workers import Task, Workers, results
-from ..tables.catalog import Catalog, shape_of
+from ..tables.catalog import Catalog, same_rows, shape_of
 from ..tables.planner import plan
 from ..tables.rows import RowBlock, column_slices, delete_rows, reslice, write_rows
 from ..tables.survey import Survey
@@ -102,7 +103,7 @@ class _Loading:
                     continue
                 saved, own = self._manifest.tables[table.name].spec, table.spec
                 start = f"the checkpoint at {self._manifest.folder} has table {table.name!r}"
-                if shape_of(saved) != shape_of(own):
+                if not same_rows(saved, own):
                     return f"{start} as {shape_of(saved)}, and an open module as {shape_of(own)}"
                 old, new = (BY_RULE[spec.optimizer.rule].__name__ for spec in (saved, own))
                 if old != new and not self._weights_only and table in module._trained_tables():
@@ -142,7 +143,7 @@ class _Loading:
         creations = []
         for name, record in records.items():
             saved, old = self._manifest.tables[name], olds[name]
-            if old and shape_of(old.spec) == shape_of(record.spec):
+            if old and same_rows(old.spec, record.spec):
                 record.lineage = old.lineage
             record.hash_version = saved.hash_version
             record.optimizer_start = saved.step if self._weights_only else saved.optimizer_start
@@ -157,6 +158,8 @@ class _Loading:
         spec.CopyFrom(self._manifest.tables[name].spec)
         if old:
             spec.sharding = old.spec.sharding
+            if same_rows(old.spec, spec) and covers(old.spec.num_embeddings, spec.num_embeddings):
+                spec.num_embeddings = old.spec.num_embeddings
             if trained or self._weights_only:
                 spec.optimizer.CopyFrom(old.spec.optimizer)
             if trained:

@@ -14,7 +14,7 @@ from google.protobuf import json_format
 
 from rowbank_proto.errors import CheckpointError, Error
 from rowbank_proto.limits import HASH_VERSION, MAX_STEP
-from rowbank_proto.specs import check_spec
+from rowbank_proto.specs import check_spec, covers
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
@@ -206,10 +206,11 @@ def read_layers(manifest: Manifest, names: Iterable[str]) -> dict[str, Layers]:
 
 
 def _continues(table: SavedTable, base: SavedTable | None) -> bool:
-    fields = ("dim", "num_embeddings", "row_type")
+    fields = ("dim", "row_type")
     return (
         base is not None
         and base.step <= table.step
+        and covers(table.spec.num_embeddings, base.spec.num_embeddings)
         and base.hash_version == table.hash_version
         and base.spec.optimizer.rule == table.spec.optimizer.rule
         and all(getattr(base.spec, name) == getattr(table.spec, name) for name in fields)

@@ -7,6 +7,7 @@ from typing import Any
 
 from rowbank_proto.arrays import STORED
 from rowbank_proto.errors import CheckpointError, Fenced, SnapshotLost, TableNotFound
+from rowbank_proto.specs import covers
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
@@ -58,6 +59,8 @@ class _Saving:
         base, name = self._base, record.spec.name
         if not base or name not in base.tables or name in self._whole:
             return None
+        if not covers(record.spec.num_embeddings, base.tables[name].spec.num_embeddings):
+            return None  # A rollback has undone a resize.
         if base.tables[name].generation == record.generation:
             return base.positions[shard]
         # Loaded rows have sequence number zero.

@@ -15,6 +15,7 @@ from ..checks import ROW_TYPES, float_array, integer, integer_array, one_of
 from ..exchange.trainer import Trainer
 from ..tables.bound import BoundTable
 from ..tables.config import Table, from_spec
+from ..tables.growing import resize
 from ..tables.rebuild import rebuilding
 from ..tables.rows import RowBlock, check_finite, delete_rows, read_rows, write_rows
 from ..tables.snapshot import Snapshot
@@ -129,6 +130,16 @@ class TableHandle:
                     ids, rows = ids[batch_size:], rows[batch_size:]
         if len(ids):
             yield ids, rows
+
+    def resize(self, num_embeddings: int | None) -> None:
+        """Raise the number of ids or, with None, allow every id. Rows and their state stay.
+
+        Repeating it changes nothing, so every rank may call it, and none waits for another.
+        """
+        what = f"num_embeddings of table {self.name!r}"
+        size = 0 if num_embeddings is None else integer(num_embeddings, what, 1, 2**63 - 1)
+        self._find()
+        resize(self._catalog, self._bound, size)
 
     def reset_optimizer(self, optimizer: Optimizer) -> None:
         """Keep the weights and start `optimizer` from zero state. In a job, call it on every rank.

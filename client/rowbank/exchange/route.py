@@ -123,8 +123,7 @@ class Route:
     def _check(self, inputs: Inputs, entries: int) -> None:
         if max(entries, len(inputs.values)) >= 2**31:
             raise LimitExceeded(f"a batch has {entries} ids; the limit is {2**31 - 1}")
-        at = bucketize.first_out_of_range(self.lanes, self.offsets, inputs.values)
-        if at >= 0:
+        while (at := bucketize.first_out_of_range(self.lanes, self.offsets, inputs.values)) >= 0:
             feature = self.layout.features[self.layout.feature_of_lane[at]]
             first, bags = self.lanes["first_bag"][at], self.lanes["bags"][at]
             ids = inputs.values[self.offsets[first] : self.offsets[first + bags]]
@@ -132,6 +131,7 @@ class Route:
                 feature.table.check_ids(ids)
             except InvalidInput as error:
                 raise InvalidInput(f"feature {feature.key!r}: {error}") from None
+            self.lanes["limit"][at] = feature.table.spec.num_embeddings  # The table has grown.
 
     def _of(self, link: Link) -> tuple[Any, Any, Any, Any, Any, Any]:
         segments = self.segments[self.layout.shards[link]]

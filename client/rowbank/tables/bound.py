@@ -1,5 +1,6 @@
 """A stored table as one connection knows it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,14 @@ from .survey import uneven_table
 class BoundTable:
     """An open table, which all of the connection's modules and handles for it share.
 
-    `record` changes when the table is loaded or gets another optimizer.
+    `record` changes when the table is loaded, is resized or gets another optimizer.
     """
 
     def __init__(self, record: table_pb2.Table) -> None:
         self.record = record
         self.name = record.spec.name
         self.gone = False
+        self.ask_shards: Callable[[], object] = lambda: None  # Brings `record` up to date.
         self.uneven = False  # A rollback left its shards at different steps.
         # The optimizer's settings. SparseOptimizer makes this very dict a parameter group.
         self.group: dict[str, Any] = {}
@@ -55,6 +57,10 @@ class BoundTable:
         self.optimizer()
         return self._hyper
 
+    def impose(self, hyper: tuple[float, ...]) -> None:
+        """Use these hyper-parameters, which a torch optimizer has, until the next `use`."""
+        self._hyper = (*hyper, np.inf)
+
     def _adopt(self, optimizer: Optimizer) -> None:
         self._optimizer, self._settings = optimizer, optimizer.settings()
         self._hyper = (*optimizer._hyper(), optimizer.max_gradient or np.inf)
@@ -66,10 +72,18 @@ class BoundTable:
             raise uneven_table(self.name, "trained")
 
     def check_ids(self, ids: NDArray[np.int64]) -> None:
-        limit = self.spec.num_embeddings
-        if limit and len(ids) and ids.view(np.uint64).max() >= limit:
+        """Refuse ids outside the table, unless another connection has made room for them."""
+        if self._lacks(ids):
+            self.ask_shards()
+            self.check()
+        if self._lacks(ids):
+            limit = self.spec.num_embeddings
             wrong = ids[(ids.view(np.uint64) >= limit).argmax()]
             raise InvalidInput(f"id {wrong} is outside table {self.name!r}, which has {limit} rows")
+
+    def _lacks(self, ids: NDArray[np.int64]) -> bool:
+        limit = self.spec.num_embeddings
+        return bool(limit and len(ids) and ids.view(np.uint64).max() >= limit)
 
 
 def partition(record: table_pb2.Table, ids: NDArray[np.int64]) -> dict[int, NDArray[np.intp]]:

@@ -7,6 +7,7 @@ published on one shard and hidden on another completes the job.
 
 import collections
 import contextlib
+import functools
 import secrets
 import threading
 import time
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 
 from rowbank_proto.errors import DataLost, Error, ShardUnavailable, TableNotFound
 from rowbank_proto.limits import HASH_VERSION
+from rowbank_proto.specs import covers
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
@@ -39,6 +41,17 @@ def shape_of(spec: table_pb2.TableSpec) -> str:
     return f"{rows} x {spec.dim} in {table_pb2.RowType.Name(spec.row_type)}"
 
 
+def same_rows(spec: table_pb2.TableSpec, other: table_pb2.TableSpec) -> bool:
+    """Whether two tables have rows of one width and type, however many."""
+    return (spec.dim, spec.row_type) == (other.dim, other.row_type)
+
+
+def _succeeds(record: table_pb2.Table, old: table_pb2.Table) -> bool:
+    """Whether modules that have the old record can carry on with this one."""
+    large_enough = covers(record.spec.num_embeddings, old.spec.num_embeddings)
+    return record.lineage == old.lineage and same_rows(record.spec, old.spec) and large_enough
+
+
 class Catalog:
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -46,6 +59,8 @@ class Catalog:
         self.version = 0  # Rises whenever a bound table's record or validity changes.
         self.openings: collections.Counter[str] = collections.Counter()
         self.bound: dict[str, BoundTable] = {}
+        self.asked_sizes: dict[int, int] = {}  # This rank's last `num_embeddings`, by lineage.
+        self.inherited_steps: dict[int, int] = {}  # By generation, as earlier jobs left them.
         self._split: set[int] = set()  # Generations that an earlier job left with a split step.
         self._lock = threading.RLock()
         job.on_claim = self._tidy
@@ -67,28 +82,33 @@ class Catalog:
         record.CopyFrom(found.table)
         with self._lock:
             bound = self.bound.get(record.spec.name)
-            if bound and (bound.record.lineage, shape_of(bound.spec)) != (
-                record.lineage,
-                shape_of(record.spec),
-            ):
+            same = bound and bound.record.generation == record.generation
+            if bound and same and covers(bound.spec.num_embeddings, record.spec.num_embeddings):
+                # The listing may be older than a resize that another thread has seen.
+                record.spec.num_embeddings = bound.spec.num_embeddings
+            if bound and not _succeeds(record, bound.record):
                 self._forget(bound.name)
                 bound = None
             if bound is None:
                 bound = self.bound[record.spec.name] = BoundTable(record)
+                bound.ask_shards = functools.partial(self._follow, bound.name)
             if bound.spec.optimizer.rule != record.spec.optimizer.rule:
                 bound.use(stored_optimizer(record.spec))
             uneven = found.uneven and (found.rolled_back or record.generation in self._split)
-            self.version += (bound.record.generation, bound.uneven) != (record.generation, uneven)
+            before = (bound.record.generation, bound.spec.num_embeddings, bound.uneven)
             bound.record, bound.uneven = record, uneven
+            self.version += before != (record.generation, record.spec.num_embeddings, uneven)
             return bound
 
     def refresh(self) -> None:
-        """Follow the bound tables that were loaded, and retire those that were dropped or reset."""
+        """Follow the bound tables that were loaded or resized, and retire dropped or reset ones."""
         survey = self.survey()
         for name, bound in list(self.bound.items()):
             if name not in survey.published:
                 self._forget(name)
-            elif survey.published[name] != [bound.record.generation]:
+            elif survey.published[name] != [bound.record.generation] or shape_of(
+                survey.record(bound.record.generation).spec
+            ) != shape_of(bound.spec):
                 self.bind(self.find([name], survey)[0])
 
     def following(self, attempt: Callable[[], T]) -> T:
@@ -218,6 +238,9 @@ class Catalog:
 
         connection.each(drop)
 
+    def _follow(self, name: str) -> None:
+        self.bind(self.find([name])[0])
+
     def _alter(self, **fields: Any) -> None:
         self.connection.broadcast("Alter", pb.AlterRequest, **fields)
 
@@ -233,6 +256,7 @@ class Catalog:
         self.complete(survey, list(survey.published))
         named = {g for known in survey.published.values() for g in known}
         old = [g for g in survey.states if survey.record(g).epoch < self.job.epoch]
+        self.inherited_steps = {g: max(s.step for s in survey.states[g].values()) for g in old}
         if orphans := [generation for generation in old if generation not in named]:
             self._alter(drop=orphans)
         # A synchronous job takes no step without this rank, so the tables are at rest.

@@ -5,16 +5,22 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+import torch
+
 from rowbank_proto.errors import Error, InvalidInput
+from rowbank_proto.specs import covers
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
 from ..checks import one_of
 from ..update_rules import BY_RULE
 from .bound import BoundTable
-from .catalog import Catalog, shape_of
+from .catalog import Catalog, same_rows, shape_of
 from .config import Table, to_spec
+from .growing import grow, is_ahead
 from .planner import plan
+from .rows import RowBlock, require_revision, write_rows
 from .survey import Found, Survey
 
 log = logging.getLogger("rowbank")
@@ -46,9 +52,9 @@ def open_tables(catalog: Catalog, openings: Sequence[Opening], if_exists: str) -
     survey = catalog.survey(names)
     if if_exists == "attach":
         existing = [o for o in openings if reading or o.table.name in survey.published]
-        for opening, found in zip(existing, catalog.find([o.table.name for o in existing], survey)):
-            _check_fit(opening, specs[opening.table.name], found.table.spec, reading)
         reading = reading or (len(existing) == len(names) and all(o.table.frozen for o in openings))
+        for opening, found in zip(existing, catalog.find([o.table.name for o in existing], survey)):
+            _check_fit(catalog, survey, opening, specs[opening.table.name], found.table, reading)
     elif if_exists == "error":
         _check_absent(catalog, survey, names)
     if reading:
@@ -70,14 +76,18 @@ def open_tables(catalog: Catalog, openings: Sequence[Opening], if_exists: str) -
         changed = []
         for opening, found in zip(openings, tables):
             spec = specs[opening.table.name]
-            _check_fit(opening, spec, found.table.spec, reading=False)
+            _check_fit(catalog, survey, opening, spec, found.table, reading=False)
             if spec.name not in created:
                 _announce(spec, found)
             if not opening.table.frozen and _take_settings(opening, spec, found.table.spec):
                 changed.append(found.table)
         catalog.configure(changed)
+        if _grow_to_fit(catalog, specs, tables):
+            tables = catalog.find(names)
+        _warn_of_training(catalog, [f for o, f in zip(openings, tables) if not o.table.frozen])
         bound = list(map(catalog.bind, tables))
     for opening, table in zip(openings, bound):
+        catalog.asked_sizes[table.record.lineage] = specs[table.name].num_embeddings
         if opening.table.optimizer and not opening.table.frozen:
             table.use(opening.table.optimizer)
     return bound
@@ -143,19 +153,65 @@ def _wait_for_rank_zero(catalog: Catalog, names: list[str], anew: bool) -> None:
 
 
 def _check_fit(
-    opening: Opening, wanted: table_pb2.TableSpec, stored: table_pb2.TableSpec, reading: bool
+    catalog: Catalog,
+    survey: Survey,
+    opening: Opening,
+    wanted: table_pb2.TableSpec,
+    record: table_pb2.Table,
+    reading: bool,
 ) -> None:
-    if shape_of(wanted) != shape_of(stored):
+    stored, size = record.spec, wanted.num_embeddings
+    fits = covers(size, stored.num_embeddings) or is_ahead(catalog, survey, record, size)
+    if not (fits and same_rows(wanted, stored)):
         raise InvalidInput(
             f"table {stored.name!r} is stored as {shape_of(stored)}, not {shape_of(wanted)};"
             " open it with that shape, choose another name, or pass if_exists='reset'"
         )
+    if not covers(stored.num_embeddings, size):
+        if reading:
+            raise InvalidInput(
+                f"table {stored.name!r} is stored as {shape_of(stored)}, not {shape_of(wanted)},"
+                " and a read-only or frozen module does not change it; open it with that shape,"
+                f" or first call cluster.table({stored.name!r}).resize({size or None})"
+            )
+        require_revision(catalog.connection, record, "resize")
     trains = opening.table.optimizer and not opening.table.frozen and not reading
     if trains and wanted.optimizer.rule != stored.optimizer.rule:
         old, new = (BY_RULE[spec.optimizer.rule].__name__ for spec in (stored, wanted))
         raise InvalidInput(
             f"table {stored.name!r} is trained with {old}, not {new}; to keep its weights and"
             f" change that, call cluster.table({stored.name!r}).reset_optimizer(...)"
+        )
+
+
+def _grow_to_fit(
+    catalog: Catalog, specs: dict[str, table_pb2.TableSpec], tables: list[Found]
+) -> bool:
+    """Resize the tables that are smaller than their module asks for, and say whether any was."""
+    pairs = [(found.table, specs[found.table.spec.name]) for found in tables]
+    small = [(r, w) for r, w in pairs if not covers(r.spec.num_embeddings, w.num_embeddings)]
+    if small:
+        grow(catalog, [(record, wanted.num_embeddings) for record, wanted in small])
+    for record, wanted in small:
+        # A padding id among the new ids starts as zeros, as it would in a new table.
+        if not 0 <= wanted.padding_id < record.spec.num_embeddings:
+            zeros = RowBlock(
+                np.array([wanted.padding_id]), torch.zeros(1, wanted.dim, device="cpu")
+            )
+            write_rows(catalog.connection, record, zeros)
+    return bool(small)
+
+
+def _warn_of_training(catalog: Catalog, tables: list[Found]) -> None:
+    """Warn of the tables that an earlier job trained, and that this one has not trained since."""
+    inherited = catalog.inherited_steps
+    if trained := [f for f in tables if 0 < f.step == inherited.get(f.table.generation)]:
+        log.warning(
+            "training goes on from rows that are already trained, in %s%s. That is right for"
+            ' resuming, but it spoils a second fold or trial: for those pass if_exists="reset",'
+            " or connect to another namespace",
+            ", ".join(f"table {f.table.spec.name!r} (step {f.step})" for f in trained[:5]),
+            f" and {len(trained) - 5} more" if len(trained) > 5 else "",
         )
 
 

@@ -62,7 +62,9 @@ class Survey:
                     known += [generation] * (generation not in known)
 
     def record(self, generation: int) -> table_pb2.Table:
-        return next(iter(self.states[generation].values())).table
+        """The table's record. Until a resize has reached every shard, it has the smaller size."""
+        tables = (state.table for state in self.states[generation].values())
+        return min(tables, key=lambda table: table.spec.num_embeddings or 2**63)
 
     def newest(self, name: str) -> int:
         """The newest generation. A replacement is created everywhere before it is published."""
@@ -95,13 +97,16 @@ class Survey:
                     " an interrupted drop; load a checkpoint, or drop or reset the table"
                 )
             held.append(states[link])
+        rolled_back = any(state.rolled_back for state in held)
+        # After a shard has lost a resize, the others may hold rows beyond the smaller size.
+        lost_resize = rolled_back and len({s.table.spec.num_embeddings for s in held}) > 1
         return Found(
             table,
             max(state.step for state in held),
             max(state.horizon for state in held),
             sum(state.rows for state in held),
-            any(state.rolled_back for state in held),
-            len({state.step for state in held}) > 1,
+            rolled_back,
+            lost_resize or len({state.step for state in held}) > 1,
         )
 
     def _explain_absence(self, table: table_pb2.Table, identity: str) -> str:

@@ -239,12 +239,14 @@ class Publication(_message.Message):
     def __init__(self, generation: _Optional[int] = ..., replace: bool = ...) -> None: ...
 
 class Resizing(_message.Message):
-    __slots__ = ("generation", "num_embeddings")
+    __slots__ = ("generation", "num_embeddings", "trial")
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     NUM_EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
+    TRIAL_FIELD_NUMBER: _ClassVar[int]
     generation: int
     num_embeddings: int
-    def __init__(self, generation: _Optional[int] = ..., num_embeddings: _Optional[int] = ...) -> None: ...
+    trial: bool
+    def __init__(self, generation: _Optional[int] = ..., num_embeddings: _Optional[int] = ..., trial: bool = ...) -> None: ...
 
 class AlterRequest(_message.Message):
     __slots__ = ("header", "create", "publish", "configure", "drop", "resize")

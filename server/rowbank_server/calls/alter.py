@@ -1,9 +1,10 @@
-"""Creating, publishing, configuring and dropping tables."""
+"""Creating, publishing, configuring, resizing and dropping tables."""
 
 from rowbank_proto import limits
 from rowbank_proto.errors import InvalidInput, LimitExceeded
-from rowbank_proto.specs import check_spec, check_table
+from rowbank_proto.specs import check_spec, check_table, covers
 from rowbank_proto.v1 import shard_pb2 as pb
+from rowbank_proto.v1.table_pb2 import Table
 
 from ..state.catalog import LocalTable, planned_bytes
 from ..state.shard_state import Change, ShardState
@@ -32,6 +33,10 @@ def prepare_alter(state: ShardState, request: pb.AlterRequest, data: bytes) -> C
             if wanted.generation in tables:
                 catalog.configure(tables[wanted.generation], wanted)
         _remove(state, [tables[g] for g in sorted(set(request.drop)) if g in tables])
+        for resizing in request.resize:
+            local, size = tables.get(resizing.generation), resizing.num_embeddings
+            if local and not resizing.trial and not covers(local.table.spec.num_embeddings, size):
+                catalog.resize(local, size, request.header.epoch)
 
     return change
 
@@ -45,7 +50,21 @@ def _check(state: ShardState, request: pb.AlterRequest, new: dict[int, pb.Creati
     for wanted in request.configure:
         check_spec(wanted.spec)
         catalog.require(namespace, wanted.generation)
-    _check_residents(state, request, list(new.values()))
+    _check_residents(state, request, list(new.values()), _resized(state, request))
+
+
+def _resized(state: ShardState, request: pb.AlterRequest) -> dict[int, Table]:
+    """Copies of the tables that the request makes larger, as it would leave them."""
+    grown: dict[int, Table] = {}
+    for resizing in request.resize:
+        generation, size = resizing.generation, resizing.num_embeddings
+        stored = state.catalog.require(request.header.namespace, generation).table
+        if not covers(grown.get(generation, stored).spec.num_embeddings, size):
+            table = grown[generation] = Table()
+            table.CopyFrom(stored)
+            table.spec.num_embeddings = size
+            check_spec(table.spec)
+    return grown
 
 
 def _check_creations(state: ShardState, creations: list[pb.Creation]) -> None:
@@ -66,11 +85,15 @@ def _check_creations(state: ShardState, creations: list[pb.Creation]) -> None:
             raise LimitExceeded(f"a shard would hold {count} {what}; the limit is {limit}")
 
 
-def _check_residents(state: ShardState, request: pb.AlterRequest, new: list[pb.Creation]) -> None:
+def _check_residents(
+    state: ShardState, request: pb.AlterRequest, new: list[pb.Creation], grown: dict[int, Table]
+) -> None:
     """Check that resident tables fit the hot tier. A replacement takes the old table's room."""
     catalog, namespace, configured = state.catalog, request.header.namespace, request.configure
     changed = [(c.table, c.table.spec.resident) for c in new]
-    changed += [(catalog.generations[t.generation].table, t.spec.resident) for t in configured]
+    residence = {g: table.spec.resident for g, table in grown.items()}
+    residence |= {table.generation: table.spec.resident for table in configured}
+    changed += [(grown.get(g, catalog.generations[g].table), r) for g, r in residence.items()]
     names = [table.spec.name for table, resident in changed if resident]
     if names:
         sizes = {

@@ -166,6 +166,13 @@ class ShardCatalog:
         self._apply_settings(local)
         self.expire(np.array(local.numbers, np.int64))
 
+    def resize(self, local: LocalTable, num_embeddings: int, epoch: int) -> None:
+        """Allow more ids. No row moves or changes, since neither depends on the table's size."""
+        self._count(local, -1)
+        local.table.spec.num_embeddings, local.table.grown_in = num_embeddings, epoch
+        self.cells["limit"][local.numbers] = num_embeddings
+        self._count(local, 1)
+
     def remove(self, local: LocalTable) -> None:
         space = self._spaces[local.namespace]
         self._count(local, -1)
