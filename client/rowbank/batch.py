@@ -16,6 +16,13 @@ def _integers(values: Any, what: str) -> torch.Tensor:
     return torch.tensor(integer_array(values, what))
 
 
+def _counts(values: Any, what: str) -> torch.Tensor:
+    """Integers that can be subtracted and summed. Torch's other types wrap around, or cannot."""
+    counts = _integers(values, what)
+    narrow = (torch.int8, torch.int16, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+    return counts.long() if counts.dtype in narrow else counts
+
+
 class JaggedBatch:
     """Bags of ids for several features, laid out as in TorchRec's KeyedJaggedTensor.
 
@@ -42,11 +49,11 @@ class JaggedBatch:
         self._keys = names_in(keys, "keys")
         self._values = _integers(values, "values")
         if lengths is None:
-            offsets = _integers(offsets, "offsets")
+            offsets = _counts(offsets, "offsets")
             if offsets.dim() != 1 or not len(offsets) or offsets[0] != 0:
                 raise InvalidInput(f"offsets must be flat and start with 0, not be {offsets}")
             lengths = offsets.diff()
-        self._lengths = _integers(lengths, "lengths")
+        self._lengths = _counts(lengths, "lengths")
         if weights is not None and not isinstance(weights, torch.Tensor):
             weights = torch.from_numpy(float_array(weights, "weights"))
         self._weights = weights

@@ -15,6 +15,8 @@ ROW_TYPES = (torch.float32, torch.float16, torch.bfloat16)  # In the order of Ro
 
 
 def integer(value: Any, what: str, low: int, high: int = 2**63 - 1) -> int:
+    if isinstance(value, torch.Tensor | np.ndarray) and math.prod(value.shape) == 1:
+        value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise InvalidInput(f"{what} must be an integer, not {value!r}")
     if not low <= int(value) <= high:
@@ -68,8 +70,9 @@ def integer_array(values: Any, what: str) -> NDArray[np.int64]:
         if array.dtype.kind in "fO" and not isinstance(values, np.ndarray):
             # NumPy turns a list that mixes small ids with ones from 2**63 into floats.
             exact = np.array(values, object)
-            if all(isinstance(v, int) and -(2**63) <= v < 2**64 for v in exact.flat):
-                array = np.array([v % 2**64 for v in exact.flat], np.uint64).reshape(exact.shape)
+            flat = [v.item() if getattr(v, "ndim", None) == 0 else v for v in exact.flat]
+            if all(isinstance(v, int) and -(2**63) <= v < 2**64 for v in flat):
+                array = np.array([v % 2**64 for v in flat], np.uint64).reshape(exact.shape)
     except ValueError as error:
         raise InvalidInput(f"{what} must be an array of integers: {error}") from None
     if array.dtype.kind not in "iu" and array.size:

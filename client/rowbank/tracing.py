@@ -10,17 +10,28 @@ from rowbank_proto.errors import InvalidInput
 _MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 
 
+def is_tracing() -> bool:
+    """Whether `refuse_tracing` would raise."""
+    return _tracer() is not None
+
+
 def refuse_tracing(table_name: str) -> None:
     """Raise under jit.trace, torch.export, torch.fx and ONNX export.
 
     Call it from code that torch.compile leaves alone, before the ids are looked at.
     """
+    if tool := _tracer():
+        refuse_export(table_name, tool)
+
+
+def _tracer() -> str | None:
     if torch.jit.is_tracing():
-        refuse_export(table_name, "torch.jit.trace or ONNX export")
+        return "torch.jit.trace or ONNX export"
     if torch.compiler.is_exporting():
-        refuse_export(table_name, "torch.export or ONNX export")
+        return "torch.export or ONNX export"
     if _symbolic_trace._is_fx_tracing_flag or any(map(torch._C._get_dispatch_mode, _MODES)):
-        refuse_export(table_name, "torch.fx or fake tensors")
+        return "torch.fx or fake tensors"
+    return None
 
 
 def refuse_export(table_name: str, tool: str) -> NoReturn:

@@ -173,7 +173,7 @@ def test_weight_materialises_only_where_no_gradient_is_lost(pair):
     assert (module.weight.detach().cpu().numpy() == values.numpy()).all()
     assert (np.asarray(module.weight.data) == values.numpy()).all()
     for misuse in [
-        lambda: setattr(module.weight, "requires_grad", False),
+        lambda: setattr(module.weight.detach(), "requires_grad", True),
         lambda: setattr(module, "weight", nn.Parameter(values)),
         lambda: nn.Parameter(module.weight),
         lambda: save(module.state_dict()),

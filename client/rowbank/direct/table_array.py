@@ -1,6 +1,9 @@
 """A table's weights, or one kind of its optimizer state, as an array with a row for each id."""
 
+import contextlib
+import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,7 @@ from numpy.typing import NDArray
 from rowbank_kernels.layout import STATE, Rule
 from rowbank_proto.arrays import STORED
 from rowbank_proto.errors import InvalidInput
+from rowbank_proto.sizes import format_size
 
 from ..checks import ROW_TYPES
 from ..exchange.trainer import Trainer
@@ -18,8 +22,19 @@ from ..tables.rows import RowBlock, check_finite, column_slices, state_widths, w
 from ..tables.snapshot import Snapshot, id_ranges
 from ..tables.survey import Found
 from .handle import TableHandle
+from .notices import warn_once
 
 _MOST_VALUES = 2**60  # A tensor's size in bytes must fit in 63 bits.
+MAX_WHOLE_BYTES = 1 << 30  # A larger fetch gets a warning, or an error if it cannot fit.
+
+
+def _memory_bytes() -> int:
+    """The machine's memory, or the container's if that is less."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            total = min(total, int(Path("/sys/fs/cgroup", name).read_text()))
+    return total
 
 
 class TableArray:
@@ -49,6 +64,25 @@ class TableArray:
     def is_same(self, other: "TableArray") -> bool:
         return other.bound is self.bound and other.state == self.state
 
+    def size_of(self, rows: int) -> int:
+        return rows * self.width * self.dtype.itemsize
+
+    def check_fetch(self, rows: int) -> None:
+        """Call this before allocating that many rows."""
+        if (size := self.size_of(rows)) <= MAX_WHOLE_BYTES:
+            return
+        way_out = (
+            "Index the rows that you need, or use cluster.table(name).scan; to initialise the"
+            " table, give it an init from rb.init"
+        )
+        if size > _memory_bytes():
+            raise InvalidInput(
+                f"this needs {format_size(size)} of {self.name} at once, which is more than this"
+                f" machine's memory. {way_out}"
+            )
+        limit = format_size(MAX_WHOLE_BYTES)
+        warn_once(self.bound, f"fetching over {limit} of {self.name} at once. {way_out}")
+
     def read(self, ids: NDArray[np.int64]) -> torch.Tensor:
         """The rows of some distinct ids."""
         if not self.state:
@@ -61,6 +95,7 @@ class TableArray:
         return values
 
     def read_all(self) -> torch.Tensor:
+        self.check_fetch(self.shape[0])
         values = torch.zeros(self.shape, dtype=self.dtype)
         if self.state:
             for block in self._stored():

@@ -1,8 +1,10 @@
 """Tensors whose values stay on the shards until an operation needs them."""
 
 import functools
+import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 import torch
@@ -13,6 +15,9 @@ from rowbank_proto.errors import Error, InvalidInput
 from rowbank_proto.sizes import format_size
 
 from ..checks import integer_array
+from ..tables.bound import BoundTable
+from ..tracing import refuse_tracing
+from .notices import warn_once
 from .table_array import TableArray
 
 MAX_PICKLED_BYTES = 1 << 30  # The limit for one tensor.
@@ -25,8 +30,62 @@ _PROPERTIES = {
     *("is_floating_point", "is_complex", "is_contiguous", "__hash__", "__dir__"),
 }
 _MEMORY = {"data_ptr", "untyped_storage", "storage", "_typed_storage", "share_memory_"}
+_CONVERSIONS = {"to", "cpu", "float", "half", "bfloat16", "contiguous"}
+_EXPORTS = {"numpy", "__array__", "__dlpack__"}
+_ASSIGNMENTS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"}
+_ASSIGNMENTS |= {"__ipow__", "__imod__", "__ifloordiv__"}
 
-Store = Callable[[], None]
+
+class Owner(Protocol):
+    """The module whose `weight` a view is."""
+
+    def _trains(self, table: BoundTable) -> bool: ...
+    def _set_training(self, table: BoundTable, on: bool) -> None: ...
+    def _gradient_of(self, array: TableArray) -> torch.Tensor | None: ...
+
+
+@dataclass(frozen=True)
+class Store:
+    """Fetched rows and where they came from. Call it to write them back."""
+
+    array: TableArray
+    ids: NDArray[np.int64] | None  # None for all.
+    values: torch.Tensor
+
+    def __call__(self) -> None:
+        if self.ids is None:
+            self.array.write_all(self.values)
+        else:
+            self.array.write(self.ids, self.values)
+
+    def refresh(self) -> None:
+        """Catch up with the table, or writing one element would put back all the old ones."""
+        array = self.array
+        self.values.data.copy_(array.read_all() if self.ids is None else array.read(self.ids))
+
+
+def _warn_of_copy(array: TableArray) -> None:
+    frame: Any = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith((__name__, "torch.")):
+        frame = frame.f_back
+    if not frame.f_globals.get("__name__", "").startswith("rowbank."):
+        warn_once(
+            array.bound,
+            f"an array made from {array.name} is a copy, so writing to it does not change the"
+            " table. Write with weight.copy_(rows) or weight[ids] = rows; to read without this"
+            " warning, call clone() first",
+        )
+
+
+def _changes_nothing(func: Any, view: torch.Tensor, args: Any, kwargs: Any) -> bool:
+    """Whether torch would answer this conversion with the very same tensor."""
+
+    def empty(like: Any) -> torch.Tensor:
+        return torch.empty((0,) * like.ndim, dtype=like.dtype, device=like.device)
+
+    probe = empty(view)
+    args, kwargs = tree_map_only(TableView, empty, (args, kwargs or {}))
+    return func(probe, *args, **kwargs) is probe
 
 
 def _name_of(func: Any) -> str:
@@ -51,11 +110,15 @@ def _run(func: Any, args: Any, kwargs: Any, fetch: Callable[[Any], Any], kind: t
     args, kwargs = tree_map_only(kind, unwrap, (args, kwargs or {}))
     result = func(*args, **kwargs)
     for argument, values, version, store in fetched.values():
+        if _name_of(func) in _EXPORTS:
+            _warn_of_copy(store.array)
         if values._version != version:
             store()
             if result is values:
                 return argument
-        elif result is not values:
+        elif result is values:
+            return _tie(values, store, values)
+        else:
             result = tree_map_only(torch.Tensor, functools.partial(_tie, values, store), result)
     return result
 
@@ -75,7 +138,14 @@ class _FetchedRows(torch.Tensor):
     _store: Store
 
     @classmethod
+    @torch._disable_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, named = _name_of(func), kwargs or {}
+        target = named.get("out")
+        if name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__")):
+            target = args[0] if args else named.get("tensor")
+        if isinstance(target, _FetchedRows) and name != "requires_grad_":
+            target._store.refresh()
         return _run(func, args, kwargs, lambda rows: (rows._plain(), rows._store), _FetchedRows)
 
     def _plain(self) -> torch.Tensor:
@@ -93,23 +163,30 @@ class TableView(torch.Tensor):
     """A table's weights or state. Indexing fetches only the rows named; copy_ writes."""
 
     _array: TableArray
-    _guarded: bool
+    _owner: Owner | None
 
-    def __new__(cls, array: TableArray, guarded: bool = False) -> "TableView":
-        """A `guarded` view stands for a parameter, so it must not lose a gradient in silence."""
+    def __new__(cls, array: TableArray, owner: Owner | None = None) -> "TableView":
+        """A view with an `owner` stands for a parameter, so it must not lose a gradient."""
         shape = (array.rows * array.is_dense, *array.row_shape)
         host = torch.device("cpu")
         view = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=array.dtype, device=host)
-        view._array, view._guarded = array, guarded
+        view._array, view._owner = array, owner
         return view
 
-    def __init__(self, array: TableArray, guarded: bool = False) -> None:
+    def __init__(self, array: TableArray, owner: Owner | None = None) -> None:
         super().__init__()
 
+    @property
+    def _guarded(self) -> bool:
+        return self._owner is not None and self._owner._trains(self._array.bound)
+
+    @torch._disable_dynamo
     def full_tensor(self) -> torch.Tensor:
         """All the rows, as a plain tensor on the host."""
+        refuse_tracing(self._array.bound.name)
         return self._array.read_all()
 
+    @torch._disable_dynamo
     def detach(self) -> "TableView":
         return TableView(self._array)
 
@@ -121,6 +198,7 @@ class TableView(torch.Tensor):
     def data(self, values: torch.Tensor) -> None:
         self.copy_(values)
 
+    @torch._disable_dynamo
     def copy_(self, other: Any, non_blocking: bool = False) -> "TableView":
         """Write every row. Optimizer state is kept, as it is in torch."""
         array = self._array
@@ -140,14 +218,15 @@ class TableView(torch.Tensor):
         array.write_all(source)
         return self
 
+    @torch._disable_dynamo
     def __getitem__(self, index: Any) -> torch.Tensor:
         with torch.inference_mode(False):
             values, store, index = self._select(index)
         if self._guarded and torch.is_grad_enabled():
             values.requires_grad_().register_hook(self._refuse_gradient)
-            return values[index]
         return _tie(values, store, values[index])
 
+    @torch._disable_dynamo
     def __setitem__(self, index: Any, new: Any) -> None:
         values, store, index = self._select(index)
         with torch.no_grad():
@@ -169,13 +248,26 @@ class TableView(torch.Tensor):
         return self._copy()
 
     @classmethod
+    @torch._disable_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = _name_of(func)
         if args and isinstance(view := args[0], TableView):
+            if name in _CONVERSIONS and _changes_nothing(func, view, args[1:], kwargs):
+                return view
+            if view._owner is not None:
+                getting = func.__name__ == "__get__"
+                if name == "grad" and getting:
+                    return view._owner._gradient_of(view._array)
+                if name == "requires_grad" and getting:
+                    return view._guarded
+                if name in ("requires_grad", "requires_grad_"):
+                    on = args[1] if len(args) > 1 else (kwargs or {}).get("requires_grad", True)
+                    view._owner._set_training(view._array.bound, on)
+                    return view if name == "requires_grad_" else None
             if name == "requires_grad_" or (name, func.__name__) == ("requires_grad", "__set__"):
                 raise InvalidInput(
-                    f"{view._array.name} cannot be a parameter: pass frozen=True to stop a table's"
-                    " updates, or use full_tensor() for a copy"
+                    f"{view._array.name} cannot be a parameter: use rb.offload(...,"
+                    ' optimizer="follow") for that, or full_tensor() for a copy'
                 )
             if name in _MEMORY:
                 raise InvalidInput(f"{view._array.name} cannot give {name}(); use full_tensor()")
@@ -209,7 +301,7 @@ class TableView(torch.Tensor):
     def _refuse_gradient(self, *_: Any) -> NoReturn:
         raise InvalidInput(
             f"no gradient can reach {self._array.name} through .weight; call the module to train"
-            " it, or read .weight under torch.no_grad()"
+            ' it, read .weight under torch.no_grad(), or use rb.offload(..., optimizer="follow")'
         )
 
     def _copy(self) -> torch.Tensor:
@@ -223,16 +315,17 @@ class TableView(torch.Tensor):
 
     def _fetch_all(self) -> tuple[torch.Tensor, Store]:
         values = self.full_tensor()
-        return values, functools.partial(self._array.write_all, values)
+        return values, Store(self._array, None, values)
 
     def _select(self, index: Any) -> tuple[torch.Tensor, Store, Any]:
         """The rows that an index touches, the way to store them, and the index into them."""
+        refuse_tracing(self._array.bound.name)
         head, *rest = index if isinstance(index, tuple) and index else (index,)
         ids, head = _ids_of(self._array, head)
         if ids is None:
             return *self._fetch_all(), index
         values = self._array.read(ids)
-        return values, functools.partial(self._array.write, ids, values), (head, *rest)
+        return values, Store(self._array, ids, values), (head, *rest)
 
 
 def _ids_of(array: TableArray, index: Any) -> tuple[NDArray[np.int64] | None, Any]:
@@ -241,6 +334,7 @@ def _ids_of(array: TableArray, index: Any) -> tuple[NDArray[np.int64] | None, An
         chosen = range(array.rows or array.shape[0])[index]
         if len(chosen) == array.rows:
             return None, index
+        array.check_fetch(len(chosen))
         return np.arange(chosen.start, chosen.stop, chosen.step), slice(None)
     mask = np.asarray(index[:1] if isinstance(index, list) else 0).dtype == bool
     if index is None or index is ... or mask or getattr(index, "dtype", 0) in (torch.bool, bool):

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.autograd import forward_ad
 
-from rowbank_proto.errors import Error
+from rowbank_proto.errors import Error, InvalidInput
 
 from ..checks import float_array
 
@@ -41,6 +42,21 @@ class _ToTables(torch.autograd.Function):
         return None, None, None
 
 
+class _FirstOrder(torch.autograd.Function):
+    """Marks the per-sample weights' gradient, which was computed outside the graph."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor, source: torch.Tensor, out: list[torch.Tensor]) -> Any:
+        return out.pop()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        raise InvalidInput(
+            "the gradient of a rowbank lookup's per-sample weights cannot be differentiated again;"
+            " look the rows up with an Embedding, and weigh and sum them in torch"
+        )
+
+
 class _Output(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tables: Any, weights: Any, out: list[torch.Tensor], weigh: Any) -> Any:
@@ -54,6 +70,10 @@ class _Output(torch.autograd.Function):
         if ctx.weights:
             host = float_array(gradients[0], "a gradient").reshape(-1)
             for_weights = torch.from_numpy(_take(ctx)(host)).to(*ctx.weights)
+            if torch.is_grad_enabled():  # That is, under create_graph=True.
+                # It depends on the rows even where the output's gradient is a constant.
+                leaf = torch.empty(0, device="cpu", requires_grad=True)
+                for_weights = _FirstOrder.apply(leaf, gradients[0], [for_weights])
         return gradients[0] if ctx.needs_input_grad[0] else None, for_weights, None, None
 
 
@@ -64,11 +84,24 @@ def attach(
     weigh: Callable[[HostGradient], HostGradient] | None,
 ) -> torch.Tensor:
     """`deliver` takes the output's gradient, and `weigh` turns it into that of `weights`."""
+    if torch._C._are_functorch_transforms_active():
+        raise InvalidInput(
+            "a rowbank lookup that needs gradients cannot run inside a torch.func transform; look"
+            " the rows up outside it, and pass them in"
+        )
     tables = None
     if deliver:
         leaf = torch.empty(0, device="cpu", requires_grad=True)
         tables = _ToTables.apply(leaf, [out], deliver)
     return _Output.apply(tables, weights if weigh else None, [out], weigh)
+
+
+def refuse_tangent(weights: torch.Tensor | None) -> None:
+    if weights is not None and forward_ad.unpack_dual(weights).tangent is not None:
+        raise InvalidInput(
+            "forward-mode gradients cannot pass through a rowbank lookup's per-sample weights;"
+            " look the rows up with an Embedding, and weigh and sum them in torch"
+        )
 
 
 def in_backward() -> bool:

@@ -28,6 +28,7 @@ from .inputs import Inputs
 from .layout import Feature, Layout
 from .lookup import Lookup, Request
 from .phases import phase
+from .scaling import refuse_scaled
 
 if TYPE_CHECKING:
     from .route import Route
@@ -47,6 +48,7 @@ class Pending:
     version: int = 0  # Rises when they change in a way that the shards cannot follow.
     scaled: bool = False  # A GradScaler has unscaled them, and will skip an overflow.
     overflowed: bool = False  # They overflowed and were dropped, so the step is skipped.
+    passes: int = 0  # How many backward passes have left gradients here.
 
 
 Modules = Sequence[Pending]
@@ -62,6 +64,7 @@ class Connected(Protocol):
 class _Backward:
     """One backward pass's gradients. Only the engine's callback holds it, so it dies with that."""
 
+    task: int  # The engine's number for the pass.
     calls: list[tuple[Pending, Contribution]] = field(default_factory=list)
     framed: StepGradients | None = None  # The first fused call's messages, if framed early.
 
@@ -124,7 +127,7 @@ class Trainer:
         task = torch._C._current_graph_task_id()
         backward = self._backwards.get(task)
         if backward is None:
-            backward = self._backwards[task] = _Backward()
+            backward = self._backwards[task] = _Backward(task)
             after_backward(functools.partial(self._end_backward, backward))
         array = float_array(gradient, "a gradient").reshape(-1)
         contribution = Contribution(order, route, array)
@@ -221,8 +224,11 @@ class Trainer:
             if not module.fused:
                 module.contributions.append(contribution)
                 module.version, module.overflowed = module.version + 1, False
+        for module in {module for module, _ in calls if not module.fused}:
+            module.passes += 1
         try:
             if fused := [contribution for module, contribution in calls if module.fused]:
+                refuse_scaled(backward.task, fused[0].route.layout.tables[0].name)
                 ready = framed if len(fused) == 1 else None
                 gradients = ready or StepGradients(fused, self.rank_weight)
                 self._run(self._update, Kind.FUSED, gradients)

@@ -1,9 +1,8 @@
 """What all of rowbank's modules share."""
 
 import functools
-import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -13,6 +12,7 @@ from torch import nn
 from rowbank_proto.errors import Error, InvalidInput
 
 from ..checks import check_cluster, one_of
+from ..direct.notices import warn_once
 from ..direct.table_array import TableArray
 from ..direct.views import TableView
 from ..exchange import autograd
@@ -20,15 +20,20 @@ from ..exchange.ahead import Ahead
 from ..exchange.gradients import StepGradients
 from ..exchange.layout import Feature, Layout
 from ..exchange.lookup import Lookup, Request
+from ..exchange.scaling import watch_scalers
 from ..exchange.trainer import Connected, Pending
 from ..tables.bound import BoundTable
 from ..tables.catalog import Catalog
-from ..tables.config import Table
+from ..tables.config import Table, from_spec
 from ..tables.opening import Opening, open_tables
 from ..tables.placement import Plan
+from ..tracing import refuse_export, refuse_tracing
 from ..update_rules import Optimizer, check_optimizer
+from .callers import calling_frame, in_strict_export, in_torch_optimizer
+from .unapplied import Unapplied
 
 _ZERO_GRAD = nn.Module.zero_grad.__code__
+_REQUIRES_GRAD = nn.Module.requires_grad_.__code__
 _COLLECTIONS = ("embedding_bags", "embeddings")
 
 _alive: "weakref.WeakSet[RemoteModule]" = weakref.WeakSet()
@@ -58,6 +63,10 @@ class _Bag:
     @property
     def embedding_dim(self) -> int:
         return self.weight._array.width
+
+    def requires_grad_(self, requires_grad: bool = True) -> "_Bag":
+        self.weight.requires_grad_(requires_grad)
+        return self
 
 
 class RemoteModule(nn.Module):
@@ -97,10 +106,17 @@ class RemoteModule(nn.Module):
             for key in config.feature_names
         ]
         self.pending = Pending(fused, self._trained_tables())
-        self._layouts: dict[tuple[str, ...] | None, Layout] = {}
+        self._unapplied = Unapplied(self.pending)
+        # rb.offload sets these three. Modules with a tied weight share the sets.
+        self._paused: set[BoundTable] = set()  # Frozen by requires_grad_, in this process only.
+        self._thawable: set[BoundTable] = set()  # Stored as frozen, because the weight was.
+        self._first_check: Callable[[], None] | None = None
+        self._layouts: dict[tuple[tuple[str, ...] | None, frozenset[BoundTable]], Layout] = {}
         self._ahead: list[Ahead] = []  # For the current batch of rb.prefetch.
         self._selections: dict[tuple[str, ...] | None, None] = {}  # Used in that batch.
         _alive.add(self)
+        if fused:
+            watch_scalers()
 
     @property
     def plan(self) -> Plan:
@@ -111,6 +127,7 @@ class RemoteModule(nn.Module):
         """This rank's pending gradient: for each table, ascending ids and their summed rows."""
         if self.fused:
             raise InvalidInput("a fused module keeps no gradient; build it with fused=False")
+        self._unapplied.settle()
         found = StepGradients(self.pending.contributions).by_table()
         sums = {}
         for table in self._trained_tables():
@@ -122,12 +139,72 @@ class RemoteModule(nn.Module):
         # A parent's zero_grad() calls nothing on its children but this, on its way to their
         # parameters. A parameter to watch would not do: a dense optimizer would take it, and
         # its own zero_grad() would then drop sparse gradients that are yet to be applied.
-        frame = None if self.fused else sys._getframe(1)
-        while frame and frame.f_code is not _ZERO_GRAD:
-            frame = frame.f_back
-        if frame:
+        # The same goes for requires_grad_().
+        frame = calling_frame(_ZERO_GRAD, _REQUIRES_GRAD)
+        if frame and frame.f_code is _REQUIRES_GRAD:
+            for table in self._tables:
+                self._set_training(table, frame.f_locals["requires_grad"])
+        elif frame and not self.fused:
             self._drop_gradients()
+        if torch.compiler.is_exporting() and in_strict_export():
+            self._refuse_tracing()
         return super().named_modules(*args, **kwargs)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        refuse_export(self._tables[0].name, "torch.jit.script")
+
+    def _refuse_tracing(self) -> None:
+        refuse_tracing(self._tables[0].name)
+
+    def _trains(self, table: BoundTable) -> bool:
+        return table not in self._paused and table in self.pending.tables
+
+    def _set_training(self, table: BoundTable, on: bool) -> None:
+        """Do to a table what `requires_grad_` does to a parameter."""
+        catalog = self._trainer.catalog
+        if not on:
+            self._paused.add(table)
+            return
+        self._paused.discard(table)
+        if table in self.pending.tables or catalog.connection.options.read_only:
+            return
+        if table not in self._thawable:
+            warn_once(
+                table,
+                f"table {table.name!r} has frozen=True, which requires_grad_(True) does not undo;"
+                " open it without that setting to train it",
+            )
+            return
+        spec = table.spec
+        padding = spec.padding_id if spec.HasField("padding_id") else None
+        open_tables(catalog, [Opening(replace(from_spec(spec), frozen=False), padding)], "attach")
+        for module in open_modules(catalog):
+            if module._thawable is self._thawable:
+                own = module._features
+                module._features = [
+                    f._replace(trainable=True) if f.table is table else f for f in own
+                ]
+                module.pending.tables, module._layouts = module._trained_tables(), {}
+
+    def _gradient_of(self, array: TableArray) -> torch.Tensor | None:
+        """What `weight.grad` gives. Torch's optimizers get none, or it would be applied twice."""
+        table = array.bound
+        if not self._trains(table):
+            return None
+        warn_once(
+            table,
+            f"torch's optimizers and clipping do not act on table {table.name!r}, and its"
+            " weight.grad is at most a copy. Use rb.optim and, with fused=False, sparse_grads();"
+            ' or use rb.offload(..., optimizer="follow")',
+        )
+        if self.fused or not array.is_dense or in_torch_optimizer():
+            return None
+        if (found := StepGradients(self.pending.contributions).by_table().get(table.name)) is None:
+            return None
+        ids, rows = found
+        return torch.sparse_coo_tensor(
+            ids[None], rows.to(array.dtype), array.shape, is_coalesced=True, check_invariants=True
+        )
 
     def extra_repr(self) -> str:
         return f"tables={[table.name for table in self._tables]}, fused={self.fused}"
@@ -160,8 +237,9 @@ class RemoteModule(nn.Module):
         tables = vars(self).get("_tables", ()) if name == "weight" or name in _COLLECTIONS else ()
         return [table for table in tables if self._weight_key(table).split(".")[0] == name]
 
+    @torch._disable_dynamo
     def _weight(self, table: BoundTable) -> TableView:
-        return TableView(TableArray(self._trainer, table), guarded=True)
+        return TableView(TableArray(self._trainer, table), self)
 
     def _views(self, prefix: str) -> dict[str, TableView]:
         return {
@@ -223,16 +301,19 @@ class RemoteModule(nn.Module):
 
     def _layout(self, selection: tuple[str, ...] | None) -> Layout:
         catalog = self._trainer.catalog
-        layout = self._layouts.get(selection)
+        paused = frozenset(self._paused)
+        layout = self._layouts.get((selection, paused))
         if layout is None or layout.version != catalog.version:
-            features = self._features
+            features = [
+                f._replace(trainable=False) if f.table in paused else f for f in self._features
+            ]
             if selection is not None:
                 known = {name for feature in features for name in feature[:2]}
                 if not selection or set(selection) - known:
                     names = [feature.name for feature in features]
                     raise InvalidInput(f"features must be among {names}, not {list(selection)}")
                 features = [f for f in features if f.key in selection or f.name in selection]
-            layout = self._layouts[selection] = Layout(catalog, features)
+            layout = self._layouts[selection, paused] = Layout(catalog, features)
         return layout
 
     def _make_lookup(self, request: Request, grad_mode: bool) -> Lookup:
@@ -261,11 +342,16 @@ class RemoteModule(nn.Module):
 
     def _look_up(self, request: Request) -> tuple[Layout, Lookup, torch.Tensor]:
         trainer, inputs = self._trainer, request.inputs
+        autograd.refuse_tangent(inputs.weights)
+        self._unapplied.before_lookup()
+        if check := self._first_check:
+            self._first_check = None
+            check()
         training = self._before_lookup(request, torch.is_grad_enabled())
         self._selections[request.selection] = None
         ahead = next((ahead for ahead in self._ahead if ahead.matches(request)), None)
         result = ahead.take(request) if ahead else None
-        if result is None or result[0].training < training or self._is_outdated(result[0]):
+        if result is None or result[0].training < training or self._is_outdated(result[0], request):
             trainer.job.drain()
             result = trainer.catalog.following(functools.partial(self._fetch, request, training))
         lookup, out = result
@@ -282,8 +368,10 @@ class RemoteModule(nn.Module):
             out = autograd.attach(out, deliver, inputs.weights, weigh)
         return lookup.route.layout, lookup, out
 
-    def _is_outdated(self, lookup: Lookup) -> bool:
-        return lookup.route.layout.version != self._trainer.catalog.version
+    def _is_outdated(self, lookup: Lookup, request: Request) -> bool:
+        """Whether a table was replaced, frozen or unfrozen since the lookup was made."""
+        then, now = lookup.route.layout, self._layout(request.selection)
+        return then is not now and (then.version, then.features) != (now.version, now.features)
 
     def _fetch(self, request: Request, training: bool) -> tuple[Lookup, torch.Tensor]:
         lookup = self._make_lookup(request, training)

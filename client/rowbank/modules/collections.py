@@ -104,6 +104,7 @@ class EmbeddingBagCollection(_Collection):
 
     @torch._disable_dynamo
     def forward(self, batch: Any, features: Sequence[str] | None = None) -> Any:
+        self._refuse_tracing()
         return self._pool(batch, self._request(batch, features))
 
     def _request(self, batch: Any, features: Sequence[str] | None = None) -> Request:
@@ -162,6 +163,7 @@ class EmbeddingCollection(_Collection):
 
     @torch._disable_dynamo
     def forward(self, batch: Any, features: Sequence[str] | None = None) -> dict[str, Any]:
+        self._refuse_tracing()
         selection = selection_of(features)
         inputs = self._sequences(batch, selection)
         rows = self._rows(inputs, selection)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from rowbank_proto.errors import InvalidInput
 
@@ -17,10 +18,13 @@ from ..tables.config import Table
 from ..tables.opening import Opening
 from ..update_rules import Optimizer
 from .base import RemoteModule
+from .posing import apply_as
 
 
 class _Single(RemoteModule):
     """A module with one table. Its output has the table's type until the model is cast."""
+
+    _replaces: type[nn.Module] | None = None  # The class that rb.offload swapped it in for.
 
     def __init__(
         self,
@@ -49,6 +53,12 @@ class _Single(RemoteModule):
         self.embedding_dim, self.num_embeddings = table.embedding_dim, table.num_embeddings
         self._output_dtype = table.dtype
 
+    def apply(self, fn: Any) -> Any:
+        if self._replaces is None:
+            return super().apply(fn)
+        apply_as(self, self._replaces, self.weight._array, fn)
+        return self
+
     def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
         self._output_dtype = fn(torch.empty(0, dtype=self._output_dtype, device="cpu")).dtype
         return super()._apply(fn, *args, **kwargs)
@@ -68,6 +78,7 @@ class Embedding(_Single):
 
     @torch._disable_dynamo
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        self._refuse_tracing()
         out = self._look_up(self._request(input))[2]
         return out.view(*input.shape, self.embedding_dim).to(self._output_dtype)
 
@@ -104,6 +115,7 @@ class EmbeddingBag(_Single):
         offsets: torch.Tensor | None = None,
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        self._refuse_tracing()
         out = self._look_up(self._request(input, offsets, per_sample_weights))[2]
         return out.to(self._output_dtype)
 

@@ -82,6 +82,7 @@ class PositionWeighted(nn.Module):
 
     @torch._disable_dynamo
     def forward(self, batch: Any, features: Sequence[str] | None = None) -> Any:
+        self.bags._refuse_tracing()
         return self.bags._pool(batch, self._request(batch, features))
 
     @property

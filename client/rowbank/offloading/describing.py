@@ -45,6 +45,7 @@ def describe(uses: Sequence[Use], optimizer: Optimizer | None, overrides: dict[s
         "dtype": weight.dtype,
         "frozen": not weight.requires_grad,
         "init": init,
+        "pooling": getattr(first.holder, "mode", "sum"),
     } | overrides
     if weight.is_meta and init is None and "init" not in overrides:
         raise InvalidInput(
@@ -53,7 +54,9 @@ def describe(uses: Sequence[Use], optimizer: Optimizer | None, overrides: dict[s
         )
     if not settings.get("optimizer") and not settings["frozen"]:
         settings["optimizer"] = marked_optimizer(weight) or optimizer
-    table = Table(embedding_dim=width, pooling=getattr(first.holder, "mode", "sum"), **settings)
+    elif not settings.get("optimizer") and "frozen" not in overrides:
+        settings["optimizer"] = optimizer  # The weight may be unfrozen later.
+    table = Table(embedding_dim=width, **settings)
     if (table.num_embeddings or rows) < rows:
         raise InvalidInput(
             f"it has {rows} rows, too many for num_embeddings={table.num_embeddings}"

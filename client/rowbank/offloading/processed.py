@@ -31,6 +31,7 @@ class ProcessedBags(nn.Module):
 
     @torch._disable_dynamo
     def forward(self, features: Any) -> Any:
+        self._wrapped._refuse_tracing()
         return self._embedding_bag_collection(self._processed(features))
 
     @property

@@ -11,6 +11,7 @@ from torch import nn
 from rowbank_proto.errors import InvalidInput
 
 from .finding import Use, base_of, walk
+from .stale import StaleGradient
 
 # They keep their own references to parameters, or have scattered them already.
 _WRAPPERS = (
@@ -79,7 +80,8 @@ def check_use(use: Use) -> None:
     weight = holder._parameters.get("weight")
     if type(weight) is not nn.Parameter or weight.dim() != 2 or weight.layout != torch.strided:
         raise InvalidInput("its weight is not a plain 2-D parameter")
-    if weight._backward_hooks or weight._post_accumulate_grad_hooks:
+    hooks = [h for h in (weight._backward_hooks or {}).values() if not isinstance(h, StaleGradient)]
+    if hooks or weight._post_accumulate_grad_hooks:
         raise InvalidInput("its weight has gradient hooks, and its gradient is never local")
     if getattr(holder, "mode", "sum") not in ("sum", "mean"):
         raise InvalidInput(f"mode={holder.mode!r} is not supported, only 'sum' and 'mean'")

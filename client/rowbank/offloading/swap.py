@@ -5,7 +5,7 @@ import gc
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from torch import nn
 
@@ -19,9 +19,10 @@ from ..tables.bound import BoundTable
 from ..tables.config import Table
 from ..tables.opening import Opening, open_tables
 from ..update_rules import Optimizer, check_optimizer
-from . import refusals
+from . import refusals, stale
 from .describing import describe, settings_by_weight
 from .finding import BAGS, PROCESSED, Use, choose, find_uses, kind_of
+from .following import follow
 from .initial import upload
 from .processed import ProcessedBags
 from .torchrec_collections import OffloadedBags, OffloadedSequences
@@ -35,7 +36,7 @@ _Opened = dict[int, tuple[Table, BoundTable]]  # By the `id` of the weight.
 def offload(
     model: Model,
     cluster: Cluster,
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizer | Literal["follow"] | None = None,
     fused: bool = True,
     include: str | Sequence[str] | None = None,
     exclude: str | Sequence[str] | None = None,
@@ -44,23 +45,30 @@ def offload(
 ) -> Model:
     """Move a model's embedding tables to the shards, in place, and return it.
 
-    Swaps `nn.Embedding`, `nn.EmbeddingBag` and TorchRec's collections; if the model is itself one
-    of these, the result is its replacement. A table is named as in its TorchRec config, or else by
-    its module's path. `include`, `exclude` and the keys of `overrides` are globs over those names.
+    It finds `nn.Embedding`, `nn.EmbeddingBag` and TorchRec's collections. With `optimizer="follow"`
+    they stay, and each weight becomes a remote parameter that your own optimizer steps. Otherwise
+    they are swapped for rowbank's modules, and a model that is itself one is returned replaced; a
+    table's optimizer is then the one in `overrides`, or the one it is marked with, or `optimizer`.
 
-    A new table takes rank 0's weights, or on the meta device the module's distribution. Its
-    optimizer is the one in `overrides`, or else the one it is marked with, or else `optimizer`.
+    A table is named as in its TorchRec config, or else by its module's path. `include`, `exclude`
+    and the keys of `overrides` are globs over those names. A new table takes rank 0's weights, or
+    on the meta device the module's distribution.
     Call this on every rank, before wrapping the model in DDP. If it raises, the model is as it was.
     """
     if not isinstance(model, nn.Module):
         raise InvalidInput(f"offload takes an nn.Module, not {type(model).__name__}")
     check_cluster(cluster)
     one_of(fused, "fused", True, False)
-    if optimizer is not None:
+    if isinstance(optimizer, str):
+        one_of(optimizer, "optimizer, if it is not one of rowbank's,", "follow")
+    elif optimizer is not None:
         check_optimizer(optimizer, "optimizer")
     refusals.check_unwrapped(model)
     uses = find_uses(model)
     chosen = choose(uses, include, exclude)
+    if isinstance(optimizer, str):
+        follow(model, cluster, chosen, {} if overrides is None else overrides, if_exists)
+        return model
     by_weight: dict[int, list[Use]] = {}
     by_owner: dict[nn.Module, list[Use]] = {}
     for use in chosen:
@@ -82,17 +90,25 @@ def offload(
             table = describe(own, optimizer, settings[key])
         # On the meta device too, so that such a rank waits for a rank 0 that has real weights.
         fill = functools.partial(upload, cluster._connection, own[0].holder.weight)
-        openings.append(Opening(table, own[0].holder.padding_idx, fill))
+        padding = own[0].holder.padding_idx
+        openings.append(Opening(table, None if padding is None else int(padding), fill))
     bound = open_tables(cluster._catalog, openings, if_exists)
     _warn_of_sharing(cluster, bound)
 
     opened = dict(zip(by_weight, zip((opening.table for opening in openings), bound)))
     swaps = {owner: _replacement(cluster, own, opened, fused) for owner, own in by_owner.items()}
+    remote = list(swaps.values())
     for module in processed:
         swaps[module] = ProcessedBags(module, swaps[module._embedding_bag_collection])
     for old, new in swaps.items():
         _carry_over(old, new)
-    return _swapped(model, swaps)
+    result = _swapped(model, swaps)
+    paused: set[BoundTable] = set()
+    thawable = {own for key, (_, own) in opened.items() if "frozen" not in settings[key]}
+    check = stale.watch(result, chosen, in_place=result is model)
+    for module in remote:
+        module._paused, module._thawable, module._first_check = paused, thawable, check
+    return result
 
 
 def _warn_of_sharing(cluster: Cluster, tables: list[BoundTable]) -> None:
@@ -132,8 +148,10 @@ def _single(cluster: Cluster, old: Any, table: Table, bound: BoundTable, fused: 
     if isinstance(old, nn.EmbeddingBag):
         settings |= {"pooling": old.mode, "include_last_offset": old.include_last_offset}
     kind = EmbeddingBag if isinstance(old, nn.EmbeddingBag) else Embedding
+    new = kind(cluster, **settings)
+    new._replaces = nn.EmbeddingBag if kind is EmbeddingBag else nn.Embedding
     # The model expects the type that it had, whatever the rows are stored in.
-    return kind(cluster, **settings).to(old.weight.dtype)
+    return new.to(old.weight.dtype)
 
 
 def _carry_over(old: nn.Module, new: nn.Module) -> None:

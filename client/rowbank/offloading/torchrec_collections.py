@@ -1,6 +1,6 @@
 """What takes the place of TorchRec's collections."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,10 +12,12 @@ from ..cluster import Cluster
 from ..exchange.inputs import Inputs, offsets_of
 from ..exchange.lookup import Request
 from ..modules.base import RemoteModule
+from ..modules.callers import calling_frame
 from ..modules.collections import EmbeddingBagCollection, EmbeddingCollection, pooled_output
+from ..modules.posing import apply_as
 from ..tables.bound import BoundTable
 from ..tables.config import Table
-from .finding import tables_in
+from .finding import base_of, tables_in
 
 Selection = tuple[str, ...] | None
 _Remote = Mapping[str, tuple[Table, BoundTable]]
@@ -25,10 +27,20 @@ _Output = tuple[str, str, Any]  # Its name, its feature, and its table's module 
 class _RemoteEntry(nn.Module):
     """Stands among the local tables for one on the shards, whose state the collection handles."""
 
-    def __init__(self, table: Any) -> None:
+    def __init__(self, table: Any, replaces: type[nn.Module]) -> None:
         super().__init__()
+        self._replaces, self.padding_idx = replaces, None
         self.num_embeddings, self.embedding_dim = table.num_embeddings, table.embedding_dim
         self.weight = table.weight
+
+    def apply(self, fn: Any) -> Any:
+        apply_as(self, self._replaces, self.weight._array, fn)
+        return self
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        if frame := calling_frame(nn.Module.requires_grad_.__code__):
+            self.weight.requires_grad_(frame.f_locals["requires_grad"])
+        return super().named_modules(*args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         """Do nothing, as the collection has loaded this table's key already."""
@@ -59,7 +71,7 @@ class _Offloaded(RemoteModule):
         stored, holders = super().__getattr__(self._HOLDERS), nn.ModuleDict()
         for config, holder in tables:
             if config.name in remote:
-                holder = _RemoteEntry(stored[config.name])
+                holder = _RemoteEntry(stored[config.name], base_of(holder) or nn.Embedding)
             elif holder.weight.is_meta:
                 with torch.no_grad():
                     config.init_fn(holder.to_empty(device=self._device).weight)

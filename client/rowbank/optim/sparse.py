@@ -120,6 +120,8 @@ class SparseOptimizer(OptimizerWithRemoteState):
     def _unscale(self, factor: float) -> bool:
         """Unscale the gradients, and return whether every rank's are finite."""
         _require_stepped(self._modules, "a GradScaler", ", before its gradient can be unscaled")
+        for module in self._stepped:  # The scaler may skip the first steps.
+            module._unapplied.settle()
         for trainer, modules in _by_trainer(self._modules).items():
             trainer.unscale(modules, factor)
             if trainer.inspect(modules).non_finite:
@@ -132,6 +134,8 @@ class SparseOptimizer(OptimizerWithRemoteState):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        for module in self._stepped:
+            module._unapplied.settle()
         try:
             if not any(module.pending.overflowed for module in self._stepped):
                 for trainer, modules in _by_trainer(self._stepped).items():
