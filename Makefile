@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP_INSTALL := -m pip install --quiet --constraint requirements/pins.txt
 PYTEST := $(BIN)/pytest
 
-.PHONY: demo test lint test-gpu test-compat test-faults test-deploy chaos soak fuzz bench bench-gpu proto clean
+.PHONY: demo test lint test-gpu test-compat test-models test-faults test-deploy chaos soak fuzz bench bench-gpu proto clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/rowbank demo $(ARGS)
@@ -23,6 +23,9 @@ test-gpu: .venv/installed
 
 test-compat: .venv/installed
 	$(PYTEST) -m compat tests/compat $(ARGS)
+
+test-models: .venv/installed
+	$(PYTEST) -n 2 --dist loadfile -m models tests/public $(ARGS)
 
 test-faults: .venv/installed
 	$(PYTEST) -n 2 -m faults -rP --show-capture=stdout tests/failures $(ARGS)

@@ -1,0 +1,20 @@
+import os
+
+# These are read on import, and inherited by the jobs that tests start.
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+import pytest
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Importing these libraries takes many seconds, which other selections need not pay."""
+    chosen = config.option.markexpr
+    return True if chosen and ("models" not in chosen or "not models" in chosen) else None
+
+
+@pytest.fixture
+def fresh(connect, cramped, namespace):
+    """fresh(name) connects to an empty namespace on two cramped shards."""
+    return lambda name="first": connect(cramped[:2], namespace=f"{namespace}-{name}")
