@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from rowbank_proto.errors import InvalidInput
 
-from ..direct.views import TableView
 from ..dtensors import gathered, is_dtensor, placed_like
+from ..follow import is_remote
 from ..optim.remote_state import OptimizerWithRemoteState
 
 
@@ -28,7 +28,7 @@ def dense_state_dict(model: nn.Module | Optimizer) -> dict[str, Any]:
         return _optimizer_state(model)
     state = _unwrapped(model).state_dict()
     for key, value in list(state.items()):
-        if isinstance(value, TableView):
+        if is_remote(value):
             del state[key]
         else:
             state[key] = gathered(value)
@@ -52,7 +52,7 @@ def load_dense_state_dict(
     whole: Any = collections.OrderedDict(state_dict)
     whole._metadata = getattr(state_dict, "_metadata", None)
     for key, own in model.state_dict().items():
-        if isinstance(own, TableView):
+        if is_remote(own):
             whole[key] = own  # Loading a table's own view changes nothing.
         elif key in whole:
             whole[key] = placed_like(whole[key], own)
@@ -71,7 +71,8 @@ def _unwrapped(model: Any) -> nn.Module:
 def _optimizer_state(optimizer: Optimizer) -> dict[str, Any]:
     saved = optimizer.state_dict()
     parameters = _parameters(optimizer, saved)
-    for index, state in saved["state"].items():
+    states = {at: own for at, own in saved["state"].items() if not is_remote(parameters.get(at))}
+    for index, state in states.items():
         if not is_dtensor(parameters.get(index)):
             continue
         for name, value in state.items():
@@ -81,7 +82,7 @@ def _optimizer_state(optimizer: Optimizer) -> dict[str, Any]:
                     " tensor, so the ranks' parts cannot be joined; save its state_dict in a file"
                     " for each rank"
                 )
-    return saved | {"state": tree_map(gathered, saved["state"])}
+    return saved | {"state": tree_map(gathered, states)}
 
 
 def _load_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
@@ -91,13 +92,17 @@ def _load_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any]) -> Non
         return placed_like(value, parameter) if _follows_parameter(name, value) else value
 
     states = dict(saved["state"])
+    kept = {own: optimizer.state[own] for own in optimizer.state if is_remote(own)}
     for index, parameter in parameters.items():
-        if index in states:
+        if is_remote(parameter):
+            states.pop(index, None)
+        elif index in states:
             states[index] = {
                 name: tree_map(functools.partial(place, parameter, name), value)
                 for name, value in states[index].items()
             }
     optimizer.load_state_dict({**saved, "state": states})
+    optimizer.state.update(kept)
 
 
 def _follows_parameter(name: str, value: Any) -> bool:

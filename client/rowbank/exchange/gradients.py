@@ -89,8 +89,11 @@ class StepGradients:
         narrow(wide, request.wire_type, values)
         return values
 
-    def by_table(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-        """Each table's distinct ids, ascending, and the sum of each one's gradients."""
+    def by_table(self, features: set[int] | None = None) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+        """Each table's distinct ids, ascending, and the sum of each one's gradients.
+
+        With `features`, only those of each layout count.
+        """
         found: dict[str, list[tuple[torch.Tensor, torch.Tensor, int, int]]] = {}
         for at, (_, route, *_) in enumerate(self._contributions):
             layout = route.layout
@@ -98,7 +101,10 @@ class StepGradients:
                 values = self._values(link, [at])
                 lanes = route.segments["lane"][layout.shards[link]]
                 for lane, (ids, rows) in zip(lanes, _rows_by_segment(share, values)):
-                    spec = layout.features[layout.feature_of_lane[lane]].table.spec
+                    feature = int(layout.feature_of_lane[lane])
+                    if features is not None and feature not in features:
+                        continue
+                    spec = layout.features[feature].table.spec
                     segment = (ids, rows, int(layout.lane_columns[lane]), spec.dim)
                     found.setdefault(spec.name, []).append(segment)
         sums = {}

@@ -18,7 +18,9 @@ from .team import Heartbeats, Team, find_team, is_distributed
 T = TypeVar("T")
 
 _CLAIM_ATTEMPTS = 5
-_EVERY_RANK = "every rank must call save, load, reset_optimizer and an optimizer's load_state_dict"
+_EVERY_RANK = (
+    "every rank must call save, load, reset_optimizer and load_state_dict, and write to a weight"
+)
 
 
 def unfinished_steps(
@@ -96,6 +98,8 @@ class Job:
         self.background = Workers("rowbank-pipeline", 1)
         self.on_claim: Callable[[bool], None] = lambda split: None
         self.trainer_thread = 0  # Set by whoever starts deferring changes.
+        # If set, the job is formed anew whenever torch's process group starts or ends.
+        self.follows_group = False
         self._deferred: collections.deque[Task[Any]] = collections.deque()
         self._team: Team | None = None
         self._heartbeats: Heartbeats | None = None
@@ -106,6 +110,11 @@ class Job:
 
     @property
     def team(self) -> Team:
+        if self.follows_group and self._team and (self._team.world > 1) != is_distributed():
+            self.drain(writing=True)
+            self._say_goodbye()
+            self._team, self._heartbeats, self._sessions, self.epoch = None, None, None, 0
+            self.changes += 1
         return self._team or self._join_team()
 
     @property
@@ -123,7 +132,7 @@ class Job:
 
     def claim(self, action: str) -> None:
         self.connection.check_writable(action)
-        if self.epoch:
+        if self.team and self.epoch:  # Asking for the team may end the old claim.
             return
         with self.lock:
             if not self.epoch:
@@ -226,7 +235,9 @@ class Job:
             self._heartbeats.stop()
 
     def _join_team(self) -> Team:
-        self._team = team = find_team(self.connection.options.namespace, self.is_synchronous)
+        self._team = team = find_team(
+            self.connection.options.namespace, self.is_synchronous and not self.follows_group
+        )
         if team.world > 1:
             self._heartbeats = Heartbeats(self.connection, team)
         return team

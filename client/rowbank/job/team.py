@@ -28,14 +28,21 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def find_team(namespace: str, synchronous: bool) -> Team:
+def awaits_group() -> bool:
+    """Whether the launcher has made this a rank other than 0, and it has no process group now."""
+    if os.environ.get("WORLD_SIZE", "1") == "1" or is_distributed():
+        return False
+    return any(os.environ.get(name, "0") != "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK"))
+
+
+def find_team(namespace: str, expects_group: bool) -> Team:
     """Every rank's nth writing connection to a namespace gets the same job name.
 
     They agree through torch's key-value store, which, unlike a collective, waits for nobody.
     """
     name = uuid.uuid4().hex
     if not is_distributed():
-        if synchronous and os.environ.get("WORLD_SIZE", "1") != "1":
+        if expects_group and os.environ.get("WORLD_SIZE", "1") != "1":
             log.warning(
                 "torch.distributed is not initialised, so this rank writes to namespace %r as a"
                 " job of its own and fences the others; call init_process_group first",

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rowbank_kernels.layout import STATE
 from rowbank_proto.arrays import STORED
 from rowbank_proto.errors import InvalidInput
 from rowbank_proto.limits import MAX_STEP
@@ -21,6 +22,7 @@ from ..tables.bound import BoundTable
 from ..tables.catalog import Catalog
 from ..tables.rebuild import rebuilding
 from ..tables.rows import check_finite, column_slices, reslice, state_widths
+from ..update_rules import Optimizer
 
 
 class OptimizerWithRemoteState(torch.optim.Optimizer):
@@ -56,7 +58,9 @@ class OptimizerWithRemoteState(torch.optim.Optimizer):
             if states[table.name] and (state := self._new_state(table, states[table.name])):
                 restores.append((self._trainer_of(table).catalog, table, state))
         for catalog, table, state in restores:
-            catalog.job.on_rank_zero(functools.partial(_restore, catalog, table, *state))
+            catalog.job.on_rank_zero(
+                functools.partial(restore_state, catalog, table, table.optimizer(), *state)
+            )
             catalog.refresh()
         for table in self.tables:
             # In place: the group is the very dict from which the table reads its settings.
@@ -110,14 +114,24 @@ def _fitted(array: TableArray, given: Any) -> torch.Tensor:
     return torch.from_numpy(reslice(values.numpy(), old, column_slices(array.bound.record)))
 
 
-def _restore(
-    catalog: Catalog, table: BoundTable, step: int, state: dict[str, torch.Tensor]
+def restore_state(
+    catalog: Catalog,
+    table: BoundTable,
+    optimizer: Optimizer,
+    step: int,
+    state: dict[str, torch.Tensor],
 ) -> None:
-    with rebuilding(catalog, table.name, table.optimizer(), step) as (snapshot, write):
+    """Replace a table by one with this optimizer, whose state has a row for every id."""
+    given = {name: values.numpy() for name, values in state.items()}
+    for name in given.keys() & STATE[optimizer.rule].scalars:  # Each column slice keeps its own.
+        given[name] = np.broadcast_to(
+            given[name], (len(given[name]), len(column_slices(table.record)))
+        )
+    with rebuilding(catalog, table.name, optimizer, step) as (snapshot, write):
         for block in snapshot.dense_blocks(table.name):
             history = block.history
             assert history is not None
-            block.state = {name: values.numpy()[block.ids] for name, values in state.items()}
+            block.state = {name: values[block.ids] for name, values in given.items()}
             trained = np.logical_or.reduce([values.any(1) for values in block.state.values()])
             new = trained & (history["flags"] & STORED == 0)
             history["flags"][new], history["step"][new] = STORED, snapshot.tables[table.name].step
