@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import durability, steps, tiers
+from benchmarks import durability, following, steps, tiers
 from benchmarks.chart import draw
 from benchmarks.harness import Report, Scale
 
@@ -13,6 +13,7 @@ PARTS = {
     for part in (
         steps.peers,
         steps.modes,
+        following.follow,
         steps.tables,
         tiers.spill,
         tiers.memory,

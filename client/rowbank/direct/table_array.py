@@ -43,13 +43,19 @@ class TableArray:
         self.bound, self.state = bound, state
         self._catalog, self._handle = trainer.catalog, TableHandle(trainer, bound)
         spec = bound.spec
-        self.rows = spec.num_embeddings
         self.dtype = torch.float32 if state else ROW_TYPES[spec.row_type]
         self.width = state_widths(spec, column_slices(bound.record))[state] if state else spec.dim
         self.is_statistic = state in STATE[Rule(spec.optimizer.rule)].scalars
         self.row_shape = () if self.is_statistic and self.width == 1 else (self.width,)
-        self.is_dense = 0 < self.rows * self.width < _MOST_VALUES
         self.name = f"the {f'state {state!r}' if state else 'weights'} of table {bound.name!r}"
+
+    @property
+    def rows(self) -> int:
+        return self.bound.spec.num_embeddings
+
+    @property
+    def is_dense(self) -> bool:
+        return 0 < self.rows * self.width < _MOST_VALUES
 
     @property
     def shape(self) -> tuple[int, ...]:

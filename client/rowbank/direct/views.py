@@ -45,7 +45,7 @@ class Owner(Protocol):
 
 
 @dataclass(frozen=True)
-class Store:
+class WriteBack:
     """Fetched rows and where they came from. Call it to write them back."""
 
     array: TableArray
@@ -98,7 +98,7 @@ def _run(func: Any, args: Any, kwargs: Any, fetch: Callable[[Any], Any], kind: t
 
     `fetch` turns an argument of the given kind into a real tensor and the way to store that.
     """
-    fetched: dict[int, tuple[Any, torch.Tensor, int, Store]] = {}
+    fetched: dict[int, tuple[Any, torch.Tensor, int, WriteBack]] = {}
 
     def unwrap(argument: Any) -> torch.Tensor:
         if id(argument) not in fetched:
@@ -123,7 +123,7 @@ def _run(func: Any, args: Any, kwargs: Any, fetch: Callable[[Any], Any], kind: t
     return result
 
 
-def _tie(values: torch.Tensor, store: Store, result: torch.Tensor) -> torch.Tensor:
+def _tie(values: torch.Tensor, store: WriteBack, result: torch.Tensor) -> torch.Tensor:
     """Where torch gives a view, writing to it must reach the table."""
     if type(result) is not torch.Tensor or not torch._C._is_alias_of(result, values):  # type: ignore[attr-defined]
         return result
@@ -135,7 +135,7 @@ def _tie(values: torch.Tensor, store: Store, result: torch.Tensor) -> torch.Tens
 class _FetchedRows(torch.Tensor):
     """Rows that have been fetched, and are written back after a change in place."""
 
-    _store: Store
+    _store: WriteBack
 
     @classmethod
     @torch._disable_dynamo
@@ -282,7 +282,7 @@ class TableView(torch.Tensor):
         changed = args[0] if args else (kwargs or {}).get("tensor")
         exempt = changed if name.endswith("_") and not name.endswith("__") else None
 
-        def fetch(view: TableView) -> tuple[torch.Tensor, Store]:
+        def fetch(view: TableView) -> tuple[torch.Tensor, WriteBack]:
             if view._guarded and training and view is not exempt:
                 view._refuse_gradient()
             return view._fetch_all()
@@ -313,11 +313,11 @@ class TableView(torch.Tensor):
             )
         return self.full_tensor()
 
-    def _fetch_all(self) -> tuple[torch.Tensor, Store]:
+    def _fetch_all(self) -> tuple[torch.Tensor, WriteBack]:
         values = self.full_tensor()
-        return values, Store(self._array, None, values)
+        return values, WriteBack(self._array, None, values)
 
-    def _select(self, index: Any) -> tuple[torch.Tensor, Store, Any]:
+    def _select(self, index: Any) -> tuple[torch.Tensor, WriteBack, Any]:
         """The rows that an index touches, the way to store them, and the index into them."""
         refuse_tracing(self._array.bound.name)
         head, *rest = index if isinstance(index, tuple) and index else (index,)
@@ -325,7 +325,7 @@ class TableView(torch.Tensor):
         if ids is None:
             return *self._fetch_all(), index
         values = self._array.read(ids)
-        return values, Store(self._array, ids, values), (head, *rest)
+        return values, WriteBack(self._array, ids, values), (head, *rest)
 
 
 def _ids_of(array: TableArray, index: Any) -> tuple[NDArray[np.int64] | None, Any]:

@@ -89,7 +89,9 @@ class StepGradients:
         narrow(wide, request.wire_type, values)
         return values
 
-    def by_table(self, features: set[int] | None = None) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+    def by_table(
+        self, features: set[int] | None = None
+    ) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         """Each table's distinct ids, ascending, and the sum of each one's gradients.
 
         With `features`, only those of each layout count.

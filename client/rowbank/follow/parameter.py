@@ -8,6 +8,7 @@ import functools
 import importlib
 import inspect
 import sys
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -34,22 +35,19 @@ _SHAPES = {
 _OWN = {"requires_grad_", "register_post_accumulate_grad_hook", "retain_grad"}
 # These functions of torch's move or copy the real element, and must not fetch the table.
 _PLUMBING = {"_apply", "_sync_module_states", "_has_compatible_shallow_copy_type"}
-_MARKING = "_apply_optimizer_in_backward_to_param"
+_MARKING = {"_apply_optimizer_in_backward_to_param"}
 _SIGNATURES = {func: inspect.signature(func) for func in (F.embedding, F.embedding_bag)}
 
 
-def _torch_caller() -> str:
-    """The name of the function in `_PLUMBING` or `_MARKING` that is making this call, if any."""
+def _torch_caller(names: Container[str] = _PLUMBING) -> bool:
+    """Whether one of torch's functions with those names is making this call."""
     frame: Any = sys._getframe(2)
     for _ in range(7):
-        name = frame.f_code.co_name
-        if (name in _PLUMBING or name == _MARKING) and frame.f_globals["__name__"].startswith(
-            "torch"
-        ):
-            return name
+        if frame.f_code.co_name in names and frame.f_globals["__name__"].startswith("torch."):
+            return True
         if (frame := frame.f_back) is None:
             break
-    return ""
+    return False
 
 
 class RemoteParameter(RemoteTensor, nn.Parameter):
@@ -125,10 +123,10 @@ class RemoteParameter(RemoteTensor, nn.Parameter):
         if isinstance(first, RemoteParameter):
             if name in _SHAPES:
                 return func(_shaped(first._table.shape, first.dtype), *args[1:], **kwargs)
-            caller = "" if name in _OWN or is_metadata(func, name) else _torch_caller()
-            if caller == _MARKING:  # torch's own hook would step the table a second time.
+            if name == "view_as" and _torch_caller(_MARKING):
+                # torch hangs its hook on this, and would step the table a second time.
                 return torch.zeros((), requires_grad=True).view(())
-            if caller or name in _OWN or is_metadata(func, name):
+            if name in _OWN or is_metadata(func, name) or _torch_caller():
                 with native():
                     return func(*args, **kwargs)
             if name == "register_hook":

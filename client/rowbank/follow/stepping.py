@@ -30,6 +30,7 @@ class _SharedState:
     """The views of a table's state that the optimizer which last stepped it was given."""
 
     generation: int
+    rows: int
     arrays: dict[str, TableArray]
 
 
@@ -157,7 +158,7 @@ def _share_state(table: FollowedTable, setting: Setting, state: dict[str, Any]) 
             " keeps the state of one; give it to one optimizer, or keep it local with exclude="
         )
     kept = same_rule and len(views) == len(names)
-    if kept and same_rows:
+    if kept and same_rows and known.rows == bound.spec.num_embeddings:
         return
     steps = int(state.get("step", 1)) if given else 0
     stored = BY_RULE[setting.rule](setting.hyper[0])
@@ -166,11 +167,13 @@ def _share_state(table: FollowedTable, setting: Setting, state: dict[str, Any]) 
             n: v.detach().to("cpu", torch.float32).reshape(len(v), -1) for n, v in given.items()
         }
         for name, values in arrays.items():
-            if len(values) != table.shape[0]:
+            if len(values) > table.shape[0]:
                 raise InvalidInput(
-                    f"the optimizer's {name!r} for table {table.name!r} has {len(values)} rows, not"
-                    f" {table.shape[0]}"
+                    f"the optimizer's {name!r} for table {table.name!r} has {len(values)} rows,"
+                    f" more than the table's {table.shape[0]}"
                 )
+            if missing := table.shape[0] - len(values):  # The table has grown since.
+                arrays[name] = torch.nn.functional.pad(values, (0, 0, 0, missing))
         trainer.job.on_rank_zero(
             lambda: restore_state(trainer.catalog, bound, stored, steps, arrays)
         )
@@ -178,8 +181,7 @@ def _share_state(table: FollowedTable, setting: Setting, state: dict[str, Any]) 
         # A new optimizer starts from nothing, unless it resumes rows that were attached or loaded.
         table.handle.reset_optimizer(stored)
     found = table.handle._find()
-    table.state = _SharedState(
-        found.table.generation, {n: TableArray(trainer, bound, n) for n in names}
-    )
+    shared = {name: TableArray(trainer, bound, name) for name in names}
+    table.state = _SharedState(found.table.generation, bound.spec.num_embeddings, shared)
     state.update({name: TableView(array) for name, array in table.state.arrays.items()})
     state["step"] = torch.tensor(float(found.step - found.table.optimizer_start), device="cpu")

@@ -18,6 +18,7 @@ from rowbank_proto.sizes import format_size
 
 from ..checks import ROW_TYPES
 from ..direct.handle import TableHandle
+from ..direct.table_array import MAX_WHOLE_BYTES
 from ..exchange.gradients import Contribution
 from ..exchange.inputs import Inputs, offsets_of
 from ..exchange.layout import Feature, Layout
@@ -30,7 +31,6 @@ from .ledger import Ledger, SparseRows
 
 log = logging.getLogger("rowbank")
 
-MAX_WHOLE_BYTES = 1 << 30  # Of a table that is fetched whole.
 _CHUNK_VALUES = 4 << 20
 _MOST_LAYOUTS = 1024
 REAL_SHAPE = (1, 1, 1)  # No matrix broadcasts to this, so code that bypasses rowbank fails loudly.

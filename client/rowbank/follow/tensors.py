@@ -16,9 +16,10 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from rowbank_proto.errors import InvalidInput
 
 from ..checks import integer_array
+from ..direct.table_array import MAX_WHOLE_BYTES
 from ..tracing import refuse_tracing
 from .graph import attach_rows, trains
-from .table import MAX_WHOLE_BYTES, FollowedTable
+from .table import FollowedTable
 
 native = torch._C.DisableTorchFunctionSubclass  # Inside it, operations see the real tensor.
 

@@ -50,8 +50,12 @@ class _Single(RemoteModule):
         opening = Opening(replace(table, feature_names=[name]), padding_idx)
         super().__init__(cluster, [opening], fused, if_exists, [_bound] if _bound else None)
         self.name, self.padding_idx = name, padding_idx
-        self.embedding_dim, self.num_embeddings = table.embedding_dim, table.num_embeddings
-        self._output_dtype = table.dtype
+        self.embedding_dim, self._output_dtype = table.embedding_dim, table.dtype
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "num_embeddings":  # Not a property, since programs may assign to it.
+            return self._tables[0].spec.num_embeddings or None
+        return super().__getattr__(name)
 
     def apply(self, fn: Any) -> Any:
         if self._replaces is None:
