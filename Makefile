@@ -34,11 +34,15 @@ test-deploy: .venv/installed
 	deploy/install-tools.sh .tools
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(PYTEST) -m deploy $(ARGS)
 
+TRANSPORTS ?= shm tcp grpc
+
 chaos: .venv/installed
-	$(PYTEST) -m long -s tests/recovery/test_chaos.py
+	set -e; for transport in $(TRANSPORTS); do \
+		ROWBANK_TRANSPORT=$$transport $(PYTEST) -m long -s tests/recovery/test_chaos.py; done
 
 soak: .venv/installed
-	$(PYTEST) -m long -s tests/security/test_soak.py
+	set -e; for transport in $(TRANSPORTS); do \
+		ROWBANK_TRANSPORT=$$transport $(PYTEST) -m long -s tests/security/test_soak.py; done
 
 fuzz: .venv/installed
 	$(PYTEST) -m long tests/security/test_fuzz.py

@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import durability, following, steps, tiers
+from benchmarks import durability, following, steps, tiers, transports
 from benchmarks.chart import draw
 from benchmarks.harness import Report, Scale
 
@@ -15,6 +15,9 @@ PARTS = {
         steps.modes,
         following.follow,
         steps.tables,
+        transports.latency,
+        transports.threads,
+        transports.first_touch,
         tiers.spill,
         tiers.memory,
         durability.restart,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 import rowbank as rb
 from benchmarks.peers.contender import time_steps
 from benchmarks.workloads import Workload
+from rowbank.net.transports import Transports
 from rowbank_kernels.interface import KERNEL_HYPER, KERNEL_SEGMENT, Bags, RowGradients, Store
 from rowbank_kernels.layout import RowType, Rule, record_words
 
@@ -34,7 +36,9 @@ def fill(cluster: rb.Cluster, workload: Workload) -> None:
 class Remote:
     """A trainer and its local shards, table-wise. By default every row is hot."""
 
-    def __init__(self, workload: Workload, shards: int = 2, **flags: Any) -> None:
+    def __init__(
+        self, workload: Workload, shards: int = 2, filled: bool = True, **flags: Any
+    ) -> None:
         torch.set_num_threads(1)
         self._workload, self._gradient = workload, workload.gradient()
         flags = {"hot_memory": "4GiB", "durability": "snapshot", "device": "cpu"} | flags
@@ -44,11 +48,34 @@ class Remote:
             rb.EmbeddingBagCollection(self._cluster, tables_of(workload, shards), optimizer, fused)
             for fused in (True, False)
         )
+        self._others: dict[Any, Transports] = {}
         self._optimizer = rb.optim.SparseOptimizer(self._stepped)
-        fill(self._cluster, workload)
+        if filled:
+            fill(self._cluster, workload)
 
     def run(self, first_step: int, steps: int) -> list[float]:
         return time_steps(self._batch, self._step, first_step, steps)
+
+    def run_over(self, first_step: int, steps: int, transport: str) -> list[float]:
+        """The same tables through another transport, for a while."""
+        connection = self._cluster._connection
+        options = replace(connection.options, transport=transport)
+        usual = [link.transports for link in connection.links]
+        for link in connection.links:
+            if (transport, link) not in self._others:
+                self._others[transport, link] = Transports(link.address, options)
+                self._others[transport, link].negotiate(link.info)
+            link.transports = self._others[transport, link]
+        try:
+            return self.run(first_step, steps)
+        finally:
+            for link, own in zip(connection.links, usual):
+                link.transports = own
+
+    def run_small_reads(self, first_step: int, steps: int, transport: str) -> list[float]:
+        with rb.connect(self._cluster.addresses, read_only=True, transport=transport) as reader:
+            read = reader.table(self._workload.table_names[0]).read
+            return time_steps(lambda n: torch.arange(n, n + 20), read, first_step, 10 * steps)
 
     def run_stepped(self, first_step: int, steps: int) -> list[float]:
         def step(batch: rb.JaggedBatch) -> None:

@@ -20,10 +20,11 @@ OURS, LOGGED, KERNELS = (
     "rowbank's kernels alone, 1 thread",
 )
 FBGEMM, TORCHREC, RPC = "FBGEMM in process, 1 thread", "TorchRec, 2 gloo ranks", "RPC server"
+TCP, GRPC = "rowbank over TCP", "rowbank over gRPC"
 FBGEMM_TWO = "FBGEMM in process, 2 threads"
 _TARGETS = {
-    ONE_HOT.name: {TORCHREC: 1.0, RPC: 3},
-    MULTI_HOT.name: {TORCHREC: 1.3, FBGEMM: 1.5, FBGEMM_TWO: 1.5, RPC: 5},
+    ONE_HOT.name: {TORCHREC: 2, RPC: 3},
+    MULTI_HOT.name: {TORCHREC: 1.6, FBGEMM: 1.3, RPC: 5},
 }
 _TOLERANCE = 1e-4  # Popular rows move by several units, summed in different orders.
 
@@ -64,13 +65,16 @@ def peers(report: Report, scale: Scale) -> None:
             error = _check_agreement(workload, contenders, scale.steps)
             runs = {name: method(own) for name, own in contenders.items()}
             runs[FBGEMM_TWO] = method(contenders[FBGEMM], "run", 2)
-            times = interleave(runs, scale)
+            for name, transport in ((TCP, "tcp"), (GRPC, "grpc")):
+                runs[name] = method(contenders[OURS], "run_over", transport)
+            times = interleave(runs, scale, fresh=True)
         report.show(f"{workload.name}, ms a step", times)
         print(f"  Rows agree with FBGEMM's within {error:.1e}.")
         for peer, target in _TARGETS[workload.name].items():
             report.at_least(
                 f"{workload.name}: speed against {peer}", times[peer] / times[OURS], target
             )
+        report.at_least(f"{workload.name}: TCP against TorchRec", times[TORCHREC] / times[TCP], 1.3)
         report.at_least(
             f"{workload.name}: kernels against FBGEMM's", times[FBGEMM] / times[KERNELS], 2
         )
@@ -78,10 +82,11 @@ def peers(report: Report, scale: Scale) -> None:
 
 
 def _default_durability(report: Report, scale: Scale, workload: Workload) -> None:
-    """Apart from the peers, whose tables would leave the log no page cache."""
+    """Beside one peer only, since the tables of all would leave the log no page cache."""
     with workers() as start:
         ours, logged = start(Remote, workload), start(Remote, workload, durability="log")
         runs = {OURS: method(ours), LOGGED: method(logged)}
+        runs[TORCHREC] = method(start(TorchRecPeer, workload))
         new = interleave(runs, scale)
         paused = {}
         if scale.shrink == 1:

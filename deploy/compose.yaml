@@ -12,7 +12,7 @@ x-build: &build
 x-shard: &shard
   <<: *build
   command: [rowbank-server]
-  environment:
+  environment: &environment
     ROWBANK_DEVICE: cpu
     ROWBANK_HOT_MEMORY: ${ROWBANK_HOT_MEMORY:-1GiB}
     ROWBANK_DURABILITY: ${ROWBANK_DURABILITY:-log}
@@ -41,12 +41,15 @@ x-shard: &shard
 services:
   shard-0:
     <<: *shard
-    ports: ["127.0.0.1:7400:7400"]
+    # A shard tells clients its stream port, so that must be published under the same number.
+    environment: {<<: *environment, ROWBANK_STREAM_PORT: "7500"}
+    ports: ["127.0.0.1:7400:7400", "127.0.0.1:7500:7500"]
     volumes: ["shard-0:/var/lib/rowbank"]
 
   shard-1:
     <<: *shard
-    ports: ["127.0.0.1:7401:7400"]
+    environment: {<<: *environment, ROWBANK_STREAM_PORT: "7501"}
+    ports: ["127.0.0.1:7401:7400", "127.0.0.1:7501:7501"]
     volumes: ["shard-1:/var/lib/rowbank"]
 
   demo:

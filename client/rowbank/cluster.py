@@ -35,6 +35,7 @@ def connect(
     wire_dtype: torch.dtype | None = None,
     rank_timeout: float | None = None,
     reduction: str = "mean",
+    transport: str | None = None,
 ) -> "Cluster":
     """Connect to running shards; by default to those in $ROWBANK_SHARDS, with $ROWBANK_TOKEN.
 
@@ -42,9 +43,20 @@ def connect(
     their gradients are combined by `reduction` ("mean" or "sum"), unless `mode` is "async", and a
     rank that is silent for `rank_timeout` seconds (by default `timeout`) counts as dead.
     `wire_dtype` may narrow rows and gradients in transit to torch.float16 or torch.bfloat16.
+    `transport` carries the calls of a step: "shm", "tcp", "grpc", or by default
+    $ROWBANK_TRANSPORT or "auto", which takes the first of those that can be had.
     """
     options = make_options(
-        namespace, timeout, mode, read_only, token, tls, wire_dtype, rank_timeout, reduction
+        namespace,
+        timeout,
+        mode,
+        read_only,
+        token,
+        tls,
+        wire_dtype,
+        rank_timeout,
+        reduction,
+        transport,
     )
     return Cluster(parse_addresses(addresses), options)
 

@@ -13,6 +13,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+from rowbank_proto.cores import default_threads
 from rowbank_proto.errors import Error, InvalidInput
 
 from .checks import integer
@@ -90,6 +91,7 @@ def local_cluster(
     client = make_options(**{k: v for k, v in options.items() if k in names})
     flags = {k: v for k, v in options.items() if k not in names and v is not None}
     flags["hot_memory"] = hot_memory
+    flags.setdefault("threads", default_threads(shards))
     for name, value in flags.items():
         if isinstance(value, list | tuple) and len(value) != shards:
             raise InvalidInput(f"{name} has {len(value)} values for {shards} shards")

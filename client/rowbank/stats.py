@@ -38,6 +38,7 @@ def collect_stats(connection: Connection, timeout: float | None = None) -> dict[
             continue
         for name in ("identity", "host", "device", "durability", "version"):
             shard[name] = getattr(link.info, name)
+        shard["transport"] = link.transports.name
         for name, value in sorted(reply.values.items()):
             shard[name] = value if name.endswith("seconds") else int(value)
         requested = shard["requested_rows"]

@@ -13,4 +13,5 @@ spec:
     app.kubernetes.io/name: rowbank
   ports:
     - {name: grpc, port: 7400, targetPort: grpc}
+    - {name: streams, port: 7500, targetPort: streams}
     - {name: metrics, port: 9400, targetPort: metrics}

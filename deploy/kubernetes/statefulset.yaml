@@ -37,6 +37,7 @@ spec:
           env:
             - {name: ROWBANK_DEVICE, value: cpu}
             - {name: ROWBANK_HOT_MEMORY, value: 4Gi}
+            - {name: ROWBANK_STREAM_PORT, value: "7500"}
             - {name: ROWBANK_METRICS, value: "0.0.0.0:9400"}
             - {name: ROWBANK_LOG_FORMAT, value: json}
             - {name: ROWBANK_TOKEN_FILE, value: /etc/rowbank/token}
@@ -45,6 +46,7 @@ spec:
                 fieldRef: {fieldPath: spec.nodeName}
           ports:
             - {name: grpc, containerPort: 7400}
+            - {name: streams, containerPort: 7500}
             - {name: health, containerPort: 7410}
             - {name: metrics, containerPort: 9400}
           # The health port never has TLS, which Kubernetes' gRPC probes cannot speak.

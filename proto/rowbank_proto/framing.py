@@ -6,7 +6,7 @@ would copy them twice.
 """
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -16,6 +16,8 @@ from numpy.typing import DTypeLike, NDArray
 from .errors import InvalidInput
 
 M = TypeVar("M", bound=Message)
+Frame = bytes | memoryview  # An encoded message. A view is of memory that an `Allocate` gave.
+Allocate = Callable[[int], memoryview | None]  # Gives that many bytes, or None for plain `bytes`.
 
 # Eight bytes of padding in field 13, then the tag of field 15, whose length takes five bytes.
 _PREFIX = b"\x6a\x08" + bytes(8) + b"\x7a"
@@ -48,13 +50,26 @@ class _WritableBytes:
         }
 
 
+def _writable(data: Frame) -> memoryview:
+    return np.asarray(_WritableBytes(data)).data if isinstance(data, bytes) else data
+
+
+def blank_bytes(size: int) -> tuple[bytes, memoryview]:
+    """A new `bytes`, and the view through which to fill it."""
+    data = _new_bytes(None, size)
+    return data, _writable(data)
+
+
 def _aligned(size: int) -> int:
     return (size + 15) & ~15
 
 
 def frame(
-    message: Any, arrays: Sequence[NDArray[Any] | Blank], unfinished: bool = False
-) -> tuple[bytes, list[NDArray[Any]]]:
+    message: Any,
+    arrays: Sequence[NDArray[Any] | Blank],
+    unfinished: bool = False,
+    allocate: Allocate | None = None,
+) -> tuple[Any, list[NDArray[Any]]]:
     """Encode a message with its arrays. Also returns them as flat, writable views of the result.
 
     An `unfinished` frame has room for more fields, which `finish` must fill before it is sent.
@@ -63,9 +78,10 @@ def frame(
     message.sizes[:] = sizes
     tail = message.SerializeToString() + bytes(_ROOM * unfinished)
     length = sum(map(_aligned, sizes))
-    data = _new_bytes(None, _START + length + len(tail))
-    memory = np.asarray(_WritableBytes(data))
-    raw = memory.data
+    total = _START + length + len(tail)
+    data = (allocate and allocate(total)) or _new_bytes(None, total)
+    raw = _writable(data)
+    memory = np.frombuffer(raw, np.uint8)
     varint = bytes((length >> shift) & 0x7F | 0x80 for shift in (0, 7, 14, 21))
     raw[:_START] = _PREFIX + varint + bytes([length >> 28])
     raw[_START + length :] = tail
@@ -80,34 +96,34 @@ def frame(
     return data, views
 
 
-def finish(data: bytes, message: Any) -> bytes:
+def finish(data: Frame, message: Any) -> Frame:
     """Add a message's fields to an unfinished frame, in place. Padding takes the rest."""
     fields = message.SerializeToString()
     left = _ROOM - len(fields) - 3
     padding = bytes([_PREFIX[0], left & 0x7F | 0x80, left >> 7]) + bytes(left)
-    np.asarray(_WritableBytes(data)).data[-_ROOM:] = fields + padding
+    _writable(data)[-_ROOM:] = fields + padding
     return data
 
 
-def unframe(kind: type[M], data: bytes) -> tuple[M, memoryview]:
+def unframe(kind: type[M], data: Frame) -> tuple[M, memoryview]:
     """Decode any message. The payload is a view of `data` where it can be."""
     message: Any = kind()
     bulk = "payload" in kind.DESCRIPTOR.fields_by_name
     try:
-        framed = bulk and len(data) >= _START and data.startswith(_PREFIX)
+        framed = bulk and len(data) >= _START and data[: len(_PREFIX)] == _PREFIX
         if framed and min(data[11:15]) >= 0x80 > data[15]:
             end = _START + sum((byte & 0x7F) << 7 * i for i, byte in enumerate(data[11:_START]))
             if end <= len(data):
-                message.ParseFromString(data[end:])
+                message.ParseFromString(bytes(data[end:]))
                 return message, memoryview(data)[_START:end]
-        message.ParseFromString(data)
+        message.ParseFromString(bytes(data))
     except (DecodeError, UnicodeDecodeError):
         raise InvalidInput(f"the message is not a valid {kind.__name__}") from None
     return message, memoryview(message.payload if bulk else b"")
 
 
 def unpack(message: Any, payload: memoryview, *dtypes: DTypeLike) -> list[NDArray[Any]]:
-    """A message's arrays, read-only. Arrays missing from its end are empty."""
+    """A message's arrays, as views. Arrays missing from its end are empty."""
     name = type(message).__name__
     if len(message.sizes) > len(dtypes):
         raise InvalidInput(f"a {name} has at most {len(dtypes)} arrays, not {len(message.sizes)}")

@@ -5,6 +5,7 @@ REVISION = 1  # Rises with additions that an older shard would ignore rather tha
 HASH_VERSION = 1
 
 MAX_MESSAGE_BYTES = 128 << 20
+MAX_FRAME_BYTES = MAX_MESSAGE_BYTES + (1 << 20)  # With the small fields beside the arrays.
 MAX_IDS = 1 << 23  # In one message.
 MAX_SEGMENTS = 1 << 17  # In one message.
 MAX_LOOKUP_BYTES = 1 << 30  # Of the records that one lookup's ids name, repeats included.
@@ -19,5 +20,6 @@ MAX_RANKS = 65_536
 MAX_ADMIT_AFTER = 65_535
 MAX_STEP = 2**32 - 1
 MAX_SNAPSHOTS = 16  # Open at once on one shard.
+MAX_STREAMS = 1024  # Connections of the fast path to one shard.
 MAX_CALLS = 256  # Queued for table work on one shard; more are told to retry.
 MAX_CALL_BYTES = 512 << 20  # The most that the messages of those queued calls may take.

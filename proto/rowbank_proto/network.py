@@ -4,12 +4,12 @@ import ctypes
 import re
 
 from .errors import InvalidInput
-from .limits import MAX_MESSAGE_BYTES
+from .limits import MAX_FRAME_BYTES
 
 SERVICE = "rowbank.v1.Shard"
 
 GRPC_OPTIONS = {
-    "grpc.max_receive_message_length": MAX_MESSAGE_BYTES + (1 << 20),
+    "grpc.max_receive_message_length": MAX_FRAME_BYTES,
     "grpc.max_send_message_length": -1,
     "grpc.http2.max_frame_size": (16 << 20) - 1,
     "grpc.http2.lookahead_bytes": 16 << 20,

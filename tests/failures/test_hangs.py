@@ -113,7 +113,7 @@ def test_a_repeated_snapshot_request_gets_the_same_answer(roomy, namespace):
 def test_a_silent_connection_is_replaced(roomy, connect, caplog):
     server = type("Shard", (), {"port": int(roomy[0].rpartition(":")[2])})
     with contextlib.closing(Proxy(server)) as proxy:
-        cluster = connect(proxy.address, timeout=15)
+        cluster = connect(proxy.address, timeout=15, transport="grpc")
         push(rows := counter(cluster))
         assert proxy.silence()
         push(rows)

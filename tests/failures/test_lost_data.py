@@ -97,14 +97,14 @@ def split_a_step(cluster):
     rows = counter(cluster)
     push(rows)
     link = cluster._connection.links[1]
-    call = link.call
+    start = link.start
 
-    def aborting(method, request, *args):
+    def aborting(method, request, *args, **options):
         if method == "Finish":
             request.commit = False
-        return call(method, request, *args)
+        return start(method, request, *args, **options)
 
-    link.call = aborting
+    link.start = aborting
     with pytest.raises(rb.Error, match="did not apply"):
         push(rows)
     assert values(cluster) == {1, 2}
@@ -159,14 +159,14 @@ def test_a_timeout_says_what_became_of_its_step(servers, connect, method, world,
     cluster = connect(addresses(pair), timeout=3)
     cluster._job._team = Team("job", 0, world)
     rows, link = counter(cluster), cluster._connection.links[1]
-    call, stop = link.call, functools.partial(pair[1].process.send_signal, signal.SIGSTOP)
+    start, stop = link.start, functools.partial(pair[1].process.send_signal, signal.SIGSTOP)
 
-    def stopping(name, *args):
+    def stopping(name, *args, **options):
         if name == method:
             stop()
-        return call(name, *args)
+        return start(name, *args, **options)
 
-    link.call = stopping
+    link.start = stopping
     if world > 1:  # The other rank's part, so that the first shard does not wait for it.
         turn = pb.Turn(job="job", session="job/0", rank=1, world=2)
         request = pb.StageRequest(turn=turn, kind=pb.StageRequest.LEAVE)
@@ -174,7 +174,7 @@ def test_a_timeout_says_what_became_of_its_step(servers, connect, method, world,
     with pytest.raises(rb.ShardUnavailable, match=words) as caught:
         push(rows)
     assert caught.value.applied is applied
-    link.call = call
+    link.start = start
     if applied:  # The next step fails on the first one's commit, and is itself not applied.
         with pytest.raises(rb.ShardUnavailable, match="was not applied") as caught:
             cluster._trainer.apply_gradients(

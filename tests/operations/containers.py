@@ -50,6 +50,8 @@ class Containers:
         """Arguments for `subprocess`. Nothing is inherited but what the image would have."""
         variables = image_environment() | variables
         environment = {key: self.translate(name, value) for key, value in variables.items()}
+        if port := environment.get("ROWBANK_STREAM_PORT"):
+            environment["ROWBANK_STREAM_PORT"] = self.address(name, port).rpartition(":")[2]
         environment["PATH"] = str(self._programs)
         environment["XDG_CACHE_HOME"] = str(self._cache)  # Shared, to compile only once.
         os.makedirs(environment["HOME"], exist_ok=True)

@@ -52,7 +52,11 @@ def test_every_profile_publishes_on_loopback_only():
     ports = [port for service in services.values() for port in service.get("ports", [])]
 
     assert sorted(services) == ["demo", "grafana", "prometheus", *SHARDS]
-    assert sorted(port["published"] for port in ports) == ["3000", "7400", "7401", "9090"]
+    published = ["3000", "7400", "7401", "7500", "7501", "9090"]
+    assert sorted(port["published"] for port in ports) == published
+    for name in SHARDS:
+        streams, own = services[name]["ports"][1], services[name]["environment"]
+        assert streams["published"] == str(streams["target"]) == own["ROWBANK_STREAM_PORT"]
     assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
 
 

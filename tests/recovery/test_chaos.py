@@ -1,6 +1,7 @@
 """`make chaos`: a two-rank job on two shards meets faults at random, and none changes its result.
 
-ROWBANK_CHAOS_FAULTS is how many, and ROWBANK_CHAOS_SEED chooses them.
+ROWBANK_CHAOS_FAULTS is how many, and ROWBANK_CHAOS_SEED chooses them. ROWBANK_TRANSPORT chooses
+the transport; the proxies, and so the cuts, reach only gRPC's connections.
 """
 
 import collections

@@ -182,6 +182,7 @@ def test_training_over_tls_and_mutual_tls(guarded, connect, pki):
     train(cluster)
     assert torch.equal(cluster.table("items").read(torch.arange(100)), before - 1)
     assert all(shard["hot_rows"] for shard in cluster.stats()["shards"])
+    assert not any(link.info.HasField("streams") for link in cluster._connection.links)
 
 
 def test_clients_take_tls_from_the_environment(guarded, connect, pki, monkeypatch):

@@ -5,6 +5,7 @@ namespace of its own, one at a time, and only a refusal counts as malformed.
 """
 
 import collections
+import itertools
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -16,10 +17,12 @@ from rowbank_proto import errors, limits
 from rowbank_proto.arrays import HISTORY, ROWS_FORM, STORED, WIRE_SEGMENT
 from rowbank_proto.framing import unframe
 from rowbank_proto.routing import BUCKETS, buckets_of
+from rowbank_proto.streams import STEP_CALLS
 from rowbank_proto.v1 import shard_pb2 as pb
 from tests.recovery.wire import METHODS, Wire, encode, hyper
 from tests.recovery.workload import assert_same, contents, train
 from tests.security.mutations import mutate
+from tests.streams import RawStream
 
 CLIENTS = 4
 IDS = np.flatnonzero(buckets_of(np.arange(60)) < BUCKETS // 2)[:6]
@@ -56,11 +59,19 @@ class Fuzzer(Wire):
             tables=[{"generation": self.open.generation, "since": {}}],
         )
         self.writes = 0
+        offer = self.call("Hello", pb.HelloRequest(protocol=limits.PROTOCOL_VERSION)).streams
+        self.streams = [RawStream(offer, transport) for transport in ("tcp", "shm")]
+        self.turns = itertools.cycle([None, *self.streams])
         for rank in (0, 1):  # So that no request spends a second waiting for them.
             self.call("Heartbeat", pb.HeartbeatRequest(job="job", rank=rank, goodbye=True))
         self.restore_tables()
         for table in (self.bounded, self.open):
             self.call("Write", *self.next_write(table))
+
+    def send(self, method, data):
+        """The calls of a step take each transport in turn."""
+        stream = next(self.turns) if method in STEP_CALLS else None
+        return stream.send(method, data) if stream else super().send(method, data)
 
     def restore_tables(self):
         tables = [self.bounded, self.open, self.hidden]
@@ -217,3 +228,5 @@ def test_malformed_requests_do_no_harm(servers, connect, each):
     train(bystander, [10])
     for fuzzer in fuzzers:
         fuzzer.channel.close()
+        for stream in fuzzer.streams:
+            stream.socket.close()

@@ -29,14 +29,14 @@ DOOMED = [("c", "sync"), ("shared", "async")]
 
 def die_at(method, count):
     """Die as that call is about to be sent, when other shards may or may not have had theirs."""
-    exchange, calls = Link.exchange, itertools.count(1)
+    outgoing, calls = Link._outgoing, itertools.count(1)
 
-    def exchange_or_die(link, name, *arguments):
+    def send_or_die(link, name, *arguments):
         if name == method and next(calls) == count:
             os.kill(os.getpid(), signal.SIGKILL)
-        return exchange(link, name, *arguments)
+        return outgoing(link, name, *arguments)
 
-    Link.exchange = exchange_or_die
+    Link._outgoing = send_or_die
 
 
 def client(shards, namespace, role, life):

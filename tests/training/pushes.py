@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import rowbank as rb
+from rowbank.net.workers import Later
 
 IDS = torch.arange(16)  # Enough to fall on both shards.
 
@@ -31,14 +32,12 @@ def value(cluster):
 def commit_on_first_shard_only(cluster, rows):
     """Push, and close the connection as if its process had died between the two commits."""
     link = cluster._connection.links[1]
-    call = link.call
+    start = link.start
 
-    def dying(method, *args):
-        if method == "Finish":
-            raise SystemExit
-        return call(method, *args)
+    def dying(method, *args, **options):
+        return Later(sys.exit) if method == "Finish" else start(method, *args, **options)
 
-    link.call = dying
+    link.start = dying
     with pytest.raises(SystemExit):
         push(rows)
     cluster.close()

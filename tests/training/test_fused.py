@@ -161,15 +161,15 @@ def test_a_sum_that_overflows_is_refused(cluster):
 def test_an_interrupted_step_reaches_all_shards_or_none(cluster, monkeypatch, method, applied):
     bags, twin = pair(cluster)
     link = cluster._connection.links[1]
-    call = link.call
+    start = link.start
 
-    def interrupted(name, *args):
+    def interrupted(name, *args, **options):
         if name == method:
             raise KeyboardInterrupt
-        return call(name, *args)
+        return start(name, *args, **options)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(link, "call", interrupted)
+        patch.setattr(link, "start", interrupted)
         loss(bags, samples(0)).backward()
     loss(bags, samples(1)).backward()
     for seed in *applied, 1:

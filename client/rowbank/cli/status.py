@@ -73,9 +73,9 @@ def _report(stats: dict[str, Any]) -> Iterator[str]:
     shards = stats["shards"]
     tiers = [t for t in _TIERS if t != "warm" or any(s.get("warm_budget_bytes") for s in shards)]
     counts = [f"{tier}_rows" for tier in tiers]
-    headings = ["shard", "state", "device", *(f"{tier} rows" for tier in tiers)]
+    headings = ["shard", "state", "device", "transport", *(f"{tier} rows" for tier in tiers)]
     headings += ["hot memory", "hits", "disk", "log"]
-    yield from _columns([headings, *(_shard_row(shard, counts) for shard in shards)], 3)
+    yield from _columns([headings, *(_shard_row(shard, counts) for shard in shards)], 4)
     yield ""
     tables = [
         [namespace, name, *(f"{table[key]:,}" for key in ("step", "rows", *counts))]
@@ -99,6 +99,7 @@ def _shard_row(shard: dict[str, Any], counts: list[str]) -> list[str]:
         shard["address"],
         "up",
         shard["device"],
+        shard["transport"],
         *(f"{shard[key]:,}" for key in counts),
         f"{format_size(shard['hot_bytes'])} of {format_size(shard['hot_budget_bytes'])}",
         "-" if shard["hit_rate"] is None else f"{shard['hit_rate']:.1%}",

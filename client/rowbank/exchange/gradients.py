@@ -1,7 +1,7 @@
 """Turning output gradients into each shard's Stage messages."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from rowbank_kernels.layout import RowType
 from rowbank_proto.arrays import ROWS_FORM, value_type, vector_counts
-from rowbank_proto.framing import Blank, finish, frame
+from rowbank_proto.framing import Blank, Frame, finish, frame
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..net.link import Link
@@ -38,7 +38,7 @@ class StepGradients:
         self._scale = scale
         self._hypers = [c.route.layout.hyper() for c in self._contributions]
         self._prepared: dict[int, tuple[NDArray[np.float32], float, NDArray[np.float32]]] = {}
-        self._ready: dict[Link, list[bytes]] = {}
+        self._ready: dict[Link, list[Frame]] = {}
 
     def frame_now(self, wire_type: int) -> dict[Link, NDArray[np.float32]]:
         """Frame every shard's values, and return them. The given gradients may then change."""
@@ -48,7 +48,7 @@ class StepGradients:
             self._ready[link], values[link] = self._frames(link, request, unfinished=True)
         return values
 
-    def pack(self, link: Link, request: pb.StageRequest) -> list[bytes]:
+    def pack(self, link: Link, request: pb.StageRequest) -> list[Frame]:
         """All modules' gradients travel together, in as few messages as the limits allow."""
         if link in self._ready:
             return [finish(data, request) for data in self._ready.pop(link)]
@@ -56,15 +56,17 @@ class StepGradients:
 
     def _frames(
         self, link: Link, request: pb.StageRequest, unfinished: bool = False
-    ) -> tuple[list[bytes], NDArray[np.float32]]:
+    ) -> tuple[list[Frame], NDArray[np.float32]]:
         own = [at for at, c in enumerate(self._contributions) if link in c.route.shares]
         if not own:
             return [request.SerializeToString()], np.empty(0, np.float32)
         share = _join([self._contributions[at].route.shares[link] for at in own])
         hyper = np.concatenate([self._segment_hyper(at, link) for at in own])
         planned, wire = list(messages_of(share)), value_type(request.wire_type)
+        allocate = link.transports.allocate
         if len(planned) == 1 and not request.wire_type:
-            data, views = frame(request, [*share[:4], Blank(wire, share.values), hyper], unfinished)
+            whole: list[Any] = [*share[:4], Blank(wire, share.values), hyper]
+            data, views = frame(request, whole, unfinished, allocate)
             self._fill(link, own, views[4])
             return [data], views[4]
         wide = self._values(link, own)
@@ -73,7 +75,7 @@ class StepGradients:
         for number, message in enumerate(planned):
             request.piece, request.more = number, number + 1 < len(planned)
             arrays = [*message.share[:4], values[message.values], hyper[message.segments]]
-            messages.append(frame(request, arrays, unfinished)[0])
+            messages.append(frame(request, arrays, unfinished, allocate)[0])
         return messages, wide
 
     def _narrowed(self, wide: NDArray[np.float32], request: pb.StageRequest) -> NDArray[np.uint16]:

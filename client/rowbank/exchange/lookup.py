@@ -1,6 +1,7 @@
 """One module call's lookup: route the batch, ask the shards, and gather their replies."""
 
 import copy
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +14,15 @@ from rowbank_proto.framing import frame, unpack
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..job.job import Job
-from ..net.link import Link
-from ..net.workers import Task
+from ..net.link import Link, Reply
+from ..net.workers import Later, Task
 from .inputs import Inputs
 from .layout import Layout
-from .messages import Share, messages_of
+from .messages import ShareMessage, messages_of
 from .phases import phase
 
 Vectors = NDArray[np.float32]
+_SMALL_FIELDS = 256  # Room in a reply for all but its arrays.
 
 
 class Request(NamedTuple):
@@ -53,11 +55,13 @@ class Lookup:
 
     def send(self) -> None:
         """Ask every shard for its share or, the second time, for what has changed in it."""
-        workers, earlier = self._job.connection.workers, self.replies()
-        self._replies = {
-            link: workers.submit(self._ask, link, share, earlier.get(link))
-            for link, share in self.route.shares.items()
-        }
+        workers, earlier, replies = self._job.connection.workers, self.replies(), {}
+        for link, share in self.route.shares.items():
+            messages = list(messages_of(share)) if len(share.ids) else []
+            first = self._start(link, messages[0]) if messages else None
+            read = functools.partial(self._read, link, messages, first, earlier.get(link))
+            replies[link] = workers.submit(read) if len(messages) > 1 else Later(read)
+        self._replies = replies
 
     def replies(self) -> dict[Link, Vectors]:
         return {link: reply.result() for link, reply in self._replies.items()}
@@ -96,16 +100,29 @@ class Lookup:
                 route.expand(bags, flat)
         return out
 
-    def _ask(self, link: Link, share: Share, earlier: Vectors | None) -> Vectors:
+    def _start(self, link: Link, message: ShareMessage) -> Task[Reply]:
+        request = pb.LookupRequest(
+            header=link.header(),
+            wire_type=self._wire_type,  # type: ignore[arg-type]
+            training=self.training,
+            since=self._sequences.get(link),
+        )
+        data = frame(request, message.share[:4], allocate=link.transports.allocate)[0]
+        size = message.share.values * np.dtype(value_type(self._wire_type)).itemsize
+        size += 4 * len(message.share.ids) * request.HasField("since")
+        return link.start("Lookup", data, reply_size=size + _SMALL_FIELDS)
+
+    def _read(
+        self,
+        link: Link,
+        messages: list[ShareMessage],
+        first: Task[Reply] | None,
+        earlier: Vectors | None,
+    ) -> Vectors:
         replies, sequences = [], []
-        for message in messages_of(share) if len(share.ids) else ():
-            request = pb.LookupRequest(
-                header=link.header(),
-                wire_type=self._wire_type,  # type: ignore[arg-type]
-                training=self.training,
-                since=self._sequences.get(link),
-            )
-            reply, payload = link.exchange("Lookup", frame(request, message.share[:4])[0])
+        for message in messages:
+            reply, payload = (first or self._start(link, message)).result()
+            first = None
             values, changed, _ = unpack(reply, payload, value_type(self._wire_type), np.int32, "u1")
             if earlier is None and len(values) != message.share.values:
                 raise Error(

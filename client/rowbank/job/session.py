@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from rowbank_proto import errors
-from rowbank_proto.framing import frame
+from rowbank_proto.framing import Frame, frame
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..net.connection import Connection
-from ..net.link import Link
-from ..net.workers import Task, results
+from ..net.link import Link, Reply
+from ..net.workers import Later, Task, results
 from .step import Phase, Step
 from .team import Team
 
 log = logging.getLogger("rowbank")
 
 # Turns a request that has everything but its arrays into the messages for one shard.
-Packer = Callable[[Link, pb.StageRequest], list[bytes]]
+Packer = Callable[[Link, pb.StageRequest], list[Frame]]
 
 # A shard that answers a Stage with one of these has not logged it, so no rank can have committed.
 _REFUSALS = (errors.InvalidInput, errors.TableNotFound, errors.StorageError)
@@ -61,7 +61,7 @@ class Outcome(NamedTuple):
     idle: bool  # Every rank skipped.
 
 
-def _no_arrays(link: Link, request: pb.StageRequest) -> list[bytes]:
+def _no_arrays(link: Link, request: pb.StageRequest) -> list[Frame]:
     return [request.SerializeToString()]
 
 
@@ -89,7 +89,7 @@ class Session:
         """Waits for the other ranks, for as long as they are alive. A long wait logs `hint`."""
         with stating_fate(False):
             self.abandon()
-        workers, links = self._connection.workers, self._connection.links
+        links = self._connection.links
         sent: list[Task[pb.Verdict]] = []
         packed = 0
         try:
@@ -104,7 +104,7 @@ class Session:
                     note=note,
                 )
                 messages, packed = pack(link, request), packed + 1
-                sent.append(workers.submit(_send, link, request.turn, messages, hint))
+                sent.append(self._send(link, request.turn, messages, hint))
             verdicts = results(sent)
             self.step.staged(verdicts[0].deciders)
         except BaseException as error:
@@ -185,16 +185,28 @@ class Session:
         if step.phase is not Phase.ENDING:
             return
 
-        def finish(link: Link) -> pb.Verdict:
+        def finish(link: Link) -> Task[Reply]:
             own = pb.FinishRequest(header=link.header(), session=self._name, step=step.number)
             own.MergeFrom(request)
-            return link.call("Finish", frame(own, arrays)[0] if arrays else own, timeout)
+            return link.start("Finish", frame(own, arrays)[0] if arrays else own, timeout)
 
-        verdicts = self._connection.each(finish)
+        self._connection.check()
+        verdicts = [reply for reply, _ in results(map(finish, self._connection.links))]
         step.ended()
         for verdict in verdicts if request.commit else ():
             if verdict.state != pb.Verdict.COMMITTED:
                 raise errors.Error(f"a shard did not apply the step: {verdict.reason}")
+
+    def _send(self, link: Link, turn: pb.Turn, frames: list[Frame], hint: str) -> Task[pb.Verdict]:
+        first = link.start("Stage", frames.pop(0))
+
+        def rest() -> pb.Verdict:
+            verdict = first.result()[0]
+            while frames:
+                verdict = link.call("Stage", frames.pop(0))
+            return _wait(link, turn, verdict, finished=False, hint=hint)
+
+        return self._connection.workers.submit(rest) if frames else Later(rest)
 
     def _finish(self, request: pb.FinishRequest, arrays: Sequence[NDArray[Any]] = ()) -> None:
         self.step.decided(request, arrays)
@@ -225,12 +237,6 @@ class Session:
             world=self._team.world,
             rank_timeout=self._connection.options.rank_timeout,
         )
-
-
-def _send(link: Link, turn: pb.Turn, messages: list[bytes], hint: str) -> pb.Verdict:
-    while messages:
-        verdict = link.call("Stage", messages.pop(0))
-    return _wait(link, turn, verdict, finished=False, hint=hint)
 
 
 def _wait(

@@ -6,20 +6,21 @@ import math
 import random
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rowbank_proto import errors
 from rowbank_proto.calls import CALLS, CHANGES
-from rowbank_proto.framing import unframe
+from rowbank_proto.framing import Frame, unframe
 from rowbank_proto.limits import PROTOCOL_VERSION
 from rowbank_proto.v1 import shard_pb2 as pb
 
-from .grpc_transport import GrpcTransport
 from .options import Options
+from .stream_transport import Attempt
 from .tls import diagnose
-from .transport import NoAnswer, Transport
-from .workers import Workers
+from .transport import NoAnswer
+from .transports import Transports
+from .workers import Later, Task, Workers
 
 log = logging.getLogger("rowbank")
 
@@ -27,7 +28,10 @@ _LOG_AFTER_SECONDS, _LOG_EVERY_SECONDS = 0.25, 10.0
 _RECONNECT_SECONDS = 1.0  # Enough for gRPC to notice that a shard is back.
 # A release 1 shard sends this as a StorageError, although the change may be in its log.
 _STOPPING = "the shard is stopping after a failure"
+_LAST_SECONDS = 10.0  # The least that is left to a started call when its caller comes for it.
 _RETRIES = random.Random()  # Jitter must not disturb the program's seeded generator.
+
+Reply = tuple[Any, memoryview]  # A message and its payload.
 
 
 @dataclass(eq=False)
@@ -37,6 +41,17 @@ class _Wait:
     started: float
     deadline: float
     cause: str = ""  # Why its last attempt failed.
+
+
+@dataclass
+class _Outgoing:
+    method: str
+    request: Frame
+    timeout: float
+    patient: bool = True
+    reply_size: int = 0
+    failure: Exception | None = None  # That of an attempt which `start` has made already.
+    started: float = field(default_factory=time.monotonic)
 
 
 class Link:
@@ -54,7 +69,7 @@ class Link:
         self._closed = False
         self._waits: set[_Wait] = set()
         self._warned = -math.inf
-        self._transport: Transport = GrpcTransport(address, options.token, options.tls)
+        self.transports = Transports(address, options)
 
     @property
     def identity(self) -> str:
@@ -67,6 +82,10 @@ class Link:
                 f"shard {self.address} speaks protocol version {info.protocol}, and this"
                 f" client speaks version {PROTOCOL_VERSION}; upgrade the older one"
             )
+        try:
+            self.transports.negotiate(info)
+        except NoAnswer as error:
+            raise errors.Error(f"shard {self.address}: {error}") from None
         self.info = info
 
     def header(self, namespace: str | None = None) -> pb.Header:
@@ -89,28 +108,33 @@ class Link:
 
     def exchange(
         self, method: str, request: Any, timeout: float | None = None, patient: bool = True
-    ) -> tuple[Any, memoryview]:
+    ) -> Reply:
         """Like `call`, with the reply's payload."""
-        if threading.current_thread() is threading.main_thread():  # Ctrl-C must not strike gRPC.
-            return self._workers.submit(self.exchange, method, request, timeout, patient).result()
-        if not isinstance(request, bytes):
-            if method != "Hello" and not request.HasField("header"):
-                request.header.CopyFrom(self.header())
-            request = request.SerializeToString()
-        data = self._retry(method, request, timeout or self._options.timeout, patient)
-        reply, payload = unframe(CALLS[method].reply, data)
-        with self._lock:
-            self.calls += 1
-            self.bytes_sent += len(request)
-            self.bytes_received += len(data)
-            if method in CHANGES:
-                self._seen = max(self._seen, (reply.position.boot, reply.position.sequence))
-        return reply, payload
+        call = self._outgoing(method, request, timeout)
+        call.patient = patient
+        return self._complete(call)
+
+    def start(
+        self, method: str, request: Any, timeout: float | None = None, reply_size: int = 0
+    ) -> Task[Reply]:
+        """Like `exchange`, without waiting. `reply_size` is the most bytes that are expected.
+
+        On the fast path this thread sends the request, and whoever asks for the result reads it.
+        """
+        call, attempt = self._outgoing(method, request, timeout), None
+        call.reply_size = reply_size
+        try:
+            attempt = self.transports.begin(method, call.request, call.timeout, reply_size)
+        except (NoAnswer, errors.Error) as error:
+            call.failure = error
+        if attempt:
+            return Later(self._complete, call, attempt)
+        return self._workers.submit(self._complete, call)
 
     def notify(self, method: str, request: Any, timeout: float) -> None:
         """One attempt, whose failure does not matter. Not for the main thread."""
         with contextlib.suppress(NoAnswer, errors.Error):
-            self._transport.send(method, request.SerializeToString(), timeout)
+            self.transports.send(method, request.SerializeToString(), timeout)
 
     def warn_of_wait(self) -> None:
         """Log the oldest call if it has had no answer for long. Call this every second or so."""
@@ -120,7 +144,7 @@ class Link:
 
     def close(self) -> None:
         self._closed = True
-        self._transport.close()
+        self.transports.close()
 
     def _warn(self, wait: _Wait) -> None:
         self._warned = now = time.monotonic()
@@ -128,15 +152,57 @@ class Link:
         left = wait.deadline - now
         log.warning("waiting up to %.0f s for shard %s: %s", left, self.address, cause)
 
-    def _retry(self, method: str, request: bytes, timeout: float, patient: bool) -> bytes:
-        started, shard = time.monotonic(), f"shard {self.address}"
+    def _outgoing(self, method: str, request: Any, timeout: float | None) -> _Outgoing:
+        if not isinstance(request, Frame):
+            if method != "Hello" and not request.HasField("header"):
+                request.header.CopyFrom(self.header())
+            request = request.SerializeToString()
+        return _Outgoing(method, request, timeout or self._options.timeout)
+
+    def _complete(self, call: _Outgoing, attempt: Attempt | None = None) -> Reply:
+        data = self._await(call, attempt) if attempt else None
+        if data is None and threading.current_thread() is threading.main_thread():
+            return self._workers.submit(self._complete, call).result()  # Keep Ctrl-C from gRPC.
+        data = self._retry(call) if data is None else data
+        reply, payload = unframe(CALLS[call.method].reply, data)
+        with self._lock:
+            self.calls += 1
+            self.bytes_sent += len(call.request)
+            self.bytes_received += len(data)
+            if call.method in CHANGES:
+                self._seen = max(self._seen, (reply.position.boot, reply.position.sequence))
+        return reply, payload
+
+    def _await(self, call: _Outgoing, attempt: Attempt) -> Frame | None:
+        """The reply to a call that was started, or None if it must go the way of any other."""
+        call.started = max(call.started, time.monotonic() - max(call.timeout - _LAST_SECONDS, 0))
+        self._waits.add(wait := _Wait(time.monotonic(), call.started + call.timeout))
+        try:
+            return attempt.finish(wait.deadline - wait.started)
+        except (NoAnswer, errors.Error) as error:
+            call.failure = error
+            return None
+        finally:
+            self._waits.discard(wait)
+
+    def _attempt(self, call: _Outgoing, timeout: float) -> Frame:
+        failure, call.failure = call.failure, None
+        if failure is None:
+            return self.transports.send(call.method, call.request, timeout, call.reply_size)
+        if isinstance(failure, NoAnswer):
+            self.transports.doubt()
+        raise failure
+
+    def _retry(self, call: _Outgoing) -> Frame:
+        method, timeout, patient = call.method, call.timeout, call.patient
+        started, shard = call.started, f"shard {self.address}"
         wait = _Wait(started, started + timeout)
         pause, suspicion, warned, unanswered = 0.002, None, False, False
         self._waits.update([wait] * patient)
         try:
             while not self._closed:
                 try:
-                    return self._transport.send(method, request, wait.deadline - time.monotonic())
+                    return self._attempt(call, wait.deadline - time.monotonic())
                 except errors.Error as error:
                     if not isinstance(error, errors.Busy) and not str(error).startswith(_STOPPING):
                         error.args, error.in_doubt = (f"{shard}: {error}",), unanswered

@@ -26,6 +26,7 @@ class Options:
     wire_type: int
     rank_timeout: float
     reduction: str
+    transport: str
 
 
 def parse_addresses(addresses: str | Sequence[str] | None) -> list[str]:
@@ -52,10 +53,14 @@ def make_options(
     wire_dtype: torch.dtype | None = None,
     rank_timeout: float | None = None,
     reduction: str = "mean",
+    transport: str | None = None,
 ) -> Options:
     check_name(namespace, "namespace")
     one_of(mode, "mode", "sync", "async")
     one_of(reduction, "reduction", "mean", "sum")
+    source = "ROWBANK_TRANSPORT" if transport is None else "transport"
+    transport = (os.environ.get(source) or "auto") if transport is None else transport
+    one_of(transport, source, "auto", "grpc", "tcp", "shm")
     timeout = min(number(timeout, "timeout", positive=True), 1e8)
     if token is None:
         token = token_from_environment()
@@ -73,4 +78,5 @@ def make_options(
         one_of(wire_dtype or torch.float32, "wire_dtype", *ROW_TYPES),
         timeout if rank_timeout is None else number(rank_timeout, "rank_timeout", positive=True),
         reduction,
+        transport,
     )

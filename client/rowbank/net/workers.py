@@ -14,6 +14,8 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
+from rowbank_proto.errors import Error
+
 T = TypeVar("T")
 
 
@@ -47,6 +49,25 @@ class Task(Generic[T]):
         if error := self.exception():
             raise error
         return self._value
+
+
+class Later(Task[T]):
+    """A task that the first thread to wait for it runs, which spares a hand-off between threads."""
+
+    def __init__(self, work: Callable[..., T], *args: Any) -> None:
+        self.done, self._value, self._error = False, None, None
+        self._running, self._work = threading.Lock(), [(work, args)]
+
+    def exception(self) -> BaseException | None:
+        with self._running:
+            if not self.done:
+                self.done, self._error = True, Error("a call was interrupted")
+                work, args = self._work.pop()
+                try:
+                    self._value, self._error = work(*args), None
+                except Exception as error:
+                    self._error = error
+        return self._error
 
 
 class Workers:

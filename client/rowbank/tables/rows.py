@@ -1,5 +1,6 @@
 """Rows outside a training step: reading, writing and deleting them, cell by cell."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +19,8 @@ from rowbank_proto.v1 import table_pb2
 
 from ..checks import ROW_TYPES
 from ..net.connection import Connection
-from ..net.link import Link
+from ..net.link import Link, Reply
+from ..net.workers import Task, results
 from .bound import partition
 
 _MESSAGE_BYTES = 16 << 20
@@ -141,17 +143,23 @@ def read_rows(
     weights, present = np.empty((len(ids), record.spec.dim), np.float32), np.zeros(len(ids), bool)
     calls = _calls(connection, record, ids)
 
-    def read(link: Link) -> None:
-        for handle, (start, end), positions in calls[link]:
-            segment = np.array([(handle, len(positions), ROWS_FORM)], WIRE_SEGMENT)
-            request = pb.LookupRequest(header=link.header(), presence=True)
-            reply = link.exchange("Lookup", frame(request, [segment, ids[positions]])[0])
-            values, _, stored = unpack(*reply, np.float32, np.int32, np.uint8)
-            weights[positions, start:end] = values.reshape(-1, end - start)
-            if start == 0:
-                present[positions] = stored
+    def start(link: Link, handle: int, positions: NDArray[np.intp], width: int) -> Task[Reply]:
+        segment = np.array([(handle, len(positions), ROWS_FORM)], WIRE_SEGMENT)
+        request = pb.LookupRequest(header=link.header(), presence=True)
+        data = frame(request, [segment, ids[positions]])[0]
+        return link.start("Lookup", data, reply_size=len(positions) * (4 * width + 1) + 256)
 
-    connection.each(read, calls)
+    connection.check()
+    for turn in itertools.zip_longest(*calls.values()):  # One call at a time to each shard.
+        own = [(link, call) for link, call in zip(calls, turn) if call]
+        replies = results(
+            start(link, handle, at, end - begin) for link, (handle, (begin, end), at) in own
+        )
+        for (_, (_, (begin, end), positions)), reply in zip(own, replies):
+            values, _, stored = unpack(*reply, np.float32, np.int32, np.uint8)
+            weights[positions, begin:end] = values.reshape(-1, end - begin)
+            if begin == 0:
+                present[positions] = stored
     return weights, present
 
 

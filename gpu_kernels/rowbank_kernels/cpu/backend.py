@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ..interface import Bags, Buffer, RowGradients, Store
 from ..layout import MAX_DIM, RowType, Rule
 from . import rows, update
+from .crew import Crew
 
 # FP32 rows of these widths get kernels of their own, whose loops unroll. The rest share one set.
 _OWN_KERNELS = (32, 64, 128, 256)
@@ -38,9 +39,9 @@ def aligned_empty(words: int) -> NDArray[np.float32]:
 class CpuKernels:
     device = "cpu"
 
-    def __init__(self) -> None:
-        self._gradient = aligned_empty(MAX_DIM)
-        self._wide = aligned_empty(MAX_DIM)
+    def __init__(self, threads: int = 1) -> None:
+        self._crew = Crew(threads)
+        self._spaces = [(aligned_empty(MAX_DIM), aligned_empty(MAX_DIM)) for _ in range(threads)]
 
     def empty(self, words: int) -> Buffer:
         return aligned_empty(words)
@@ -70,10 +71,15 @@ class CpuKernels:
         bags: Bags,
         out: NDArray[np.float32],
     ) -> None:
-        for width, _, own in _by_kernel(gathered, rules=False):
-            rows.lookup_kernels(width)[0](*store, addresses, gathered[own], out)
-        for width, _, own in _by_kernel(pooled, rules=False):
-            rows.lookup_kernels(width)[1](*store, addresses, pooled[own], *bags, out)
+        def work(_: int, part: NDArray[np.void]) -> None:
+            for form, some in enumerate((part[: len(gathered)], part[len(gathered) :])):
+                for width, _, own in _by_kernel(some, rules=False) if len(some) else ():
+                    kernel = rows.lookup_kernels(width)[form]
+                    kernel(*store, addresses, some[own], *(bags if form else ()), out)
+
+        both = np.concatenate([gathered, pooled]) if len(gathered) and len(pooled) else None
+        either = gathered if len(gathered) else pooled
+        self._crew.share(either if both is None else both, len(addresses), work)
 
     def update(
         self,
@@ -84,6 +90,9 @@ class CpuKernels:
         gradients: RowGradients,
         noise: NDArray[np.uint32],
     ) -> None:
-        for width, rule, own in _by_kernel(segments, rules=True):
-            work = (addresses, segments[own], hyper[own], *gradients, noise)
-            update.update_kernel(width, rule)(*store, *work, self._gradient, self._wide)
+        def work(thread: int, part: NDArray[np.void]) -> None:
+            for width, rule, own in _by_kernel(part, rules=True):
+                given = (addresses, part[own], hyper[own], *gradients, noise)
+                update.update_kernel(width, rule)(*store, *given, *self._spaces[thread])
+
+        self._crew.share(segments, len(addresses), work)

@@ -40,7 +40,7 @@ class HelloRequest(_message.Message):
     def __init__(self, protocol: _Optional[int] = ...) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("protocol", "version", "identity", "host", "device", "hot_bytes", "warm_bytes", "durability", "read_only", "revision")
+    __slots__ = ("protocol", "version", "identity", "host", "device", "hot_bytes", "warm_bytes", "durability", "read_only", "revision", "streams")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
@@ -51,6 +51,7 @@ class ShardInfo(_message.Message):
     DURABILITY_FIELD_NUMBER: _ClassVar[int]
     READ_ONLY_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     identity: str
@@ -61,7 +62,20 @@ class ShardInfo(_message.Message):
     durability: str
     read_only: bool
     revision: int
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., identity: _Optional[str] = ..., host: _Optional[str] = ..., device: _Optional[str] = ..., hot_bytes: _Optional[int] = ..., warm_bytes: _Optional[int] = ..., durability: _Optional[str] = ..., read_only: bool = ..., revision: _Optional[int] = ...) -> None: ...
+    streams: StreamOffer
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., identity: _Optional[str] = ..., host: _Optional[str] = ..., device: _Optional[str] = ..., hot_bytes: _Optional[int] = ..., warm_bytes: _Optional[int] = ..., durability: _Optional[str] = ..., read_only: bool = ..., revision: _Optional[int] = ..., streams: _Optional[_Union[StreamOffer, _Mapping]] = ...) -> None: ...
+
+class StreamOffer(_message.Message):
+    __slots__ = ("key", "port", "socket", "user")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    SOCKET_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
+    key: bytes
+    port: int
+    socket: str
+    user: int
+    def __init__(self, key: _Optional[bytes] = ..., port: _Optional[int] = ..., socket: _Optional[str] = ..., user: _Optional[int] = ...) -> None: ...
 
 class ListRequest(_message.Message):
     __slots__ = ("header", "names")

@@ -10,7 +10,7 @@ from rowbank_kernels.interface import KERNEL_SEGMENT, Bags
 from rowbank_proto import limits
 from rowbank_proto.arrays import ROWS_FORM, STORED, starts_of, value_type, vector_counts
 from rowbank_proto.errors import LimitExceeded
-from rowbank_proto.framing import Blank, frame, unpack
+from rowbank_proto.framing import Allocate, Blank, Frame, frame, unpack
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..state.checked_share import SHARE_TYPES, CheckedShare, check_sizes
@@ -18,8 +18,12 @@ from ..state.shard_state import ShardState
 
 
 def look_up(
-    state: ShardState, request: pb.LookupRequest, payload: memoryview, position: pb.Position
-) -> bytes:
+    state: ShardState,
+    request: pb.LookupRequest,
+    payload: memoryview,
+    position: pb.Position,
+    allocate: Allocate | None = None,
+) -> Frame:
     wire = np.dtype(value_type(request.wire_type))
     given = unpack(request, payload, *SHARE_TYPES)
     check_sizes(*given[:3])
@@ -47,7 +51,7 @@ def look_up(
         changed, share, kept = _only_stale(share, stale.take(groups.inverse))
         addresses = addresses[kept]
     arrays: list[Any] = [Blank(wire, share.values), changed, presence]
-    reply, (vectors, _, _) = frame(pb.LookupReply(position=position), arrays)
+    reply, (vectors, _, _) = frame(pb.LookupReply(position=position), arrays, allocate=allocate)
     out = np.empty(share.values, np.float32) if request.wire_type else vectors
     store.kernels.lookup(lease.store, addresses, *describe_lookup(cells, share), out)
     if request.wire_type:

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from rowbank_proto import tokens
+from rowbank_proto.cores import default_threads
 from rowbank_proto.errors import Error, InvalidInput
 from rowbank_proto.network import split_address, tune_allocator
 from rowbank_proto.sizes import parse_size
@@ -54,6 +55,14 @@ def _size(text: str, flag: str, least: int) -> int:
     return size
 
 
+def _stream_port(text: str) -> int | None:
+    if text in ("auto", "off"):
+        return 0 if text == "auto" else None
+    if not text.isdecimal() or int(text) > 65535:
+        raise InvalidInput(f"--stream-port must be a port, auto or off, not {text!r}")
+    return int(text)
+
+
 def _token(value: str | None, file: Path | None, flag: str) -> str | None:
     variable = f"ROWBANK_{flag.upper().replace('-', '_')}"
     names = (f"--{flag} ({variable})", f"--{flag}-file ({variable}_FILE)")
@@ -67,11 +76,18 @@ def _option(text: str, metavar: str | None = None) -> object:
 @app.command()
 def serve(
     listen: Annotated[str, _option("Where to serve.", "HOST:PORT")] = DEFAULT_LISTEN,
+    stream_port: Annotated[
+        str, _option("Of the fast path, on the same host: a number, auto or off.", "PORT")
+    ] = "auto",
     data_dir: Annotated[Path, _option("This shard's own directory.")] = Path("rowbank-data"),
     hot_memory: Annotated[str, _option("For rows on the device.", "SIZE")] = "1GiB",
     warm_memory: Annotated[str, _option("For a tier in host memory below it.", "SIZE")] = "0",
     device: Annotated[str, _option("auto, cpu, cuda or cuda:N.")] = "auto",
     kernels: Annotated[KernelChoice, _option("triton on a CPU is for tests.")] = KernelChoice.AUTO,
+    threads: Annotated[
+        int | None,
+        typer.Option(min=1, max=256, help="For CPU kernels; by default the cores, up to 8."),
+    ] = None,
     durability: Annotated[Durability, _option("What a crash may lose.")] = Durability.LOG,
     log_size: Annotated[str, _option("Changes between recovery points.", "SIZE")] = "auto",
     host_label: Annotated[str, _option("Groups shards by machine; the host name if empty.")] = "",
@@ -112,12 +128,14 @@ def serve(
             durability,
             None if log_size == "auto" else _size(log_size, "--log-size", 1),
             host_label or socket.gethostname(),
+            threads or default_threads(),
         )
         endpoints = Endpoints(
             split_address(listen, "--listen"),
             split_address(metrics, "--metrics") if metrics else None,
             split_address(health, "--health") if health else None,
             parent_fd,
+            _stream_port(stream_port),
         )
         rules = Access(
             _token(token, token_file, "token"),

@@ -70,11 +70,11 @@ def choose_device(device: str, kernels: str) -> tuple[str, str]:
     return device, kernels
 
 
-def load_kernels(device: str, kernels: str) -> Kernels:
+def load_kernels(device: str, kernels: str, threads: int = 1) -> Kernels:
     if kernels == "numba":
         from rowbank_kernels.cpu.backend import CpuKernels
 
-        return CpuKernels()
+        return CpuKernels(threads)
     if device == "cpu":
         log.warning("Triton kernels on the CPU run in an interpreter, which is only for testing")
         os.environ["TRITON_INTERPRET"] = "1"

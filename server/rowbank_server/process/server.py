@@ -28,6 +28,7 @@ from ..rpc.grpc_transport import grpc_handler
 from ..rpc.metrics import Metrics
 from ..rpc.ports import Address, bind, check_port
 from ..rpc.service import Service
+from ..rpc.stream_transport import Streams
 from ..settings import Settings
 from .devices import choose_device, load_kernels
 
@@ -55,6 +56,7 @@ class Endpoints:
     # A socket to a parent process: it is sent the port once the shard serves, and when the
     # parent closes it or dies, the server stops.
     parent_fd: int | None = None
+    stream_port: int | None = 0  # Of the fast path: 0 for any that is free, None for no fast path.
 
 
 class Server:
@@ -138,6 +140,10 @@ class Server:
         if endpoints.metrics:
             metrics_port = self._metrics.serve(*endpoints.metrics, self._read_stats)
             log.info("metrics on %s:%d", endpoints.metrics[0], metrics_port)
+        if endpoints.stream_port is not None and not self._credentials:  # Streams have no TLS.
+            offer = Streams(self._service, endpoints.listen[0], endpoints.stream_port).offer
+            self._service.info.streams.CopyFrom(offer)
+            log.info("streams on %s:%d", endpoints.listen[0], offer.port)
         return servers, port
 
     def _open(self) -> "Shard":
@@ -146,7 +152,8 @@ class Server:
         from ..shard.handlers import Shard
 
         try:
-            shard = Shard(self._directory, settings, load_kernels(self._device, self._kernels))
+            kernels = load_kernels(self._device, self._kernels, settings.threads)
+            shard = Shard(self._directory, settings, kernels)
         except MemoryError:
             raise InvalidInput(
                 f"there is no room for --hot-memory {format_size(settings.hot_bytes)} on"

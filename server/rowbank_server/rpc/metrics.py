@@ -51,7 +51,12 @@ class Metrics(Collector):
         disable_created_metrics()  # Each counter would have a second series that nobody reads.
         self._registry = registry = CollectorRegistry()
         self._read_stats: Callable[[], pb.ShardStats | None] = lambda: None
-        self.received = self.sent = 0
+        text, labels = "Message bytes", ["direction"]
+        wire = Counter("rowbank_wire_bytes", text, labels, registry=registry)
+        self._received, self._sent = wire.labels("received"), wire.labels("sent")
+        text = "Calls, by what carried them"
+        calls = Counter("rowbank_transport_calls", text, ["transport"], registry=registry)
+        self._carried = {name: calls.labels(name) for name in ("grpc", "tcp", "shm")}
         text = "Time to answer a call, waiting for other ranks included"
         self._latency = Histogram(
             "rowbank_call_seconds", text, ["method"], buckets=_LATENCIES, registry=registry
@@ -62,10 +67,13 @@ class Metrics(Collector):
         text = "Time that calls spent waiting for the rank"
         self._waits = Counter("rowbank_rank_wait_seconds", text, ["rank"], registry=registry)
 
-    def call(self, method: str, outcome: str, seconds: float, received: int, sent: int) -> None:
+    def call(
+        self, transport: str, method: str, outcome: str, seconds: float, received: int, sent: int
+    ) -> None:
         self._latency.labels(method).observe(seconds)
-        self.received += received
-        self.sent += sent
+        self._carried[transport].inc()
+        self._received.inc(received)
+        self._sent.inc(sent)
         if outcome != "ok":
             self._errors.labels(method, outcome).inc()
 
@@ -84,10 +92,6 @@ class Metrics(Collector):
             raise InvalidInput(f"cannot serve metrics on {host}:{port}: {error.strerror}") from None
 
     def collect(self) -> Iterator[Metric]:
-        wire = CounterMetricFamily("rowbank_wire_bytes", "Message bytes", labels=["direction"])
-        wire.add_metric(["received"], self.received)
-        wire.add_metric(["sent"], self.sent)
-        yield wire
         if (size := _anonymous_bytes()) is not None:
             text = "Host memory in use, without mapped files"
             yield GaugeMetricFamily("rowbank_anonymous_memory_bytes", text, size)

@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import functools
 import logging
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from rowbank_proto import errors, limits
 from rowbank_proto.calls import CALLS, WRITES
-from rowbank_proto.framing import unframe
+from rowbank_proto.framing import Allocate, Frame, unframe
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..faults import Broken
@@ -34,29 +35,42 @@ class Service:
     ) -> None:
         """`fail` stops the server with a message, from any thread."""
         self.shard: Shard | None = None  # It is None until recovery is over.
-        self._worker = Worker(self._tidy)
+        self._worker = Worker(self.tidy)
         self.info = info
         self.broken = False
-        self._access, self._metrics, self._fail = access, metrics, fail
+        self.access, self._metrics, self._fail = access, metrics, fail
+        self._working = threading.Lock()  # Held for all table work, on whichever thread.
+        self._counting = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._ranks = Ranks()
         self._calls = self._call_bytes = 0
         self._progress: dict[str, asyncio.Event] = {}  # By namespace, while ranks wait in it.
 
     async def run(self, work: Callable[..., Any], *args: Any) -> Any:
         """Run a function on the worker thread, and return its result."""
+        self._loop = asyncio.get_running_loop()
         return await self._worker.submit(functools.partial(self._guard, work, *args))
 
-    def _tidy(self) -> None:
-        if shard := self.shard:
-            try:
-                self._guard(shard.upkeep.do_urgent)
-            except errors.Error:
-                return  # The shard is stopping.
-            except Exception:
-                log.exception("upkeep failed")
+    def tidy(self) -> None:
+        """Do the upkeep that cannot wait. Call this once a reply is on its way."""
+        try:
+            self._guard(lambda: self._open_shard().upkeep.do_urgent())
+        except errors.Error:
+            return  # The shard is starting or stopping.
+        except Exception:
+            log.exception("upkeep failed")
+
+    def _open_shard(self) -> "Shard":
+        if (shard := self.shard) is None:
+            raise errors.Busy("the shard is starting, recovering or stopping")
+        return shard
 
     def _guard(self, work: Callable[..., Any], *args: Any) -> Any:
-        """Decide what a failure on the worker means: a refusal, a retry, or the shard's end."""
+        with self._working:
+            return self._judge(work, *args)
+
+    def _judge(self, work: Callable[..., Any], *args: Any) -> Any:
+        """Decide what a failure of table work means: a refusal, a retry, or the shard's end."""
         if self.broken:
             raise errors.Busy("the shard is stopping")
         try:
@@ -74,49 +88,79 @@ class Service:
             raise errors.Busy(f"the shard is stopping after a failure: {cause}") from None
 
     async def serve(self, method: str, data: bytes, authorization: str | None) -> bytes:
-        """Answer one call, or raise the error to send back. Every transport calls only this."""
-        started, outcome, reply = time.perf_counter(), "ok", b""
+        """Answer a call from the event loop, or raise the error to send back."""
+        with self._metered("grpc", method, data) as sent:
+            answer = await self._answer(method, data, self._authorize(method, authorization))
+            sent.append(answer if isinstance(answer, bytes) else answer.SerializeToString())
+            return sent[0]
+
+    def serve_here(
+        self,
+        transport: str,
+        method: str,
+        data: bytes,
+        authorization: str | None,
+        allocate: Allocate,
+    ) -> Frame:
+        """The same for a call of a step, worked on the caller's own thread to spare hand-offs."""
+        with self._metered(transport, method, data) as sent:
+            self._authorize(method, authorization)
+            request, payload = unframe(CALLS[method].request, data)
+            self._admit(len(data))
+            try:
+                reply = self._guard(self._handle, method, request, payload, data, allocate)
+            finally:
+                self._called(len(data))
+            assert self._loop
+            if _is_progress(method, reply) and request.header.namespace in self._progress:
+                self._loop.call_soon_threadsafe(self._wake, request.header.namespace)
+            if question := _question(method, request, reply):
+                reply = asyncio.run_coroutine_threadsafe(self._wait(question), self._loop).result()
+            sent.append(reply if isinstance(reply, Frame) else reply.SerializeToString())
+            return sent[0]
+
+    @contextlib.contextmanager
+    def _metered(self, transport: str, method: str, data: bytes) -> Iterator[list[Any]]:
+        """Count a call. Its reply goes in the list."""
+        started, outcome = time.perf_counter(), "ok"
+        sent: list[Frame] = []
         try:
-            may_write = self._access.may_write(authorization)
-            if method in WRITES and not may_write:
-                raise errors.AccessDenied("the token is read-only, and this call writes")
-            answer = await self._answer(method, data, may_write)
-            return (reply := answer if isinstance(answer, bytes) else answer.SerializeToString())
+            yield sent
         except Exception as error:
             outcome = type(error).__name__ if isinstance(error, errors.Error) else "internal"
             if outcome == "internal":
                 log.exception("%s failed", method)
             raise
         finally:
-            seconds = time.perf_counter() - started
-            self._metrics.call(method, outcome, seconds, len(data), len(reply))
+            seconds, sizes = time.perf_counter() - started, (len(data), sum(map(len, sent)))
+            self._metrics.call(transport, method, outcome, seconds, *sizes)
+
+    def _authorize(self, method: str, authorization: str | None) -> bool:
+        may_write = self.access.may_write(authorization)
+        if method in WRITES and not may_write:
+            raise errors.AccessDenied("the token is read-only, and this call writes")
+        return may_write
 
     async def _answer(self, method: str, data: bytes, may_write: bool) -> Any:
         request, payload = unframe(CALLS[method].request, data)
         if method == "Heartbeat":
             self._ranks.hear(request.job, request.rank, request.goodbye)
             return pb.Done()
-        if self.shard is None:
-            raise errors.Busy("the shard is starting, recovering or stopping")
+        shard = self._open_shard()
         if method == "Hello":
             return self._hello(request, may_write)
         if method == "Renew":  # Answered here, so that a busy worker does not end the snapshot.
-            self.shard.renew(request)
+            shard.renew(request)
             return pb.Done()
-        namespace = request.header.namespace
-        waits = method == "Await" or (
-            method == "Stage" and not request.more and request.kind != request.LEAVE
-        )
         reply = await self._call(method, request, payload, data)
-        if method in WRITES and method != "Await" and not _is_waiting(reply):
-            progress = self._progress.pop(namespace, None)
-            if progress:
-                progress.set()
-        if waits and _is_pending(reply, request):
-            finished = method == "Await" and request.finished
-            question = pb.AwaitRequest(header=request.header, turn=request.turn, finished=finished)
-            return await self._wait(question)
-        return reply
+        if _is_progress(method, reply):
+            self._wake(request.header.namespace)
+        question = _question(method, request, reply)
+        return await self._wait(question) if question else reply
+
+    def _wake(self, namespace: str) -> None:
+        if progress := self._progress.pop(namespace, None):
+            progress.set()
 
     def _hello(self, request: pb.HelloRequest, may_write: bool) -> pb.ShardInfo:
         if request.protocol != limits.PROTOCOL_VERSION:
@@ -130,20 +174,26 @@ class Service:
         return info
 
     async def _call(self, method: str, request: Any, payload: memoryview, data: bytes) -> Any:
-        shard = self.shard
-        if shard is None:
-            raise errors.Busy("the shard is stopping")
-        if self._calls >= limits.MAX_CALLS or self._call_bytes + len(data) > limits.MAX_CALL_BYTES:
-            raise errors.Busy(f"the shard is overloaded, with {self._calls} calls in flight")
-        self._calls += 1
-        self._call_bytes += len(data)
+        self._admit(len(data))
         # A caller that gives up does not take its call out of the queue, so it keeps its place.
-        call = functools.partial(self._guard, shard.handle, method, request, payload, data)
+        call = functools.partial(self._guard, self._handle, method, request, payload, data)
         return await self._worker.submit(call, functools.partial(self._called, len(data)))
 
+    def _handle(self, *call: Any) -> Any:
+        return self._open_shard().handle(*call)  # It may have closed while the call waited.
+
+    def _admit(self, size: int) -> None:
+        self._open_shard()
+        with self._counting:
+            if self._calls >= limits.MAX_CALLS or self._call_bytes + size > limits.MAX_CALL_BYTES:
+                raise errors.Busy(f"the shard is overloaded, with {self._calls} calls in flight")
+            self._calls += 1
+            self._call_bytes += size
+
     def _called(self, size: int) -> None:
-        self._calls -= 1
-        self._call_bytes -= size
+        with self._counting:
+            self._calls -= 1
+            self._call_bytes -= size
 
     async def _wait(self, question: pb.AwaitRequest) -> pb.Verdict:
         """Wait for other ranks, holding neither the worker nor a place among the calls."""
@@ -163,6 +213,20 @@ class Service:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(progress.wait(), deadline - started)
             self._metrics.waited(awaited, time.monotonic() - started)
+
+
+def _is_progress(method: str, reply: Any) -> bool:
+    """Whether the call may have ended another rank's wait."""
+    return method in WRITES and method != "Await" and not _is_waiting(reply)
+
+
+def _question(method: str, request: Any, reply: Any) -> pb.AwaitRequest | None:
+    """What to wait for before answering, if anything."""
+    whole = method == "Stage" and not request.more and request.kind != request.LEAVE
+    if not ((whole or method == "Await") and _is_pending(reply, request)):
+        return None
+    finished = method == "Await" and request.finished
+    return pb.AwaitRequest(header=request.header, turn=request.turn, finished=finished)
 
 
 def _is_waiting(reply: Any) -> bool:

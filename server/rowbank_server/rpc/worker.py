@@ -1,4 +1,4 @@
-"""The one thread that does a shard's table work, in the order in which it was asked for."""
+"""The thread that does table work for the event loop, in the order in which it was asked for."""
 
 import asyncio
 import collections

@@ -1,4 +1,4 @@
-"""One shard's answers to every call. All of it runs on one thread, so nothing here locks."""
+"""One shard's answers to every call. The service lets in one at a time, so nothing here locks."""
 
 import time
 from typing import Any, ClassVar
@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from rowbank_kernels.interface import Kernels
 from rowbank_proto import limits
 from rowbank_proto.errors import Busy, DataLost, LimitExceeded, SnapshotLost
+from rowbank_proto.framing import Allocate, Frame
 from rowbank_proto.specs import check_name
 from rowbank_proto.v1 import shard_pb2 as pb
 
@@ -41,9 +42,19 @@ class Shard:
         self._ticked = time.monotonic()
         self._prepare_kernels(list(self._state.catalog.owners))
 
-    def handle(self, method: str, request: Any, payload: memoryview, data: bytes) -> Any:
+    def handle(
+        self,
+        method: str,
+        request: Any,
+        payload: memoryview,
+        data: bytes,
+        allocate: Allocate | None = None,
+    ) -> Any:
+        """`allocate` gives the memory for a lookup's reply."""
         self._check_header(request.header)
         self._state.store.settle()
+        if method == "Lookup":
+            return self._lookup(request, payload, allocate)
         return self._HANDLERS[method](self, request, payload, data)
 
     def stats(self) -> pb.ShardStats:
@@ -150,10 +161,12 @@ class Shard:
             self.upkeep.sweeper.sweep_now(table.numbers)
         return self.stats()
 
-    def _lookup(self, request: pb.LookupRequest, payload: memoryview, _: bytes) -> bytes:
+    def _lookup(
+        self, request: pb.LookupRequest, payload: memoryview, allocate: Allocate | None
+    ) -> Frame:
         if request.training:
             self._writers(request.header)
-        return look_up(self._state, request, payload, self._position())
+        return look_up(self._state, request, payload, self._position(), allocate)
 
     def _claim(self, request: pb.ClaimRequest, _: memoryview, data: bytes) -> pb.Sessions:
         self._change(Kind.CLAIM, request, data)
@@ -234,7 +247,6 @@ class Shard:
     _HANDLERS: ClassVar[dict[str, Any]] = {
         "List": _list,
         "Stats": _stats,
-        "Lookup": _lookup,
         "Claim": _claim,
         "Alter": _alter,
         "Write": _write,

@@ -1,0 +1,182 @@
+"""The fast path to one shard: stream sockets, which shared memory may spare the bulk."""
+
+import contextlib
+import hmac
+import os
+import socket
+import struct
+import time
+import weakref
+from collections.abc import Iterator
+
+from rowbank_proto import errors, streams
+from rowbank_proto.framing import Frame
+from rowbank_proto.limits import MAX_FRAME_BYTES
+from rowbank_proto.streams import INLINE, REPLY, REQUEST, STEP_CALLS, receive, send
+from rowbank_proto.v1 import shard_pb2 as pb
+
+from .buffers import BufferPool, SharedBuffer, buffer_of
+from .transport import NoAnswer
+
+_SILENT_SECONDS = 8
+_MOST_IDLE = 8
+_LEAST_SECONDS = 0.001  # A timeout of zero would mean "never block".
+
+
+@contextlib.contextmanager
+def _closing_on_failure(stream: socket.socket) -> Iterator[None]:
+    """After a failure or Ctrl-C, nobody knows where in a message the stream stands."""
+    try:
+        yield
+    except BaseException as error:
+        stream.close()
+        if isinstance(error, OSError):
+            raise NoAnswer(error.strerror or str(error)) from None
+        raise
+
+
+def _error_in(body: bytes) -> errors.Error:
+    name, _, text = body.decode(errors="replace").partition("\n")
+    return errors.by_name(name)(text)
+
+
+class _Stream(socket.socket):
+    """A connection, and the buffers that the shard has mapped for it."""
+
+    mapped: dict[int, "weakref.ref[SharedBuffer]"]
+
+    def __del__(self) -> None:
+        self.close()  # Nobody came for the reply.
+
+
+class StreamTransport:
+    """Leads to one run of a shard, and carries the calls of a step. Any thread may use it."""
+
+    def __init__(
+        self, name: str, host: str, offer: pb.StreamOffer, token: str | None, timeout: float
+    ) -> None:
+        """`name` is "shm" or "tcp". Raises NoAnswer if that cannot be had within `timeout`."""
+        self.name, self._offer = name, offer
+        self._authorization = f"Bearer {token}".encode() if token else b""
+        self._pool = BufferPool() if name == "shm" else None
+        self._all: weakref.WeakSet[_Stream] = weakref.WeakSet()
+        self._idle: list[_Stream] = []
+        self._closed = False
+        if self._pool and not (offer.socket and streams.HAS_SHARED_MEMORY):
+            raise NoAnswer("it needs Linux at both ends")
+        deadline, failure = time.monotonic() + timeout, NoAnswer()
+        for family, address in self._addresses(host):
+            self._family, self._address = family, address
+            try:
+                self._idle.append(self._connect(max(deadline - time.monotonic(), _LEAST_SECONDS)))
+                return
+            except NoAnswer as error:
+                failure = error
+        where = "its socket is not on this host" if self._pool else f"port {offer.port}"
+        raise NoAnswer(f"{where} ({failure})")
+
+    def allocate(self, size: int) -> memoryview | None:
+        return self._pool.lend(size) if self._pool else None
+
+    def begin(self, method: str, request: Frame, timeout: float, reply_size: int) -> "Attempt":
+        """Send a request. Its reply needs no copying if it takes at most `reply_size` bytes."""
+        try:
+            stream = self._idle.pop()
+        except IndexError:
+            stream = self._connect(min(max(timeout, _LEAST_SECONDS), _SILENT_SECONDS))
+        room = self.allocate(reply_size)
+        # A frame may come from the pool of an earlier run of the shard, whose slots are not ours.
+        own = buffer_of(request) if self._pool and self._pool.holds(buffer_of(request)) else None
+        buffers, files, attached = (own, buffer_of(room)), [], 0
+        with _closing_on_failure(stream):
+            for at, buffer in enumerate(buffers):
+                if buffer:
+                    buffer.calls += 1
+                    if stream.mapped.get(buffer.slot, lambda: None)() is not buffer:
+                        stream.mapped[buffer.slot] = weakref.ref(buffer)
+                        files.append(buffer.file)
+                        attached |= 1 << at
+            slots = (buffer.slot if buffer else INLINE for buffer in buffers)
+            head = REQUEST.pack(STEP_CALLS.index(method), *slots, attached, len(request))
+            stream.settimeout(max(timeout, _LEAST_SECONDS))
+            send(stream, head, b"" if own else request, files)
+        return Attempt(self, stream, [buffer for buffer in buffers if buffer], request, room)
+
+    def close(self) -> None:
+        """End the attempts that are under way."""
+        self._closed, self._idle = True, []
+        for stream in list(self._all):
+            with contextlib.suppress(OSError):
+                stream.shutdown(socket.SHUT_RDWR)
+
+    def give_back(self, stream: _Stream) -> None:
+        if len(self._idle) < _MOST_IDLE:
+            self._idle.append(stream)
+
+    def _addresses(self, host: str) -> list[tuple[int, object]]:
+        if self._pool:
+            return [(socket.AF_UNIX, f"\0{self._offer.socket}")]
+        try:
+            found = socket.getaddrinfo(host.strip("[]"), self._offer.port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            raise NoAnswer(f"cannot resolve {host}: {error}") from None
+        return [(entry[0], entry[4]) for entry in found]
+
+    def _connect(self, timeout: float) -> _Stream:
+        """The token is sent only after the other end has proved to be the shard."""
+        try:
+            stream = _Stream(self._family)
+        except OSError as error:
+            raise NoAnswer(str(error)) from None
+        stream.mapped = {}
+        self._all.add(stream)
+        with _closing_on_failure(stream):
+            if self._closed:
+                raise NoAnswer("its connection was closed")
+            streams.tune(stream, _SILENT_SECONDS)
+            stream.settimeout(timeout)
+            stream.connect(self._address)  # type: ignore[arg-type]
+            if self._pool:
+                peer = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+                if struct.unpack("3I", peer)[1] not in (self._offer.user, os.geteuid()):
+                    raise NoAnswer("another user holds it")
+            send(stream, nonce := os.urandom(streams.NONCE_BYTES))
+            wanted = streams.proof(self._offer.key, nonce)
+            if not hmac.compare_digest(receive(stream, streams.PROOF_BYTES), wanted):
+                raise NoAnswer("another process answers there")
+            send(stream, streams.LENGTH.pack(len(self._authorization)), self._authorization)
+            refused, _, size = REPLY.unpack(receive(stream, REPLY.size))
+            if refused:
+                raise _error_in(receive(stream, size))
+        return stream
+
+
+class Attempt:
+    """A request that has been sent."""
+
+    def __init__(
+        self,
+        transport: StreamTransport,
+        stream: _Stream,
+        buffers: list[SharedBuffer],
+        request: Frame,
+        room: memoryview | None,
+    ) -> None:
+        self._transport, self._stream, self._buffers = transport, stream, buffers
+        self._request, self._room = request, room  # Holding them keeps their buffers lent.
+
+    def finish(self, timeout: float) -> Frame:
+        """Read the reply, once. Raises the shard's own error, or NoAnswer."""
+        stream, room = self._stream, self._room
+        with _closing_on_failure(stream):
+            stream.settimeout(max(timeout, _LEAST_SECONDS))
+            refused, slot, size = REPLY.unpack(receive(stream, REPLY.size))
+            if size > (MAX_FRAME_BYTES if slot == INLINE else len(room or b"")):
+                raise NoAnswer("its reply was malformed")
+            reply = room[:size] if room and slot != INLINE else receive(stream, size)
+        for buffer in self._buffers:
+            buffer.calls -= 1
+        self._transport.give_back(stream)
+        if refused:
+            raise _error_in(bytes(reply))
+        return reply

@@ -1,0 +1,56 @@
+"""The fast path's messages: one call at a time over a stream socket (docs/protocol.md)."""
+
+import hmac
+import os
+import socket
+import struct
+from collections.abc import Sequence
+
+from .framing import Frame, blank_bytes
+
+STEP_CALLS = ("Lookup", "Stage", "Finish")  # A request names one by its place here.
+SLOTS = 16  # The shared buffers that one connection may have.
+INLINE = 255  # In place of a slot: the bytes follow on the socket.
+NONCE_BYTES, PROOF_BYTES = 16, 32
+
+# The call, the request's slot, the reply's slot, a bit for each of those two whose file comes
+# with this head, and the request's size.
+REQUEST = struct.Struct("<BBBBI")
+# Whether it is an error, its slot, and its size. An error is its class, a newline and its text.
+REPLY = struct.Struct("<?BxxI")
+LENGTH = struct.Struct("<H")  # Of the authorization, in the handshake.
+
+HAS_SHARED_MEMORY = hasattr(os, "memfd_create") and hasattr(socket, "SO_PEERCRED")
+
+
+def proof(key: bytes, nonce: bytes) -> bytes:
+    """Shows that a stream leads to the very process that gave out this key over gRPC."""
+    return hmac.digest(key, nonce, "sha256")
+
+
+def receive(stream: socket.socket, size: int) -> bytes:
+    data, left = blank_bytes(size)
+    while left:
+        if not (count := stream.recv_into(left)):
+            raise ConnectionResetError("the connection was closed")
+        left = left[count:]
+    return data
+
+
+def send(stream: socket.socket, head: bytes, body: Frame = b"", files: Sequence[int] = ()) -> None:
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(files)}i", *files))]
+    sent = stream.sendmsg([head, body], rights if files else [], getattr(socket, "MSG_NOSIGNAL", 0))
+    for part in (head, body):
+        if sent < len(part):
+            stream.sendall(memoryview(part)[sent:], getattr(socket, "MSG_NOSIGNAL", 0))
+        sent = max(sent - len(part), 0)
+
+
+def tune(stream: socket.socket, silent_seconds: int) -> None:
+    """Send at once, and give up a TCP peer that has been out of reach for about that long."""
+    if stream.family != socket.AF_UNIX:
+        stream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        options = {"NODELAY": 1, "KEEPIDLE": silent_seconds // 2, "KEEPINTVL": 1}
+        for name, value in (options | {"USER_TIMEOUT": 1000 * silent_seconds}).items():
+            if hasattr(socket, f"TCP_{name}"):
+                stream.setsockopt(socket.IPPROTO_TCP, getattr(socket, f"TCP_{name}"), value)

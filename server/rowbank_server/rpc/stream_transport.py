@@ -1,0 +1,188 @@
+"""Carrying the calls of a step over stream sockets, with or without shared memory.
+
+Each connection has a thread that reads a call, does its work and answers it. It holds the shard's
+lock only for the work, so a client that stalls holds up nobody else.
+"""
+
+import contextlib
+import errno
+import fcntl
+import mmap
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Iterator
+
+from rowbank_proto import errors, streams
+from rowbank_proto.framing import Frame
+from rowbank_proto.limits import MAX_FRAME_BYTES, MAX_STREAMS
+from rowbank_proto.streams import INLINE, REPLY, REQUEST, STEP_CALLS, receive, send
+from rowbank_proto.v1 import shard_pb2 as pb
+
+from .ports import resolve
+from .service import Service
+
+_HANDSHAKE_SECONDS = 2.0
+_STALL_SECONDS = 60  # In the middle of a message. Between calls a client may be silent for ever.
+
+
+class Streams:
+    """The listening sockets. `offer` tells clients of them, in the reply to Hello."""
+
+    def __init__(self, service: Service, host: str, port: int) -> None:
+        self._service, self._places = service, threading.Semaphore(MAX_STREAMS)
+        self.offer = pb.StreamOffer(key=secrets.token_bytes(32), user=os.geteuid())
+        self._listeners: list[socket.socket] = []
+        failures = []
+        for family, address in dict.fromkeys(resolve(host, port)):
+            own = (address[0], self.offer.port or port, *address[2:])
+            both = own[0] == "::" and socket.has_dualstack_ipv6()
+            try:
+                self._listeners.append(
+                    socket.create_server(own, family=family, dualstack_ipv6=both)
+                )
+                self.offer.port = self._listeners[-1].getsockname()[1]
+            except OSError as error:
+                failures.append(error.errno or errno.EINVAL)
+        if not self._listeners:
+            cause = os.strerror(failures[0])
+            raise errors.InvalidInput(f"cannot listen on {host}:{port} for --stream-port: {cause}")
+        if streams.HAS_SHARED_MEMORY:
+            # An abstract name, like the memory itself, ends with its process and leaves no file.
+            self.offer.socket = f"rowbank-{secrets.token_hex(12)}"
+            self._listeners.append(socket.socket(socket.AF_UNIX))
+            self._listeners[-1].bind(f"\0{self.offer.socket}")
+        for listener in self._listeners:
+            listener.listen(MAX_STREAMS)
+            threading.Thread(target=self._accept, args=[listener], daemon=True).start()
+
+    def _accept(self, listener: socket.socket) -> None:
+        while True:
+            try:
+                stream = listener.accept()[0]
+            except OSError:  # Such as too many open files.
+                time.sleep(0.1)
+                continue
+            if self._places.acquire(blocking=False):
+                with contextlib.suppress(RuntimeError):  # There may be no thread to be had.
+                    threading.Thread(target=self._serve, args=[stream], daemon=True).start()
+                    continue
+                self._places.release()
+            stream.close()
+
+    def _serve(self, stream: socket.socket) -> None:
+        try:
+            with stream, contextlib.suppress(OSError, MemoryError, errors.Error):
+                caller = _Caller(self._service, stream, self.offer.key)
+                while True:
+                    caller.serve_one()
+        finally:
+            self._places.release()
+
+
+class _Caller:
+    """One connection. Whatever it does wrong outside a call ends it."""
+
+    def __init__(self, service: Service, stream: socket.socket, key: bytes) -> None:
+        self._service, self._stream = service, stream
+        self._transport = "shm" if stream.family == socket.AF_UNIX else "tcp"
+        self._buffers: dict[int, memoryview] = {}
+        streams.tune(stream, _STALL_SECONDS)
+        stream.settimeout(_HANDSHAKE_SECONDS)
+        send(stream, streams.proof(key, receive(stream, streams.NONCE_BYTES)))
+        (size,) = streams.LENGTH.unpack(receive(stream, streams.LENGTH.size))
+        self._authorization = receive(stream, size).decode(errors="replace") or None
+        with self._refusing():
+            service.access.may_write(self._authorization)
+        send(stream, REPLY.pack(False, INLINE, 0))
+        stream.settimeout(_STALL_SECONDS)
+
+    def serve_one(self) -> None:
+        with self._refusing():
+            method, data, slot = self._read()
+        room, lent = self._buffers.get(slot, memoryview(b"")), []
+
+        def allocate(size: int) -> memoryview | None:
+            lent.append(room[:size] if size <= len(room) else None)
+            return lent[-1]
+
+        try:
+            reply = self._service.serve_here(
+                self._transport, method, data, self._authorization, allocate
+            )
+        except Exception as error:
+            self._send_error(error)
+        else:
+            shared = bool(lent) and reply is lent[-1]
+            head = REPLY.pack(False, slot if shared else INLINE, len(reply))
+            send(self._stream, head, b"" if shared else reply)
+        self._service.tidy()
+
+    def _read(self) -> tuple[str, bytes, int]:
+        head, files = self._read_head()
+        try:
+            call, slot, reply_slot, attached, size = REQUEST.unpack(head)
+            slots = [own for at, own in enumerate((slot, reply_slot)) if attached >> at & 1]
+            if len(slots) != len(files) or max(slots, default=0) >= streams.SLOTS:
+                raise errors.InvalidInput("the files do not match the slots that they are for")
+            self._buffers.update(zip(slots, map(_mapped, files)))
+        finally:
+            for file in files:
+                os.close(file)
+        if size > MAX_FRAME_BYTES:
+            raise errors.LimitExceeded(f"a message of {size} bytes is larger than max allowed")
+        if call >= len(STEP_CALLS) or (slot != INLINE and size > len(self._buffers.get(slot, b""))):
+            raise errors.InvalidInput("the stream names a call or a buffer that does not exist")
+        if slot == INLINE:
+            return STEP_CALLS[call], receive(self._stream, size), reply_slot
+        # A copy: the client could change its memory after the checks, and steps keep their bytes.
+        return STEP_CALLS[call], bytes(self._buffers.get(slot, b"")[:size]), reply_slot
+
+    def _read_head(self) -> tuple[bytes, list[int]]:
+        while True:
+            try:
+                head, files, _, _ = socket.recv_fds(self._stream, REQUEST.size, 2)
+                break
+            except TimeoutError as error:
+                if error.errno:  # TCP has given up on the client, which is not merely idle.
+                    raise
+        try:
+            if len(head) < REQUEST.size:
+                head += receive(self._stream, REQUEST.size - len(head))
+        except OSError:
+            for file in files:
+                os.close(file)
+            raise
+        return head, files
+
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
+        """Say why the connection ends."""
+        try:
+            yield
+        except errors.Error as error:
+            self._send_error(error)
+            raise
+
+    def _send_error(self, error: Exception) -> None:
+        text = f"{type(error).__name__}\n{str(error)[:2000]}"
+        if not isinstance(error, errors.Error):
+            text = f"Error\nINTERNAL: the call failed inside the server: {error!r}"[:2000]
+        body: Frame = text.encode(errors="replace")
+        send(self._stream, REPLY.pack(True, INLINE, len(body)), body)
+
+
+def _mapped(file: int) -> memoryview:
+    """Only plain memory that cannot shrink is mapped. Touching any other could kill the shard."""
+    try:
+        sealed = fcntl.fcntl(file, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+        with open(os.memfd_create("rowbank")) as own:
+            found, plain = os.fstat(file), os.fstat(own.fileno())
+        if sealed and found.st_dev == plain.st_dev and 0 < found.st_size <= 2 * MAX_FRAME_BYTES:
+            return memoryview(mmap.mmap(file, found.st_size))
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EPERM, errno.EACCES):
+            raise
+    raise errors.InvalidInput("a shared buffer must be a writable memfd, sealed against shrinking")
