@@ -11,6 +11,7 @@ from .framing import Frame, blank_bytes
 STEP_CALLS = ("Lookup", "Stage", "Finish")  # A request names one by its place here.
 SLOTS = 16  # The shared buffers that one connection may have.
 INLINE = 255  # In place of a slot: the bytes follow on the socket.
+_SMALL_BYTES = 1 << 16  # These usually arrive whole.
 NONCE_BYTES, PROOF_BYTES = 16, 32
 
 # The call, the request's slot, the reply's slot, a bit for each of those two whose file comes
@@ -29,7 +30,11 @@ def proof(key: bytes, nonce: bytes) -> bytes:
 
 
 def receive(stream: socket.socket, size: int) -> bytes:
+    first = stream.recv(size) if 0 < size <= _SMALL_BYTES else b""
+    if len(first) == size:
+        return first
     data, left = blank_bytes(size)
+    left[: len(first)], left = first, left[len(first) :]
     while left:
         if not (count := stream.recv_into(left)):
             raise ConnectionResetError("the connection was closed")

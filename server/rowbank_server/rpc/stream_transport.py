@@ -89,6 +89,11 @@ class _Caller:
         self._service, self._stream = service, stream
         self._transport = "shm" if stream.family == socket.AF_UNIX else "tcp"
         self._buffers: dict[int, memoryview] = {}
+        if self._transport == "shm":
+            # Otherwise this thread, when woken, may take the core of a client that has yet to
+            # write to its other shards.
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         streams.tune(stream, _STALL_SECONDS)
         stream.settimeout(_HANDSHAKE_SECONDS)
         send(stream, streams.proof(key, receive(stream, streams.NONCE_BYTES)))
