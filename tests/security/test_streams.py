@@ -4,6 +4,7 @@ import mmap
 import os
 import random
 import socket
+import time
 
 import numpy as np
 import pytest
@@ -91,3 +92,12 @@ def test_scribbling_after_a_stage_changes_nothing(cluster, namespace):
                 wire.call("Finish", wire.finish(0))
             reply = wire.send("Lookup", encode(*wire.lookup(table, [1, 2, 3])))
             assert np.frombuffer(unframe(pb.LookupReply, reply)[1], "f4", 12) == pytest.approx(-0.1)
+
+
+def test_a_handshake_that_drips_is_ended(cluster):
+    with socket.create_connection(("127.0.0.1", offer_of(cluster).port)) as stranger:
+        stranger.sendall(bytes(16) + b"\xff\xff")
+        with pytest.raises(ConnectionError):
+            for _ in range(300):
+                stranger.sendall(b"x")
+                time.sleep(0.1)

@@ -11,8 +11,11 @@ import pytest
 import torch
 
 import rowbank as rb
+from rowbank.job.team import Team
 from rowbank.net import buffers, stream_transport
 from rowbank.net.transports import Transports
+from rowbank_proto.errors import Busy
+from rowbank_proto.v1 import shard_pb2 as pb
 from tests.proxy import Proxy
 from tests.recovery.workload import assert_same, contents, train
 from tests.servers import addresses
@@ -151,3 +154,53 @@ def test_a_cut_stream_applies_each_step_once(cluster, connect, monkeypatch):
         for _ in range(3):
             push(rows)
         assert in_use(remote) == {"tcp"} and sum(map(bool, cuts)) >= 18 and value(remote) == 3
+
+
+def test_a_refused_stage_is_retried_while_ranks_are_awaited_on_another_shard(cluster, monkeypatch):
+    cluster._job._team = Team("job", 0, 2)
+    rows, links = counter(cluster), cluster._connection.links
+    turn = pb.Turn(job="job", session="job/0", rank=1, world=2, rank_timeout=60)
+    transports, refusals = links[1].transports, [True]
+    begin = transports.begin
+
+    class Refused:
+        def finish(self, timeout):
+            raise Busy("a reader is taking a snapshot")
+
+    def refusing(method, *arguments):
+        return (
+            Refused()
+            if method == "Stage" and refusals and refusals.pop()
+            else begin(method, *arguments)
+        )
+
+    def other_rank():
+        """It comes to the first shard only after this rank has reached the second."""
+        leave = pb.StageRequest.LEAVE
+        while 0 in (found := links[1].call("Await", pb.AwaitRequest(turn=turn))).missing:
+            assert found.state == found.WAITING
+        for link in links:
+            link.call("Stage", pb.StageRequest(turn=turn, kind=leave))
+
+    monkeypatch.setattr(transports, "begin", refusing)
+    cluster._job.claim("train")
+    other = cluster._connection.workers.submit(other_rank)
+    push(rows, 2)
+    other.result()
+    assert not refusals and value(cluster) == 1
+
+
+def test_a_shard_that_stops_while_a_rank_waits_is_only_a_pause(servers, connect):
+    (server,) = servers()
+    cluster = connect(server.address)
+    cluster._job._team = Team("job", 0, 2)
+    rows, link = counter(cluster), cluster._connection.links[0]
+    step = cluster._connection.workers.submit(push, rows, 2)
+    while not link.call("Stats", pb.StatsRequest()).values["staged_bytes"]:
+        assert not step.done, step.exception()
+    server.stop()
+    server.start()
+    turn = pb.Turn(job="job", session="job/0", rank=1, world=2)
+    link.call("Stage", pb.StageRequest(turn=turn, kind=pb.StageRequest.LEAVE))
+    step.result()
+    assert value(cluster) == 1

@@ -206,7 +206,10 @@ class Session:
                 verdict = link.call("Stage", frames.pop(0))
             return _wait(link, turn, verdict, finished=False, hint=hint)
 
-        return self._connection.workers.submit(rest) if frames else Later(rest)
+        # Waiting for other ranks on one shard must not put off a retry on the next, where those
+        # ranks may be waiting for this one.
+        alone = self._team.world == 1
+        return Later(rest) if alone and not frames else self._connection.workers.submit(rest)
 
     def _finish(self, request: pb.FinishRequest, arrays: Sequence[NDArray[Any]] = ()) -> None:
         self.step.decided(request, arrays)

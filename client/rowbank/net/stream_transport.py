@@ -24,12 +24,12 @@ _LEAST_SECONDS = 0.001  # A timeout of zero would mean "never block".
 
 
 @contextlib.contextmanager
-def _closing_on_failure(stream: socket.socket) -> Iterator[None]:
+def _closing_on_failure(stream: "_Stream") -> Iterator[None]:
     """After a failure or Ctrl-C, nobody knows where in a message the stream stands."""
     try:
         yield
     except BaseException as error:
-        stream.close()
+        stream.end()
         if isinstance(error, OSError):
             raise NoAnswer(error.strerror or str(error)) from None
         raise
@@ -43,10 +43,20 @@ def _error_in(body: bytes) -> errors.Error:
 class _Stream(socket.socket):
     """A connection, and the buffers that the shard has mapped for it."""
 
-    mapped: dict[int, "weakref.ref[SharedBuffer]"]
+    def __init__(self, family: int) -> None:
+        self.mapped: dict[int, weakref.ref[SharedBuffer]] = {}
+        self._pid = os.getpid()
+        super().__init__(family)
+
+    def end(self) -> None:
+        """Closing alone would tell the shard nothing while a forked child has a copy."""
+        with contextlib.suppress(OSError):
+            if self._pid == os.getpid():
+                self.shutdown(socket.SHUT_RDWR)
+        self.close()
 
     def __del__(self) -> None:
-        self.close()  # Nobody came for the reply.
+        self.end()
 
 
 class StreamTransport:
@@ -128,7 +138,6 @@ class StreamTransport:
             stream = _Stream(self._family)
         except OSError as error:
             raise NoAnswer(str(error)) from None
-        stream.mapped = {}
         self._all.add(stream)
         with _closing_on_failure(stream):
             if self._closed:

@@ -7,6 +7,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any
 
 from rowbank_proto import errors, limits
@@ -98,29 +99,41 @@ class Service:
         self,
         transport: str,
         method: str,
-        data: bytes,
+        data: Frame,
         authorization: str | None,
         allocate: Allocate,
     ) -> Frame:
         """The same for a call of a step, worked on the caller's own thread to spare hand-offs."""
         with self._metered(transport, method, data) as sent:
             self._authorize(method, authorization)
-            request, payload = unframe(CALLS[method].request, data)
             self._admit(len(data))
             try:
+                # A client could change its memory after the checks, and steps keep their bytes.
+                data = bytes(data)
+                request, payload = unframe(CALLS[method].request, data)
                 reply = self._guard(self._handle, method, request, payload, data, allocate)
             finally:
                 self._called(len(data))
-            assert self._loop
-            if _is_progress(method, reply) and request.header.namespace in self._progress:
-                self._loop.call_soon_threadsafe(self._wake, request.header.namespace)
-            if question := _question(method, request, reply):
-                reply = asyncio.run_coroutine_threadsafe(self._wait(question), self._loop).result()
+            reply = self._meet_ranks(method, request, reply)
             sent.append(reply if isinstance(reply, Frame) else reply.SerializeToString())
             return sent[0]
 
+    def _meet_ranks(self, method: str, request: Any, reply: Any) -> Any:
+        """Wake other ranks, or wait for them, from a thread other than the event loop's."""
+        assert self._loop
+        try:
+            if _is_progress(method, reply) and request.header.namespace in self._progress:
+                self._loop.call_soon_threadsafe(self._wake, request.header.namespace)
+            if question := _question(method, request, reply):
+                return asyncio.run_coroutine_threadsafe(self._wait(question), self._loop).result()
+        except (CancelledError, RuntimeError) as error:
+            if isinstance(error, errors.Error) or self.shard is not None:
+                raise
+            raise errors.Busy("the shard is stopping") from None  # Its event loop has ended.
+        return reply
+
     @contextlib.contextmanager
-    def _metered(self, transport: str, method: str, data: bytes) -> Iterator[list[Any]]:
+    def _metered(self, transport: str, method: str, data: Frame) -> Iterator[list[Any]]:
         """Count a call. Its reply goes in the list."""
         started, outcome = time.perf_counter(), "ok"
         sent: list[Frame] = []

@@ -5,6 +5,7 @@ lock only for the work, so a client that stalls holds up nobody else.
 """
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import mmap
@@ -13,6 +14,7 @@ import secrets
 import socket
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 
 from rowbank_proto import errors, streams
@@ -24,6 +26,8 @@ from rowbank_proto.v1 import shard_pb2 as pb
 from .ports import resolve
 from .service import Service
 
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_LIBC.mmap.restype = ctypes.c_void_p
 _HANDSHAKE_SECONDS = 2.0
 _STALL_SECONDS = 60  # In the middle of a message. Between calls a client may be silent for ever.
 
@@ -95,10 +99,10 @@ class _Caller:
             with contextlib.suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         streams.tune(stream, _STALL_SECONDS)
-        stream.settimeout(_HANDSHAKE_SECONDS)
-        send(stream, streams.proof(key, receive(stream, streams.NONCE_BYTES)))
-        (size,) = streams.LENGTH.unpack(receive(stream, streams.LENGTH.size))
-        self._authorization = receive(stream, size).decode(errors="replace") or None
+        deadline = time.monotonic() + _HANDSHAKE_SECONDS
+        send(stream, streams.proof(key, _receive_by(stream, streams.NONCE_BYTES, deadline)))
+        (size,) = streams.LENGTH.unpack(_receive_by(stream, streams.LENGTH.size, deadline))
+        self._authorization = _receive_by(stream, size, deadline).decode(errors="replace") or None
         with self._refusing():
             service.access.may_write(self._authorization)
         send(stream, REPLY.pack(False, INLINE, 0))
@@ -125,7 +129,7 @@ class _Caller:
             send(self._stream, head, b"" if shared else reply)
         self._service.tidy()
 
-    def _read(self) -> tuple[str, bytes, int]:
+    def _read(self) -> tuple[str, Frame, int]:
         head, files = self._read_head()
         try:
             call, slot, reply_slot, attached, size = REQUEST.unpack(head)
@@ -142,8 +146,7 @@ class _Caller:
             raise errors.InvalidInput("the stream names a call or a buffer that does not exist")
         if slot == INLINE:
             return STEP_CALLS[call], receive(self._stream, size), reply_slot
-        # A copy: the client could change its memory after the checks, and steps keep their bytes.
-        return STEP_CALLS[call], bytes(self._buffers.get(slot, b"")[:size]), reply_slot
+        return STEP_CALLS[call], self._buffers.get(slot, b"")[:size], reply_slot
 
     def _read_head(self) -> tuple[bytes, list[int]]:
         while True:
@@ -179,6 +182,29 @@ class _Caller:
         send(self._stream, REPLY.pack(True, INLINE, len(body)), body)
 
 
+def _receive_by(stream: socket.socket, size: int, deadline: float) -> bytes:
+    """Unlike a timeout, a deadline also ends a stranger who sends a byte now and then."""
+    data = b""
+    while len(data) < size:
+        if (left := deadline - time.monotonic()) > 0:
+            stream.settimeout(left)
+        if left <= 0 or not (more := stream.recv(size - len(data))):
+            raise TimeoutError
+        data += more
+    return data
+
+
+def _map(file: int, size: int) -> memoryview:
+    """Python's own mmap would keep a file open for each buffer, and RocksDB needs those."""
+    length, access = ctypes.c_size_t(size), mmap.PROT_READ | mmap.PROT_WRITE
+    address = _LIBC.mmap(None, length, access, mmap.MAP_SHARED, file, ctypes.c_long(0))
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), "mmap failed")
+    memory = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(memory, _LIBC.munmap, ctypes.c_void_p(address), length).atexit = False
+    return memoryview(memory).cast("B")
+
+
 def _mapped(file: int) -> memoryview:
     """Only plain memory that cannot shrink is mapped. Touching any other could kill the shard."""
     try:
@@ -186,7 +212,7 @@ def _mapped(file: int) -> memoryview:
         with open(os.memfd_create("rowbank")) as own:
             found, plain = os.fstat(file), os.fstat(own.fileno())
         if sealed and found.st_dev == plain.st_dev and 0 < found.st_size <= 2 * MAX_FRAME_BYTES:
-            return memoryview(mmap.mmap(file, found.st_size))
+            return _map(file, found.st_size)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.EPERM, errno.EACCES):
             raise
