@@ -63,7 +63,9 @@ class Remote:
         usual = [link.transports for link in connection.links]
         for link in connection.links:
             if (transport, link) not in self._others:
-                self._others[transport, link] = Transports(link.address, options)
+                self._others[transport, link] = Transports(
+                    link.address, options, connection.workers
+                )
                 self._others[transport, link].negotiate(link.info)
             link.transports = self._others[transport, link]
         try:

@@ -69,7 +69,7 @@ class Link:
         self._closed = False
         self._waits: set[_Wait] = set()
         self._warned = -math.inf
-        self.transports = Transports(address, options)
+        self.transports = Transports(address, options, workers)
 
     @property
     def identity(self) -> str:

@@ -7,7 +7,7 @@ import socket
 import struct
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from rowbank_proto import errors, streams
 from rowbank_proto.framing import Frame
@@ -19,12 +19,13 @@ from .buffers import BufferPool, SharedBuffer, buffer_of
 from .transport import NoAnswer
 
 _SILENT_SECONDS = 8
+_PROBE_SECONDS = 2.0  # After each such silence, gRPC is asked whether the shard is still there.
 _MOST_IDLE = 8
 _LEAST_SECONDS = 0.001  # A timeout of zero would mean "never block".
 
 
 @contextlib.contextmanager
-def _closing_on_failure(stream: "_Stream") -> Iterator[None]:
+def _closing_on_failure(stream: "_ShardSocket") -> Iterator[None]:
     """After a failure or Ctrl-C, nobody knows where in a message the stream stands."""
     try:
         yield
@@ -40,7 +41,7 @@ def _error_in(body: bytes) -> errors.Error:
     return errors.by_name(name)(text)
 
 
-class _Stream(socket.socket):
+class _ShardSocket(socket.socket):
     """A connection, and the buffers that the shard has mapped for it."""
 
     def __init__(self, family: int) -> None:
@@ -63,14 +64,23 @@ class StreamTransport:
     """Leads to one run of a shard, and carries the calls of a step. Any thread may use it."""
 
     def __init__(
-        self, name: str, host: str, offer: pb.StreamOffer, token: str | None, timeout: float
+        self,
+        name: str,
+        host: str,
+        offer: pb.StreamOffer,
+        token: str | None,
+        timeout: float,
+        probe: Callable[[float], None],
     ) -> None:
-        """`name` is "shm" or "tcp". Raises NoAnswer if that cannot be had within `timeout`."""
-        self.name, self._offer = name, offer
+        """`name` is "shm" or "tcp". Raises NoAnswer if that cannot be had within `timeout`.
+
+        `probe` raises NoAnswer, within the time it is given, if that run of the shard is gone.
+        """
+        self.name, self._offer, self.probe = name, offer, probe
         self._authorization = f"Bearer {token}".encode() if token else b""
         self._pool = BufferPool() if name == "shm" else None
-        self._all: weakref.WeakSet[_Stream] = weakref.WeakSet()
-        self._idle: list[_Stream] = []
+        self._all: weakref.WeakSet[_ShardSocket] = weakref.WeakSet()
+        self._idle: list[_ShardSocket] = []
         self._closed = False
         if self._pool and not (offer.socket and streams.HAS_SHARED_MEMORY):
             raise NoAnswer("it needs Linux at both ends")
@@ -119,7 +129,7 @@ class StreamTransport:
             with contextlib.suppress(OSError):
                 stream.shutdown(socket.SHUT_RDWR)
 
-    def give_back(self, stream: _Stream) -> None:
+    def give_back(self, stream: _ShardSocket) -> None:
         if len(self._idle) < _MOST_IDLE:
             self._idle.append(stream)
 
@@ -132,10 +142,10 @@ class StreamTransport:
             raise NoAnswer(f"cannot resolve {host}: {error}") from None
         return [(entry[0], entry[4]) for entry in found]
 
-    def _connect(self, timeout: float) -> _Stream:
+    def _connect(self, timeout: float) -> _ShardSocket:
         """The token is sent only after the other end has proved to be the shard."""
         try:
-            stream = _Stream(self._family)
+            stream = _ShardSocket(self._family)
         except OSError as error:
             raise NoAnswer(str(error)) from None
         self._all.add(stream)
@@ -166,7 +176,7 @@ class Attempt:
     def __init__(
         self,
         transport: StreamTransport,
-        stream: _Stream,
+        stream: _ShardSocket,
         buffers: list[SharedBuffer],
         request: Frame,
         room: memoryview | None,
@@ -176,10 +186,20 @@ class Attempt:
 
     def finish(self, timeout: float) -> Frame:
         """Read the reply, once. Raises the shard's own error, or NoAnswer."""
-        stream, room = self._stream, self._room
+        stream, room, deadline = self._stream, self._room, time.monotonic() + timeout
         with _closing_on_failure(stream):
-            stream.settimeout(max(timeout, _LEAST_SECONDS))
-            refused, slot, size = REPLY.unpack(receive(stream, REPLY.size))
+            while True:
+                left = max(deadline - time.monotonic(), _LEAST_SECONDS)
+                stream.settimeout(min(left, _PROBE_SECONDS))
+                try:
+                    head = stream.recv(REPLY.size)
+                    break
+                except TimeoutError as error:
+                    if error.errno or left <= _PROBE_SECONDS:
+                        raise
+                self._transport.probe(left - _PROBE_SECONDS)
+            stream.settimeout(max(deadline - time.monotonic(), _LEAST_SECONDS))
+            refused, slot, size = REPLY.unpack(head + receive(stream, REPLY.size - len(head)))
             if size > (MAX_FRAME_BYTES if slot == INLINE else len(room or b"")):
                 raise NoAnswer("its reply was malformed")
             reply = room[:size] if room and slot != INLINE else receive(stream, size)

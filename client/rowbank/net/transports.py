@@ -1,9 +1,11 @@
 """Choosing what carries each call to one shard, and choosing again after it restarts."""
 
+import functools
 import logging
 import threading
 import time
 
+from rowbank_proto.errors import Error
 from rowbank_proto.framing import Frame, unframe
 from rowbank_proto.limits import PROTOCOL_VERSION
 from rowbank_proto.streams import STEP_CALLS
@@ -13,6 +15,7 @@ from .grpc_transport import GrpcTransport
 from .options import Options
 from .stream_transport import Attempt, StreamTransport
 from .transport import NoAnswer
+from .workers import Workers
 
 log = logging.getLogger("rowbank")
 
@@ -26,8 +29,8 @@ _NOT_OFFERED = (
 class Transports:
     """The calls of a step take the fast path if there is one. Every other call takes gRPC."""
 
-    def __init__(self, address: str, options: Options) -> None:
-        self._address, self._options = address, options
+    def __init__(self, address: str, options: Options, workers: Workers) -> None:
+        self._address, self._options, self._workers = address, options, workers
         self._grpc = GrpcTransport(address, options.token, options.tls)
         self._fast: StreamTransport | None = None
         self._is_stale = False  # A call had no answer, so the shard may have restarted.
@@ -46,7 +49,8 @@ class Transports:
             try:
                 seconds = _TRY_SECONDS if wanted == "auto" else _NAMED_SECONDS
                 host = self._address.rpartition(":")[0]
-                fast = StreamTransport(name, host, info.streams, token, seconds)
+                probe = functools.partial(self._probe, info.streams.key)
+                fast = StreamTransport(name, host, info.streams, token, seconds, probe)
                 break
             except NoAnswer as error:
                 causes.append(f"{name} is out of reach: {error}")
@@ -94,9 +98,20 @@ class Transports:
         if self._fast:
             self._fast.close()
 
-    def _renegotiate(self, timeout: float) -> None:
+    def _hello(self, timeout: float) -> pb.ShardInfo:
         hello = pb.HelloRequest(protocol=PROTOCOL_VERSION).SerializeToString()
-        info = unframe(pb.ShardInfo, self._grpc.send("Hello", hello, timeout))[0]
+        return unframe(pb.ShardInfo, self._grpc.send("Hello", hello, timeout))[0]
+
+    def _probe(self, key: bytes, timeout: float) -> None:
+        """A socket cannot tell a busy shard from a frozen one whose name has moved. gRPC can."""
+        try:
+            if self._workers.submit(self._hello, timeout).result().streams.key != key:
+                raise NoAnswer("it has restarted")
+        except Error as error:
+            raise NoAnswer(str(error)) from None
+
+    def _renegotiate(self, timeout: float) -> None:
+        info = self._hello(timeout)
         with self._lock:
             if self._is_stale:
                 self.negotiate(info)
