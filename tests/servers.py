@@ -1,9 +1,12 @@
 """Real server processes on loopback, which tests can stop, kill and start again."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 
 class Server:
@@ -57,6 +60,13 @@ class Server:
     def stop(self):
         self.process.terminate()
         assert self.process.wait(120) == 0, self.log
+
+    def freeze(self):
+        """The signal takes a moment, in which the shard could still answer a call."""
+        self.process.send_signal(signal.SIGSTOP)
+        threads = Path(f"/proc/{self.process.pid}/task")
+        while not all("\nState:\tT" in own.read_text() for own in threads.glob("*/status")):
+            time.sleep(0.001)
 
     def kill(self):
         if self.process:

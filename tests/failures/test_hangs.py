@@ -124,7 +124,7 @@ def test_a_call_that_is_merely_slow_is_logged(servers, connect, caplog, monkeypa
     (server,) = servers()
     monkeypatch.setattr(link, "_LOG_EVERY_SECONDS", 0.1)
     rows = counter(connect(server.address))
-    server.process.send_signal(signal.SIGSTOP)
+    server.freeze()
     with ThreadPoolExecutor(1) as pool:
         pushing = pool.submit(push, rows)
         while caplog.text.count("it has not answered yet") < 2 and not pushing.done():
@@ -169,7 +169,7 @@ def test_a_shard_is_found_at_a_new_address(tmp_path, connect, monkeypatch, endin
             stack.callback(cleanup)
         cluster = connect(f"shard.test:{old.port}", timeout=15)
         push(rows := counter(cluster))
-        old.process.send_signal(ending)
+        old.freeze() if ending == signal.SIGSTOP else old.kill()
         names.host = None
         pushing = stack.enter_context(ThreadPoolExecutor(1)).submit(push, rows)
         time.sleep(2)  # The name is unknown meanwhile, as that of a pod is.

@@ -159,7 +159,7 @@ def test_a_timeout_says_what_became_of_its_step(servers, connect, method, world,
     cluster = connect(addresses(pair), timeout=3)
     cluster._job._team = Team("job", 0, world)
     rows, link = counter(cluster), cluster._connection.links[1]
-    start, stop = link.start, functools.partial(pair[1].process.send_signal, signal.SIGSTOP)
+    start, stop = link.start, pair[1].freeze
 
     def stopping(name, *args, **options):
         if name == method:

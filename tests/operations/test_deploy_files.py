@@ -25,10 +25,7 @@ def test_the_image_is_not_root_and_has_a_compiler_and_writable_caches():
 
     assert text.count("FROM ${BASE_IMAGE}") == 2 and "--from=build" in stage["COPY"]
     assert stage["USER"] == "10001:10001" and "--uid 10001" in stage["RUN"]
-    assert (
-        " gcc " in stage["RUN"]
-        and f"-o rowbank -g rowbank {stage['VOLUME']}" in stage["RUN"]
-    )
+    assert " gcc " in stage["RUN"] and f"-o rowbank -g rowbank {stage['VOLUME']}" in stage["RUN"]
     for name in ("HOME", "XDG_CACHE_HOME", "TRITON_CACHE_DIR", "ROWBANK_DATA_DIR"):
         assert variables[name].startswith(stage["VOLUME"])
     assert "ROWBANK_INSECURE" not in variables

@@ -129,7 +129,7 @@ def test_watching_follows_a_shard_through_a_hang_a_crash_and_a_restart(servers, 
 
     try:
         eventually(lambda: report().get("hot_budget_bytes") == 1 << 20)
-        server.process.send_signal(signal.SIGSTOP)
+        server.freeze()
         eventually(lambda: "did not answer within 2 s" in report().get("error", ""))
         server.kill()
         eventually(lambda: "refused" in report().get("error", ""))
