@@ -16,6 +16,7 @@ PARTS = {
         following.follow,
         steps.tables,
         transports.latency,
+        transports.grpc,
         transports.threads,
         transports.first_touch,
         tiers.spill,

@@ -15,7 +15,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Before anything imports Triton.
 
 from benchmarks.harness import Report, Run, Scale, interleave
-from benchmarks.ours import KernelWork
+from benchmarks.kernels import KernelWork
 from benchmarks.steps import scaled
 from benchmarks.workloads import MULTI_HOT, ONE_HOT, Workload
 from rowbank_kernels.interface import Store

@@ -7,7 +7,8 @@ from dataclasses import replace
 import torch
 
 from benchmarks.harness import Report, Scale, interleave, method, workers
-from benchmarks.ours import CpuKernelsAlone, Remote
+from benchmarks.kernels import CpuKernelsAlone
+from benchmarks.ours import Remote
 from benchmarks.peers.fbgemm_tbe import FbgemmPeer
 from benchmarks.peers.rpc_server import RpcPeer
 from benchmarks.peers.torchrec_gloo import TorchRecPeer

@@ -27,6 +27,10 @@ _ROOM = 1536  # Enough for a header and a turn, with the longest names.
 _new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)
 )
+_address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(
+    ("PyBytes_AsString", ctypes.pythonapi)
+)
+_Memory: Any = ctypes.c_ubyte * (1 << 40)  # Longer than any frame, so that one type serves all.
 
 
 class Blank(NamedTuple):
@@ -36,28 +40,24 @@ class Blank(NamedTuple):
     size: int
 
 
-class _WritableBytes:
-    """Lets NumPy write into a new `bytes`, the only type that gRPC sends, and keeps it alive."""
-
-    def __init__(self, data: bytes) -> None:
-        self.data = data
-        address = np.frombuffer(data, np.uint8).__array_interface__["data"][0]
-        self.__array_interface__ = {
-            "data": (address, False),
-            "shape": (len(data),),
-            "typestr": "|u1",
-            "version": 3,
-        }
-
-
 def _writable(data: Frame) -> memoryview:
-    return np.asarray(_WritableBytes(data)).data if isinstance(data, bytes) else data
+    """A view through which to fill a new `bytes`, the only type that gRPC sends."""
+    if not isinstance(data, bytes):
+        return data
+    memory = _Memory.from_address(_address_of(data))
+    memory.owner = data  # This keeps it alive for as long as any view.
+    return memoryview(memory).cast("B")[: len(data)]
 
 
 def blank_bytes(size: int) -> tuple[bytes, memoryview]:
     """A new `bytes`, and the view through which to fill it."""
     data = _new_bytes(None, size)
     return data, _writable(data)
+
+
+def reply_bytes(arrays: int) -> int:
+    """The most that a reply takes if its arrays take that much."""
+    return arrays + 256
 
 
 def _aligned(size: int) -> int:
@@ -81,16 +81,18 @@ def frame(
     total = _START + length + len(tail)
     data = (allocate and allocate(total)) or _new_bytes(None, total)
     raw = _writable(data)
-    memory = np.frombuffer(raw, np.uint8)
-    varint = bytes((length >> shift) & 0x7F | 0x80 for shift in (0, 7, 14, 21))
-    raw[:_START] = _PREFIX + varint + bytes([length >> 28])
+    varint = 0x80808080
+    for byte in range(5):
+        varint |= (length >> 7 * byte & 0x7F) << 8 * byte
+    raw[:_START] = _PREFIX + varint.to_bytes(5, "little")
     raw[_START + length :] = tail
     views, at = [], _START
     for array, size in zip(arrays, sizes):
-        view = memory[at : at + size].view(array.dtype)
+        view = np.frombuffer(raw, array.dtype, int(array.size), at)
         if size and not isinstance(array, Blank):
             view[:] = array.reshape(-1)
-        raw[at + size : at + _aligned(size)] = bytes(-size % 16)
+        if size % 16:
+            raw[at + size : at + _aligned(size)] = bytes(-size % 16)
         views.append(view)
         at += _aligned(size)
     return data, views

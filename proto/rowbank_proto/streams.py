@@ -6,6 +6,7 @@ import socket
 import struct
 from collections.abc import Sequence
 
+from . import errors
 from .framing import Frame, blank_bytes
 
 STEP_CALLS = ("Lookup", "Stage", "Finish")  # A request names one by its place here.
@@ -17,7 +18,7 @@ NONCE_BYTES, PROOF_BYTES = 16, 32
 # The call, the request's slot, the reply's slot, a bit for each of those two whose file comes
 # with this head, and the request's size.
 REQUEST = struct.Struct("<BBBBI")
-# Whether it is an error, its slot, and its size. An error is its class, a newline and its text.
+# Whether it is an error, its slot, and its size.
 REPLY = struct.Struct("<?BxxI")
 LENGTH = struct.Struct("<H")  # Of the authorization, in the handshake.
 
@@ -27,6 +28,18 @@ HAS_SHARED_MEMORY = hasattr(os, "memfd_create") and hasattr(socket, "SO_PEERCRED
 def proof(key: bytes, nonce: bytes) -> bytes:
     """Shows that a stream leads to the very process that gave out this key over gRPC."""
     return hmac.digest(key, nonce, "sha256")
+
+
+def encode_error(error: Exception) -> bytes:
+    """An error travels as its class, a newline and its text."""
+    if not isinstance(error, errors.Error):
+        error = errors.Error(f"INTERNAL: the call failed inside the server: {error!r}")
+    return f"{type(error).__name__}\n{str(error)[:2000]}".encode(errors="replace")
+
+
+def decode_error(body: Frame) -> errors.Error:
+    name, _, text = bytes(body).decode(errors="replace").partition("\n")
+    return errors.by_name(name)(text)
 
 
 def receive(stream: socket.socket, size: int) -> bytes:

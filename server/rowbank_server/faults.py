@@ -9,6 +9,8 @@ import os
 import signal
 from collections.abc import Iterator
 
+from rowbank_proto.errors import Error
+
 _POINT, _, _COUNT = os.environ.get("ROWBANK_FAULT", "").partition(":")
 _passes = itertools.count(1)
 
@@ -25,7 +27,7 @@ def indivisible() -> Iterator[None]:
     except Broken:
         raise
     except BaseException as error:
-        raise Broken(repr(error)) from error
+        raise Broken(str(error) if isinstance(error, Error) else repr(error)) from error
 
 
 def reach(point: str) -> None:

@@ -19,4 +19,4 @@ class Settings:
     durability: Durability = Durability.LOG
     log_bytes: int | None = None  # Between recovery points; by default it follows the tiers' size.
     host: str = ""
-    threads: int = 1  # That share the rows of a CPU kernel.
+    threads: int = 1  # That share the work of one call.

@@ -1,7 +1,7 @@
 """`make chaos`: a two-rank job on two shards meets faults at random, and none changes its result.
 
 ROWBANK_CHAOS_FAULTS is how many, and ROWBANK_CHAOS_SEED chooses them. ROWBANK_TRANSPORT chooses
-the transport; the proxies, and so the cuts, reach only gRPC's connections.
+the transport.
 """
 
 import collections
@@ -30,6 +30,7 @@ class Job:
         folder.mkdir()
         self._folder, self._where = folder, (addresses, namespace)
         self.progress, self.rounds = CONTEXT.RawValue("q", 0), CONTEXT.RawValue("q", rounds)
+        self.cuts = CONTEXT.RawValue("q", 0)
         self.ranks, self._starts = [], 0
 
     @property
@@ -40,7 +41,7 @@ class Job:
         self.kill()
         self._starts += 1
         store = self._folder / f"store{self._starts}"
-        shared = (store, *self._where, self.progress, self.rounds)
+        shared = (store, *self._where, self.progress, self.rounds, self.cuts)
         self.ranks = [Forked(self._folder / "log", train_as_rank, r, *shared) for r in range(2)]
 
     def check(self):
@@ -117,6 +118,7 @@ class Chaos:
         return alive
 
     def _cut(self):
+        self._job.cuts.value += 1  # The fast path goes around the proxies, so the ranks cut that.
         return self._chance.choice(self._proxies).cut() > 0
 
     def _stop(self, processes):
@@ -170,6 +172,7 @@ def test_faults_change_nothing(tmp_path, connect):
     assert found["adam", "step"] == found["sliced", "step"] == rounds
     assert "rolled back" not in log
     assert "replayed" in log
+    assert ("cut a stream" in job.log) == (os.environ.get("ROWBANK_TRANSPORT") != "grpc")
     assert job.log.count("resumed") > 1
     kinds = ", ".join(f"{count} {kind}" for kind, count in sorted(chaos.counts.items()))
     print(

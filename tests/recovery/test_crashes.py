@@ -41,6 +41,7 @@ def check_one_trainer(pair, connect, namespace, faults, **options):
 
 def test_one_trainer(pair, connect, namespace):
     around_the_log = ["before-log:20", *["after-log:1", "before-reply:1"] * 3, "before-log:2"]
+    around_the_log += ["before-apply:2"]  # The commit has been answered by then.
     check_one_trainer(pair, connect, namespace, around_the_log + IN_THE_BACKGROUND)
 
 

@@ -1,8 +1,12 @@
 """A seeded training run whose result depends on every lookup, update and write being right."""
 
+import contextlib
 import json
 import os
+import socket
 import sys
+import threading
+import time
 
 import numpy as np
 import torch
@@ -61,7 +65,19 @@ def train(cluster, rounds, rank=0, writes=True):
             table.delete(ids[20:])
 
 
-def train_as_rank(rank, store, addresses, namespace, progress, rounds):
+def cut_streams_on_request(cluster, cuts):
+    """Whenever the shared counter rises, end the fast path's connections to one shard."""
+    seen, links = cuts.value, cluster._connection.links
+    while True:
+        time.sleep(0.002)
+        if seen != (seen := cuts.value) and (fast := links[seen % len(links)].transports._fast):
+            with contextlib.suppress(OSError, RuntimeError):  # One may open or close meanwhile.
+                for stream in list(fast._all):
+                    stream.shutdown(socket.SHUT_RDWR)
+                    print("cut a stream", flush=True)
+
+
+def train_as_rank(rank, store, addresses, namespace, progress, rounds, cuts):
     """As one of two ranks, go on from wherever the tables' step counters say that a job stopped.
 
     `progress` and `rounds` are shared with the parent. Rank 0 counts the finished rounds in the
@@ -70,6 +86,7 @@ def train_as_rank(rank, store, addresses, namespace, progress, rounds):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     with rb.connect(addresses, namespace, timeout=240, rank_timeout=120) as cluster:
+        threading.Thread(target=cut_streams_on_request, args=[cluster, cuts], daemon=True).start()
         fused, stepped = open_modules(cluster)
         optimizer, table = rb.optim.SparseOptimizer(stepped), cluster.table("adam")
         fused_steps, number = table.step, cluster.table("sliced").step

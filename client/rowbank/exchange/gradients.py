@@ -12,11 +12,15 @@ from rowbank_proto.arrays import ROWS_FORM, value_type, vector_counts
 from rowbank_proto.framing import Blank, Frame, finish, frame
 from rowbank_proto.v1 import shard_pb2 as pb
 
+from ..net.connection import Connection
 from ..net.link import Link
+from ..net.workers import Later, results
 from .messages import Share, messages_of
 
 if TYPE_CHECKING:
     from .route import Route
+
+_THREADED_VALUES = 1 << 18  # With this much gradient for each shard, a thread for each pays.
 
 
 class Contribution(NamedTuple):
@@ -40,13 +44,20 @@ class StepGradients:
         self._prepared: dict[int, tuple[NDArray[np.float32], float, NDArray[np.float32]]] = {}
         self._ready: dict[Link, list[Frame]] = {}
 
-    def frame_now(self, wire_type: int) -> dict[Link, NDArray[np.float32]]:
+    def frame_now(self, connection: Connection) -> dict[Link, NDArray[np.float32]]:
         """Frame every shard's values, and return them. The given gradients may then change."""
-        values = {}
-        for link in dict.fromkeys(link for c in self._contributions for link in c.route.shares):
-            request = pb.StageRequest(wire_type=wire_type)  # type: ignore[arg-type]
-            self._ready[link], values[link] = self._frames(link, request, unfinished=True)
-        return values
+        links = list(dict.fromkeys(link for c in self._contributions for link in c.route.shares))
+        self._prepared = {at: self._prepare(at) for at in range(len(self._contributions))}
+
+        def frame_for(link: Link) -> NDArray[np.float32]:
+            request = pb.StageRequest(wire_type=connection.options.wire_type)  # type: ignore[arg-type]
+            self._ready[link], values = self._frames(link, request, unfinished=True)
+            return values
+
+        size = sum(len(gradient) for gradient, _, _ in self._prepared.values())
+        start = connection.workers.submit if size >= _THREADED_VALUES * len(links) else Later
+        others = [start(frame_for, link) for link in links[1:]]
+        return dict(zip(links, results([*(Later(frame_for, own) for own in links[:1]), *others])))
 
     def pack(self, link: Link, request: pb.StageRequest) -> list[Frame]:
         """All modules' gradients travel together, in as few messages as the limits allow."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rowbank_proto.arrays import value_type
 from rowbank_proto.errors import Error
-from rowbank_proto.framing import frame, unpack
+from rowbank_proto.framing import frame, reply_bytes, unpack
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..job.job import Job
@@ -22,7 +22,6 @@ from .messages import ShareMessage, messages_of
 from .phases import phase
 
 Vectors = NDArray[np.float32]
-_SMALL_FIELDS = 256  # Room in a reply for all but its arrays.
 
 
 class Request(NamedTuple):
@@ -110,7 +109,7 @@ class Lookup:
         data = frame(request, message.share[:4], allocate=link.transports.allocate)[0]
         size = message.share.values * np.dtype(value_type(self._wire_type)).itemsize
         size += 4 * len(message.share.ids) * request.HasField("since")
-        return link.start("Lookup", data, reply_size=size + _SMALL_FIELDS)
+        return link.start("Lookup", data, reply_size=reply_bytes(size))
 
     def _read(
         self,

@@ -212,7 +212,7 @@ class Trainer:
         if module.fused and not any(other.fused for other, _ in backward.calls):
             with contextlib.suppress(Error):  # It is raised again as backward ends.
                 gradients = StepGradients([own], self.rank_weight)
-                split = gradients.frame_now(self.job.connection.options.wire_type)
+                split = gradients.frame_now(self.job.connection)
                 backward.framed = gradients
                 return own._replace(gradient=np.empty(0, np.float32), split=split)
         return own._replace(gradient=own.gradient.copy())

@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 
-from rowbank_proto import errors, streams
+from rowbank_proto import streams
 from rowbank_proto.framing import Frame
 from rowbank_proto.limits import MAX_FRAME_BYTES
 from rowbank_proto.streams import INLINE, REPLY, REQUEST, STEP_CALLS, receive, send
@@ -34,11 +34,6 @@ def _closing_on_failure(stream: "_ShardSocket") -> Iterator[None]:
         if isinstance(error, OSError):
             raise NoAnswer(error.strerror or str(error)) from None
         raise
-
-
-def _error_in(body: bytes) -> errors.Error:
-    name, _, text = body.decode(errors="replace").partition("\n")
-    return errors.by_name(name)(text)
 
 
 class _ShardSocket(socket.socket):
@@ -166,7 +161,7 @@ class StreamTransport:
             send(stream, streams.LENGTH.pack(len(self._authorization)), self._authorization)
             refused, _, size = REPLY.unpack(receive(stream, REPLY.size))
             if refused:
-                raise _error_in(receive(stream, size))
+                raise streams.decode_error(receive(stream, size))
         return stream
 
 
@@ -207,5 +202,5 @@ class Attempt:
             buffer.calls -= 1
         self._transport.give_back(stream)
         if refused:
-            raise _error_in(bytes(reply))
+            raise streams.decode_error(reply)
         return reply

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rowbank_kernels.layout import STATE, Rule, record_words, state_columns, weight_words
 from rowbank_proto.arrays import ROWS_FORM, WIRE_SEGMENT
 from rowbank_proto.errors import Error, InvalidInput, ShardUnavailable
-from rowbank_proto.framing import Blank, frame, unpack
+from rowbank_proto.framing import Blank, frame, reply_bytes, unpack
 from rowbank_proto.routing import table_key
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
@@ -147,7 +147,7 @@ def read_rows(
         segment = np.array([(handle, len(positions), ROWS_FORM)], WIRE_SEGMENT)
         request = pb.LookupRequest(header=link.header(), presence=True)
         data = frame(request, [segment, ids[positions]])[0]
-        return link.start("Lookup", data, reply_size=len(positions) * (4 * width + 1) + 256)
+        return link.start("Lookup", data, reply_size=reply_bytes(len(positions) * (4 * width + 1)))
 
     connection.check()
     for turn in itertools.zip_longest(*calls.values()):  # One call at a time to each shard.

@@ -41,7 +41,8 @@ class CpuKernels:
 
     def __init__(self, threads: int = 1) -> None:
         self._crew = Crew(threads)
-        self._spaces = [(aligned_empty(MAX_DIM), aligned_empty(MAX_DIM)) for _ in range(threads)]
+        sizes = (update.BLOCK_WORDS, MAX_DIM)
+        self._spaces = [[aligned_empty(size) for size in sizes] for _ in range(threads)]
 
     def empty(self, words: int) -> Buffer:
         return aligned_empty(words)

@@ -8,6 +8,7 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .crew import ALONE, Crew
 from .distinct import number_ids, open_table, table_for
 from .jit import F32, I32, I64, OutF32, OutI32, OutI64, kernel, reads
 
@@ -28,31 +29,71 @@ class Groups(NamedTuple):
     leaders: NDArray[np.intp]  # Each cell's first segment, as numbered in the request.
     cells: NDArray[np.int64]
     counts: NDArray[np.int64]  # Distinct rows in each cell.
+    edges: NDArray[np.int64]  # Where each cell's segments start, and where the last one's end.
+    id_edges: NDArray[np.int64]  # The same, counted in their ids.
 
 
-def group(segments: NDArray[np.void], ids: NDArray[np.int64]) -> Groups:
-    order = np.argsort(segments["cell"], kind="stable")
-    segments = segments[order]
-    cells = segments["cell"]
-    opens = np.ones(len(segments) + 1, bool)
-    opens[1:-1] = cells[1:] != cells[:-1]
-    edges = np.flatnonzero(opens)
-    sizes = np.add.reduceat(segments["ids"], edges[:-1])
+def group(segments: NDArray[np.void], ids: NDArray[np.int64], crew: Crew = ALONE) -> Groups:
+    order = segments["cell"].argsort(kind="stable")
+    segments = segments.take(order)
+    cells, sizes, edges, id_edges = np.empty((4, len(segments) + 1), np.int64)
+    count = _find_cells(segments, cells, sizes, edges, id_edges)
+    edges, id_edges = edges[: count + 1], id_edges[: count + 1]
     distinct, inverse = np.empty(len(ids), np.int64), np.empty(len(ids), np.int32)
-    table = table_for(int(sizes.max(initial=0)))
-    found = _number(segments, edges, ids, table, sizes, distinct, inverse)
-    return Groups(distinct[:found], inverse, segments, order[edges[:-1]], cells[edges[:-1]], sizes)
+
+    def number(first: int, last: int) -> int:
+        table, start = table_for(int(sizes[first:last].max(initial=0))), id_edges[first]
+        return _number(segments, edges[first:], ids, table, sizes[first:last], start, *found)
+
+    found, spans, end = (distinct, inverse), crew.spans_of_blocks(id_edges), 0
+    # Each thread numbers its rows from where its ids start. The gaps are closed afterwards.
+    for (first, last), stop in zip(spans, crew.each(number, spans)):
+        if gap := id_edges[first] - end:
+            distinct[end : stop - gap] = distinct[end + gap : stop]
+            _renumber(segments[edges[first] : edges[last]], gap, inverse)
+        end = stop - gap
+    leaders, by_cell = order[edges[:-1]], (cells[:count], sizes[:count], edges, id_edges)
+    return Groups(distinct[:end], inverse, segments, leaders, *by_cell)
 
 
 def contributions(
-    groups: Groups, lengths: NDArray[np.int32], weights: NDArray[np.float32]
+    groups: Groups, lengths: NDArray[np.int32], weights: NDArray[np.float32], crew: Crew = ALONE
 ) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float32]]:
     """The starts, sources and weights of `interface.RowGradients`, in the request's order."""
-    starts = np.zeros(len(groups.ids) + 2, np.int64)
+    starts = np.zeros(len(groups.ids) + 1, np.int64)
     sources = np.empty(len(groups.inverse), np.int64)
     ordered = np.empty(len(weights), np.float32)
-    _transpose(groups.segments, groups.inverse, lengths, weights, starts, sources, ordered)
-    return starts[:-1], sources, ordered
+
+    def transpose(first: int, last: int) -> None:
+        own = groups.segments[groups.edges[first] : groups.edges[last]]
+        span = (groups.counts[:first].sum(), groups.counts[:last].sum(), groups.id_edges[first])
+        _transpose(own, *span, groups.inverse, lengths, weights, starts[1:], sources, ordered)
+
+    crew.each(transpose, crew.spans_of_blocks(groups.id_edges))
+    return starts, sources, ordered
+
+
+@kernel
+def _find_cells(
+    segments: CheckedSegments, cells: OutI64, sizes: OutI64, edges: OutI64, id_edges: OutI64
+) -> int:
+    """Describe the runs of segments that have one cell, and return how many there are."""
+    count = edges[0] = id_edges[0] = 0
+    for at in range(len(segments)):
+        if count == 0 or segments[at]["cell"] != cells[count - 1]:
+            cells[count], sizes[count] = segments[at]["cell"], 0
+            count += 1
+        sizes[count - 1] += segments[at]["ids"]
+        edges[count], id_edges[count] = at + 1, id_edges[count - 1] + sizes[count - 1]
+    return count
+
+
+@kernel
+def _renumber(segments: CheckedSegments, gap: int, inverse: OutI32) -> None:
+    for segment in segments:
+        own = inverse[segment["first_id"] : segment["first_id"] + segment["ids"]]
+        for at in range(len(own)):
+            own[at] -= gap
 
 
 @kernel
@@ -62,11 +103,11 @@ def _number(
     ids: I64,
     table: OutI32,
     sizes: OutI64,
+    end: int,
     distinct: OutI64,
     inverse: OutI32,
 ) -> int:
-    """Number the distinct ids. Each cell's size goes in as its ids, and out as distinct ones."""
-    end = 0
+    """Number distinct ids from `end` on. A cell's size goes in as its ids, and out as rows."""
     for cell in range(len(sizes)):
         bits, begin = open_table(table, sizes[cell]), end
         for segment in segments[edges[cell] : edges[cell + 1]]:
@@ -79,26 +120,31 @@ def _number(
 @kernel
 def _transpose(
     segments: CheckedSegments,
+    first_row: int,
+    last_row: int,
+    start: int,
     inverse: I32,
     lengths: I32,
     weights: F32,
-    starts: OutI64,
+    cursors: OutI64,
     sources: OutI64,
     ordered: OutF32,
 ) -> None:
-    # A counting sort. Row r's cursor is starts[r + 1], which ends as the start of row r + 1.
-    for entry in range(len(inverse)):
-        starts[np.uint32(inverse[entry] + 2)] += 1
-    for row in range(2, len(starts)):
-        starts[row] += starts[row - 1]
+    # A counting sort. A row's cursor moves from its start to the start of the next row.
+    for segment in segments:
+        own = inverse[segment["first_id"] : segment["first_id"] + segment["ids"]]
+        for entry in range(len(own)):
+            cursors[np.uint32(own[entry])] += 1
+    for row in range(first_row, last_row):
+        cursors[row], start = start, start + cursors[row]
     for segment in segments:
         entry, pooled = segment["first_id"], segment["bags"] != ROWS_FORM
         for vector in range(segment["bags"] if pooled else segment["ids"]):
             source = segment["first_value"] + vector * segment["dim"]
             for _ in range(lengths[segment["first_bag"] + vector] if pooled else 1):
-                cursor = np.uint32(inverse[np.uint64(entry)] + 1)
-                place = np.uint64(starts[cursor])
-                starts[cursor] += 1
+                cursor = np.uint32(inverse[np.uint64(entry)])
+                place = np.uint64(cursors[cursor])
+                cursors[cursor] += 1
                 sources[place] = source
                 if len(weights):
                     ordered[place] = weights[entry] if pooled else 1

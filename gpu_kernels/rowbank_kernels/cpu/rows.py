@@ -15,9 +15,7 @@ Segments = Annotated[NDArray[np.void], reads(KERNEL_SEGMENT)]
 
 # As NumPy integers, because Numba compiles a function anew for each plain constant passed to it.
 FP32, FP16, BF16 = (cast(int, np.int64(kind)) for kind in RowType)
-# Rows are prefetched this many at a time, a burst ahead of their use. Most prefetches miss the TLB,
-# and hold up the instructions behind them; only in a tight loop do their page walks overlap.
-BURST = 48
+AHEAD = 32  # A row is prefetched this many places ahead of its use.
 _PREFETCH_WORDS = 160  # The processor streams the rest of a longer row by itself.
 
 
@@ -46,17 +44,16 @@ def fetch(buffer: Any, at: int, words: int) -> None:
 
 
 @inline
-def fetch_ahead(
-    arena: Any, scratch: Any, addresses: I64, fetched: int, needed: int, words: int
-) -> int:
-    """Stay a burst ahead of the `needed` addresses. Takes and returns how many are fetched."""
-    if fetched >= needed + BURST:
-        return fetched
-    end = min(needed + 2 * BURST, len(addresses))
-    for index in range(fetched, min(end, fetched + 8 * BURST)):
-        buffer, at = locate(arena, scratch, addresses[np.uint64(index)])
-        fetch(buffer, at, words)
-    return end
+def fetch_ahead(arena: Any, scratch: Any, addresses: I64, index: int, words: int) -> None:
+    """Prefetch the row that comes `AHEAD` places after this one."""
+    later = addresses[np.uint64(min(index + AHEAD, len(addresses) - 1))]
+    buffer, at = locate(arena, scratch, later)
+    fetch(buffer, at, words)
+
+
+@inline
+def words_of(dim: int, row_type: int) -> int:
+    return dim if row_type == FP32 else (dim + 1) // 2
 
 
 @inline
@@ -92,20 +89,16 @@ def sum_rows(
     scale: Any,
     out: Any,
     out_at: int,
-    ahead: int,
 ) -> None:
-    """Store `scale` times the weighted sum of rows `begin` to `end`.
-
-    Unless `ahead` is zero, it prefetches the rows that many places later, all from `arena`.
-    """
-    weighted, last = len(weights) > 0, len(addresses) - 1
+    """Store `scale` times the weighted sum of rows `begin` to `end`."""
+    weighted, words = len(weights) > 0, words_of(dim, row_type)
     column = 0
     # Four sums at once keep the adder busy, and read each address once for 64 columns.
     while row_type == FP32 and column + 4 * LANES <= dim:
         a = b = c = d = splat(0.0)
         for entry in range(begin, end):
-            if ahead:
-                fetch(arena, addresses[np.uint64(min(entry + ahead, last))] + column, 4 * LANES)
+            if column == 0:
+                fetch_ahead(arena, scratch, addresses, entry, words)
             buffer, at = locate(arena, scratch, addresses[np.uint64(entry)])
             weight = splat(weights[np.uint64(entry)] if weighted else np.float32(1))
             at += column
@@ -121,8 +114,8 @@ def sum_rows(
     while column < dim:
         a = splat(0.0)
         for entry in range(begin, end):
-            if ahead:
-                prefetch(arena, addresses[np.uint64(min(entry + ahead, last))] + column)
+            if column == 0:
+                fetch_ahead(arena, scratch, addresses, entry, words)
             buffer, at = locate(arena, scratch, addresses[np.uint64(entry)])
             weight = splat(weights[np.uint64(entry)] if weighted else np.float32(1))
             a = a + weight * load_weights(buffer, at, column, dim, row_type)
@@ -137,10 +130,9 @@ def lookup_kernels(width: int) -> tuple[Any, Any]:
     def gather(arena: F32, scratch: F32, addresses: I64, segments: Segments, out: OutF32) -> None:
         for segment in segments:
             dim, row_type = kind_of(segment, width)
-            words = dim if row_type == FP32 else (dim + 1) // 2
-            first = fetched = segment["first"]
+            words, first = words_of(dim, row_type), segment["first"]
             for row in range(segment["count"]):
-                fetched = fetch_ahead(arena, scratch, addresses, fetched, first + row, words)
+                fetch_ahead(arena, scratch, addresses, first + row, words)
                 buffer, at = locate(arena, scratch, addresses[np.uint64(first + row)])
                 read_row(buffer, at, dim, row_type, out, segment["out"] + row * dim)
 
@@ -157,24 +149,21 @@ def lookup_kernels(width: int) -> tuple[Any, Any]:
         one = np.float32(1)
         for segment in segments:
             dim, kind = kind_of(segment, width)
-            words = dim if kind == FP32 else (dim + 1) // 2
-            first, fetched = segment["first"], 0
+            first = segment["first"]
             for bag in range(segment["count"]):
                 begin = starts[first + bag]
                 end = begin + lengths[first + bag]
-                fetched = fetch_ahead(arena, scratch, addresses, max(fetched, begin), end, words)
                 at = segment["out"] + bag * dim
-                sum_rows(arena, scratch, addresses, weights, begin, end, dim, kind, one, out, at, 0)
+                sum_rows(arena, scratch, addresses, weights, begin, end, dim, kind, one, out, at)
 
     return variant(gather, width), variant(pool, width)
 
 
 @kernel
 def copy(source: F32, source_at: I64, target: OutF32, target_at: I64, words: I64) -> None:
-    read = written = 0
     for row in range(len(words)):
         size, read_at, write_at = words[row], source_at[row], target_at[row]
-        read = fetch_ahead(source, source, source_at, read, row, size)
-        written = fetch_ahead(target, target, target_at, written, row, size)
+        fetch_ahead(source, source, source_at, row, size)
+        fetch_ahead(target, target, target_at, row, size)
         for word in range(0, size, LANES):
             store(target, write_at + word, size - word, load(source, read_at + word, size - word))

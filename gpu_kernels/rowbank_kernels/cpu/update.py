@@ -10,13 +10,13 @@ from ..interface import KERNEL_HYPER, SKIP
 from ..layout import STATE, Rule
 from .hashes import column_bits
 from .jit import F32, I64, U32, OutF32, inline, kernel, reads, variant
-from .rows import BF16, FP32, Segments, fetch_ahead, kind_of, locate, read_row, sum_rows
+from .rows import BF16, FP32, Segments, fetch_ahead, kind_of, locate, read_row, sum_rows, words_of
 from .rules import apply_rule
 from .simd import LANES, load, store_bf16, store_fp16
 
 Hypers = Annotated[NDArray[np.void], reads(KERNEL_HYPER)]
 
-_AHEAD = 24  # A gradient is prefetched this many places ahead of its use.
+BLOCK_WORDS = 8192  # The gradients that are summed before any is applied. They fit the L1 cache.
 _PER_COLUMN = np.array([len(STATE[rule].vectors) for rule in Rule])
 _PER_ROW = np.array([len(STATE[rule].scalars) for rule in Rule])
 
@@ -25,7 +25,7 @@ _PER_ROW = np.array([len(STATE[rule].scalars) for rule in Rule])
 def _sum(
     values: F32, sources: I64, weights: F32, begin: int, end: int, dim: int, scale: Any, out: Any
 ) -> None:
-    sum_rows(values, values, sources, weights, begin, end, dim, FP32, scale, out, 0, _AHEAD)
+    sum_rows(values, values, sources, weights, begin, end, dim, FP32, scale, out, 0)
 
 
 @inline
@@ -70,33 +70,38 @@ def update_kernel(width: int, only_rule: int) -> Any:
         values: F32,
         scale: float,
         noise: U32,
-        gradient: OutF32,
+        sums: OutF32,
         wide: OutF32,
     ) -> None:
-        """`gradient` and `wide` are work space for one row each."""
+        """`sums` is work space of `BLOCK_WORDS`, and `wide` for one row."""
         factor = np.float32(scale)
         for index in range(len(segments)):
             segment, h = segments[index], hyper[index]
             dim, row_type = kind_of(segment, width)
             rule = only_rule if width else segment["rule"]
-            state = ((dim if row_type == FP32 else (dim + 1) // 2) + 3) & ~3
+            state = (words_of(dim, row_type) + 3) & ~3
             words = state + dim * _PER_COLUMN[rule] + _PER_ROW[rule]  # Near enough for prefetching.
-            fetched = segment["first"]
-            for row in range(segment["first"], segment["first"] + segment["count"]):
-                address = addresses[np.uint64(row)]
-                begin, end = starts[np.uint64(row)], starts[np.uint64(row + 1)]
-                fetched = fetch_ahead(arena, scratch, addresses, fetched, row, words)
-                if address == SKIP:
-                    continue
-                _sum(values, sources, weights, begin, end, dim, factor, gradient)
-                buffer, at = locate(arena, scratch, address)
-                w, w_at = buffer, at
-                if row_type != FP32:
-                    read_row(buffer, at, dim, row_type, wide, 0)
-                    w, w_at = wide, 0
-                apply_rule(rule, w, w_at, buffer, at + state, gradient, dim, h)
-                if row_type != FP32:
-                    _round(wide, dim, row_type, noise[row], buffer, at)
+            stride, stop = (dim + LANES - 1) & -LANES, segment["first"] + segment["count"]
+            # Summing branches unpredictably. Kept apart from it, several rows' formulas overlap.
+            for first in range(segment["first"], stop, BLOCK_WORDS // stride):
+                last = min(first + BLOCK_WORDS // stride, stop)
+                for row in range(first, last):
+                    begin, end = starts[np.uint64(row)], starts[np.uint64(row + 1)]
+                    gradient = sums[(row - first) * stride :]
+                    _sum(values, sources, weights, begin, end, dim, factor, gradient)
+                for row in range(first, last):
+                    fetch_ahead(arena, scratch, addresses, row, words)
+                    address = addresses[np.uint64(row)]
+                    if address == SKIP:
+                        continue
+                    buffer, at = locate(arena, scratch, address)
+                    w, w_at, gradient = buffer, at, sums[(row - first) * stride :]
+                    if row_type != FP32:
+                        read_row(buffer, at, dim, row_type, wide, 0)
+                        w, w_at = wide, 0
+                    apply_rule(rule, w, w_at, buffer, at + state, gradient, dim, h)
+                    if row_type != FP32:
+                        _round(wide, dim, row_type, noise[row], buffer, at)
 
     return variant(update, width, only_rule)
 

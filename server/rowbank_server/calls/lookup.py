@@ -1,20 +1,26 @@
 """Answering a lookup: ids to rows to one fused kernel, which writes into the reply."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rowbank_kernels.cpu.grouping import CheckedSegments
+from rowbank_kernels.cpu.jit import I32, OutI32, OutI64, kernel, writes
 from rowbank_kernels.cpu.wire import narrow
 from rowbank_kernels.interface import KERNEL_SEGMENT, Bags
 from rowbank_proto import limits
-from rowbank_proto.arrays import ROWS_FORM, STORED, starts_of, value_type, vector_counts
+from rowbank_proto.arrays import ROWS_FORM, STORED, value_type, vector_counts
 from rowbank_proto.errors import LimitExceeded
 from rowbank_proto.framing import Allocate, Blank, Frame, frame, unpack
 from rowbank_proto.v1 import shard_pb2 as pb
 
-from ..state.checked_share import SHARE_TYPES, CheckedShare, check_sizes
+from ..state.checked_share import SHARE_TYPES, CheckedShare, OutCheckedSegments, check_sizes
 from ..state.shard_state import ShardState
+from ..tiers.entries import Cells
+from ..tiers.index import Flags
+
+OutKernelSegments = Annotated[NDArray[np.void], writes(KERNEL_SEGMENT)]
 
 
 def look_up(
@@ -48,7 +54,7 @@ def look_up(
         if expiring:
             # Expiry is no change, and leaves no trace: a row that is not there may have been.
             stale |= (cells["horizon"][numbers] > 0) & (lease.field("flags") & STORED == 0)
-        changed, share, kept = _only_stale(share, stale.take(groups.inverse))
+        changed, share, kept = _only_stale(share, stale)
         addresses = addresses[kept]
     arrays: list[Any] = [Blank(wire, share.values), changed, presence]
     reply, (vectors, _, _) = frame(pb.LookupReply(position=position), arrays, allocate=allocate)
@@ -63,47 +69,75 @@ def describe_lookup(
     cells: NDArray[np.void], share: CheckedShare
 ) -> tuple[NDArray[np.void], NDArray[np.void], Bags]:
     segments = share.segments
-    pooled = segments["bags"] != ROWS_FORM
-    for_kernel = np.zeros(len(segments), KERNEL_SEGMENT)
-    for_kernel["dim"], for_kernel["row_type"] = segments["dim"], cells["row_type"][segments["cell"]]
-    for_kernel["first"] = np.where(pooled, segments["first_bag"], segments["first_id"])
-    for_kernel["count"], for_kernel["out"] = vector_counts(segments), segments["first_value"]
-    bags = Bags(_bag_starts(share), share.lengths, share.weights)
-    return for_kernel[~pooled], for_kernel[pooled], bags
+    for_kernel, starts = np.empty(len(segments), KERNEL_SEGMENT), np.empty(len(share.lengths), "i8")
+    gathered = _describe(cells, segments, share.lengths, for_kernel, starts)
+    return for_kernel[:gathered], for_kernel[gathered:], Bags(starts, share.lengths, share.weights)
 
 
-def _bag_starts(share: CheckedShare) -> NDArray[np.int64]:
-    segments = share.segments
-    unpooled = starts_of(np.where(segments["bags"] == ROWS_FORM, segments["ids"], 0))
-    return starts_of(share.lengths) + np.repeat(unpooled, np.maximum(segments["bags"], 0))
+@kernel
+def _describe(
+    cells: Cells, segments: CheckedSegments, lengths: I32, out: OutKernelSegments, starts: OutI64
+) -> int:
+    """Put the gathered segments before the pooled ones, and return how many those first are."""
+    at = gathered = 0
+    for pooled in (False, True):
+        gathered = at
+        for segment in segments:
+            if (segment["bags"] != ROWS_FORM) == pooled:
+                own, at = out[at], at + 1
+                own["dim"], own["row_type"] = segment["dim"], cells[segment["cell"]]["row_type"]
+                own["first"] = segment["first_bag"] if pooled else segment["first_id"]
+                own["count"] = segment["bags"] if pooled else segment["ids"]
+                own["out"], own["rule"], start = segment["first_value"], 0, segment["first_id"]
+                for bag in range(segment["first_bag"], segment["first_bag"] + segment["bags"]):
+                    starts[bag], start = start, start + lengths[bag]
+    return gathered
 
 
 def _only_stale(
     share: CheckedShare, stale: NDArray[np.bool_]
-) -> tuple[NDArray[np.int32], CheckedShare, NDArray[np.bool_]]:
-    """The vectors that have a stale id: their numbers, their share, and which ids it keeps."""
-    segments = share.segments.copy()
-    vectors = vector_counts(segments)
-    in_bag = np.repeat(segments["bags"] != ROWS_FORM, vectors)
-    sizes = np.ones(len(in_bag), np.int32)
-    sizes[in_bag] = share.lengths
-    wanted = kept = stale
-    if len(share.lengths):
-        wanted = _sums(stale, sizes) > 0
-        kept = np.repeat(wanted, sizes)
-    counts = _sums(wanted, vectors)
-    segments["ids"] = _sums(kept, segments["ids"])
-    segments["bags"] = np.where(segments["bags"] == ROWS_FORM, ROWS_FORM, counts)
-    segments["first_id"] = starts_of(segments["ids"])
-    segments["first_bag"] = starts_of(np.maximum(segments["bags"], 0))
-    segments["first_value"] = starts_of(counts * segments["dim"])
+) -> tuple[NDArray[np.int32], CheckedShare, NDArray[np.int64]]:
+    """The vectors that have a stale row: their numbers, their share, and which ids it keeps."""
+    segments, lengths = share.segments.copy(), share.lengths.copy()
+    changed = np.empty(len(share.ids), np.int32)
+    kept = np.empty(len(share.ids), np.int64)
+    vectors = _keep_stale(stale, share.groups.inverse, segments, lengths, changed, kept)
+    kept, lengths = kept[: segments["ids"].sum()], lengths[: segments["bags"].clip(0).sum()]
     weights = share.weights[kept] if len(share.weights) else share.weights
-    values = int(counts @ segments["dim"])
-    less = CheckedShare(segments, share.ids[kept], sizes[wanted & in_bag], weights, values)
-    return np.flatnonzero(wanted).astype(np.int32), less, kept
+    values = int(vector_counts(segments) @ segments["dim"])
+    return (
+        changed[:vectors],
+        CheckedShare(segments, share.ids[kept], lengths, weights, values),
+        kept,
+    )
 
 
-def _sums(flags: NDArray[np.bool_], sizes: NDArray[np.integer]) -> NDArray[np.int64]:
-    """How many flags are set in each of the consecutive blocks of `sizes`, which may be empty."""
-    edges = np.concatenate([[0], np.cumsum(sizes)])
-    return np.diff(np.searchsorted(np.flatnonzero(flags), edges))
+@kernel
+def _keep_stale(
+    stale: Flags,
+    inverse: I32,
+    segments: OutCheckedSegments,
+    lengths: OutI32,
+    changed: OutI32,
+    kept: OutI64,
+) -> int:
+    """Cut `segments` and `lengths` down in place, and return how many vectors are left."""
+    number = vectors = ids = bags = values = 0
+    for segment in segments:
+        entry, bag, pooled = segment["first_id"], segment["first_bag"], segment["bags"] != ROWS_FORM
+        count, before = segment["bags"] if pooled else segment["ids"], vectors
+        segment["first_id"], segment["first_bag"], segment["first_value"] = ids, bags, values
+        for vector in range(count):
+            size, wanted = lengths[bag + vector] if pooled else 1, False
+            for at in range(size):
+                kept[ids + at] = entry + at
+                wanted |= stale[inverse[entry + at]]
+            if size:
+                changed[vectors] = number + vector
+            if pooled and wanted:
+                lengths[bags], bags = size, bags + 1
+            entry, ids, vectors = entry + size, ids + size * wanted, vectors + wanted
+        segment["ids"] = ids - segment["first_id"]
+        segment["bags"] = vectors - before if pooled else ROWS_FORM
+        number, values = number + count, values + (vectors - before) * segment["dim"]
+    return vectors

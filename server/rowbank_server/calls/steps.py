@@ -1,5 +1,6 @@
 """Claiming a namespace, and the stage and finish of a step (docs/protocol.md)."""
 
+import functools
 import time
 
 import numpy as np
@@ -172,7 +173,7 @@ def judge(state: ShardState, session: ShardSession) -> None:
     session.update = Update(state.catalog, [m for share in shares for m in share.messages])
     names, verdict.squared_norm = session.update.judge(any(share.want_norm for share in shares))
     verdict.non_finite[:] = names
-    session.verdict, state.next_update = verdict, session.update
+    session.verdict = verdict
 
 
 def prepare_finish(state: ShardState, request: pb.FinishRequest, data: bytes) -> Change:
@@ -205,7 +206,8 @@ def prepare_finish(state: ShardState, request: pb.FinishRequest, data: bytes) ->
         if request.commit and session.update:
             if len(numbers):
                 session.update.override(numbers, hyper)
-            session.update.apply(state.store, state.sequence, request.scale)
+            apply = session.update.apply
+            state.unapplied = functools.partial(apply, state.store, state.sequence, request.scale)
         session.end(decision)
 
     return change

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rowbank_proto.errors import Busy, Error, StorageError
+from rowbank_proto.errors import Busy, StorageError
 from rowbank_proto.framing import unframe
 from rowbank_proto.sizes import format_size
 from rowbank_proto.v1 import shard_pb2 as pb
@@ -86,6 +86,7 @@ class Journal:
             message, prepare = _CHANGES[kind]
             with self.timing():
                 self._apply(prepare(state, unframe(message, data)[0], data), data)
+            self.settle()
             faults.reach("replay")
         state.replaying = False
         if state.sequence > first:
@@ -119,7 +120,8 @@ class Journal:
             self._mark.clear()
 
     def commit(self, kind: Kind, request: Any, data: bytes) -> None:
-        """Check a request, log it, and make its change."""
+        """Check a request, log it, and make its change. `settle` completes that."""
+        self.settle()
         with self.timing():
             change = _CHANGES[kind][1](self.state, request, data)
         if change is None:
@@ -140,12 +142,19 @@ class Journal:
                 raise Busy(f"a commit is waiting, because {error}") from None
             raise StorageError(f"the update was refused, because {error}") from None
         faults.reach("after-log")
-        try:
-            with self.timing():
-                self._apply(change, data)
-        except BaseException as error:
-            raise faults.Broken(str(error) if isinstance(error, Error) else repr(error)) from error
+        with faults.indivisible(), self.timing():
+            self._apply(change, data)
         faults.reach("before-reply")
+
+    def settle(self) -> None:
+        """Do what the last call left until after its reply. Call this before reading any state."""
+        state = self.state
+        if state.unapplied:
+            with faults.indivisible(), self.timing():
+                apply, state.unapplied = state.unapplied, None
+                faults.reach("before-apply")
+                apply()
+        state.store.settle()
 
     @contextlib.contextmanager
     def timing(self) -> Iterator[None]:
@@ -193,6 +202,7 @@ class Journal:
         After a `routine` one, the files that it replaces are kept for the next to write over.
         """
         started = time.monotonic()
+        self.settle()
         self._join_publisher()
         self._published, routine = False, routine and self._bytes > 0
         try:

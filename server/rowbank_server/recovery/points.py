@@ -30,7 +30,6 @@ def write_draft(directory: DataDirectory, state: ShardState) -> None:
     draft, store = directory.points / _DRAFT, state.store
     discard_draft(directory)
     draft.mkdir(parents=True)
-    store.settle()
     store.cold.drain()
     store.cold.rocks.checkpoint(draft / "rocks")
     files = {path.name: _describe(path) for path in sorted((draft / "rocks").iterdir())}

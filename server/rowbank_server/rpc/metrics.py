@@ -1,5 +1,6 @@
 """Prometheus metrics (docs/operations.md lists them)."""
 
+import functools
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -61,6 +62,7 @@ class Metrics(Collector):
         self._latency = Histogram(
             "rowbank_call_seconds", text, ["method"], buckets=_LATENCIES, registry=registry
         )
+        self._latency_of = functools.cache(self._latency.labels)
         self._errors = Counter(
             "rowbank_call_errors", "Calls refused", ["method", "error"], registry=registry
         )
@@ -70,7 +72,7 @@ class Metrics(Collector):
     def call(
         self, transport: str, method: str, outcome: str, seconds: float, received: int, sent: int
     ) -> None:
-        self._latency.labels(method).observe(seconds)
+        self._latency_of(method).observe(seconds)
         self._carried[transport].inc()
         self._received.inc(received)
         self._sent.inc(sent)

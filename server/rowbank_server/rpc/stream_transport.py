@@ -175,10 +175,7 @@ class _Caller:
             raise
 
     def _send_error(self, error: Exception) -> None:
-        text = f"{type(error).__name__}\n{str(error)[:2000]}"
-        if not isinstance(error, errors.Error):
-            text = f"Error\nINTERNAL: the call failed inside the server: {error!r}"[:2000]
-        body: Frame = text.encode(errors="replace")
+        body = streams.encode_error(error)
         send(self._stream, REPLY.pack(True, INLINE, len(body)), body)
 
 

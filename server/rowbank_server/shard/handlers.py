@@ -52,13 +52,13 @@ class Shard:
     ) -> Any:
         """`allocate` gives the memory for a lookup's reply."""
         self._check_header(request.header)
-        self._state.store.settle()
+        self._journal.settle()
         if method == "Lookup":
             return self._lookup(request, payload, allocate)
         return self._HANDLERS[method](self, request, payload, data)
 
     def stats(self) -> pb.ShardStats:
-        self._state.store.settle()
+        self._journal.settle()
         return collect_stats(self._journal)
 
     def do_periodic(self) -> bool:

@@ -27,11 +27,7 @@ class Upkeep:
 
     def do_urgent(self) -> None:
         """Do the work that follows every call, once its reply is on its way."""
-        self._state.store.settle()
-        if update := self._state.next_update:
-            self._state.next_update = None
-            with self._journal.timing():
-                update.prepare()
+        self._journal.settle()
         if self._journal.is_point_due():
             self._journal.take_point(routine=True)
 

@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rowbank_kernels.cpu.crew import ALONE, Crew
 from rowbank_kernels.cpu.grouping import CHECKED_SEGMENT, CheckedSegments, Groups, group
 from rowbank_kernels.cpu.hashes import bucket
-from rowbank_kernels.cpu.jit import I64, kernel
+from rowbank_kernels.cpu.jit import I32, I64, kernel, reads, writes
 from rowbank_proto import limits
-from rowbank_proto.arrays import ROWS_FORM, WIRE_SEGMENT, starts_of, vector_counts
+from rowbank_proto.arrays import ROWS_FORM, WIRE_SEGMENT
 from rowbank_proto.errors import InvalidInput, LimitExceeded
 from rowbank_proto.routing import BUCKETS
 
@@ -20,6 +21,8 @@ from ..tiers.store import Keys
 from .catalog import ShardCatalog
 
 SHARE_TYPES = (WIRE_SEGMENT, np.int64, np.int32, np.float32)
+WireSegments = Annotated[NDArray[np.void], reads(WIRE_SEGMENT)]
+OutCheckedSegments = Annotated[NDArray[np.void], writes(CHECKED_SEGMENT)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,13 +32,14 @@ class CheckedShare:
     lengths: NDArray[np.int32]
     weights: NDArray[np.float32]
     values: int  # In its reply, or in its gradient.
+    crew: Crew = ALONE
 
     def arrays(self) -> tuple[NDArray[Any], ...]:
         return self.ids, self.lengths, self.weights
 
     @cached_property
     def groups(self) -> Groups:
-        return group(self.segments, self.ids)
+        return group(self.segments, self.ids, self.crew)
 
     @cached_property
     def keys(self) -> Keys:
@@ -58,6 +62,7 @@ def check_sizes(
 
 def check_share(
     catalog: ShardCatalog,
+    crew: Crew,
     namespace: str,
     wire_segments: NDArray[np.void],
     ids: NDArray[np.int64],
@@ -65,40 +70,69 @@ def check_share(
     weights: NDArray[np.float32],
 ) -> CheckedShare:
     segments = np.empty(len(wire_segments), CHECKED_SEGMENT)
-    segments["cell"] = numbers = catalog.resolve(namespace, wire_segments["cell"])
-
-    def refuse(at: int, problem: str) -> InvalidInput:
-        return InvalidInput(f"table {catalog.owners[numbers[at]].name!r}: {problem}")
-
-    counts, bags = wire_segments["ids"], wire_segments["bags"]
-    wild = (counts < 0) | (counts > len(ids)) | (bags < ROWS_FORM) | (bags > len(lengths))
-    if wild.any():
-        at = int(wild.argmax())
-        raise refuse(at, f"the request cannot hold {counts[at]} ids in {bags[at]} bags")
-    sent_bags = np.maximum(bags, 0)
-    if counts.sum() != len(ids) or sent_bags.sum() != len(lengths):
-        raise InvalidInput(
-            f"the segments name {counts.sum()} ids and {sent_bags.sum()} bags, but the request"
-            f" has {len(ids)} and {len(lengths)}"
-        )
+    segments["cell"] = catalog.resolve(namespace, wire_segments["cell"])
+    values = _lay_out(catalog.cells, wire_segments, len(ids), lengths, segments)
+    if values < 0:
+        raise _misfit(catalog, wire_segments, len(ids), lengths, segments, ~values)
     if len(weights) not in (0, len(ids)):
         raise InvalidInput(f"the request has {len(weights)} weights for {len(ids)} ids")
-    segments["ids"], segments["first_id"] = counts, starts_of(counts)
-    segments["bags"], segments["first_bag"] = bags, starts_of(sent_bags)
-    if lengths.min(initial=0) < 0:
-        at = int(np.searchsorted(np.cumsum(sent_bags), lengths.argmin(), "right"))
-        raise refuse(at, f"a bag has the negative length {lengths.min()}")
-    ends = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-    totals = ends[segments["first_bag"] + sent_bags] - ends[segments["first_bag"]]
-    uneven = (bags != ROWS_FORM) & (totals != counts)
-    if uneven.any():
-        at = int(uneven.argmax())
-        raise refuse(at, f"the lengths add up to {totals[at]}, but there are {counts[at]} ids")
     check_ids(catalog, segments, ids)
-    segments["dim"] = catalog.cells["dim"][numbers]
-    sizes = vector_counts(wire_segments) * segments["dim"]
-    segments["first_value"] = starts_of(sizes)
-    return CheckedShare(segments, ids, lengths, weights, int(sizes.sum()))
+    return CheckedShare(segments, ids, lengths, weights, values, crew)
+
+
+@kernel
+def _lay_out(
+    cells: Cells, given: WireSegments, ids: int, lengths: I32, segments: OutCheckedSegments
+) -> int:
+    """Find where each segment's ids, bags and values start, and return how many values there are.
+
+    If a segment does not fit the arrays, it returns the complement of that segment's number. If
+    the arrays are longer than all segments, it returns the complement of their count.
+    """
+    first_id = first_bag = first_value = 0
+    for at in range(len(given)):
+        segment, count, bags = segments[at], given[at]["ids"], given[at]["bags"]
+        segment["ids"], segment["first_id"] = count, first_id
+        segment["bags"], segment["first_bag"] = bags, first_bag
+        segment["dim"], segment["first_value"] = cells[segment["cell"]]["dim"], first_value
+        if not (0 <= count <= ids - first_id and ROWS_FORM <= bags <= len(lengths) - first_bag):
+            return ~at
+        if bags != ROWS_FORM:
+            own, total, least = lengths[first_bag : first_bag + bags], 0, 0
+            for bag in range(bags):
+                total, least = total + own[bag], min(least, own[bag])
+            if least < 0 or total != count:
+                return ~at
+        first_id, first_bag = first_id + count, first_bag + max(bags, 0)
+        first_value += segment["dim"] * (count if bags == ROWS_FORM else bags)
+    return first_value if first_id == ids and first_bag == len(lengths) else ~len(given)
+
+
+def _misfit(
+    catalog: ShardCatalog,
+    given: NDArray[np.void],
+    ids: int,
+    lengths: NDArray[np.int32],
+    segments: NDArray[np.void],
+    at: int,
+) -> InvalidInput:
+    """Say why `_lay_out` stopped at that segment."""
+    if at < len(given):
+        count, bags, first = (int(segments[name][at]) for name in ("ids", "bags", "first_bag"))
+        table = f"table {catalog.owners[segments['cell'][at]].name!r}"
+        if not (0 <= count <= ids and ROWS_FORM <= bags <= len(lengths)):
+            return InvalidInput(f"{table}: the request cannot hold {count} ids in {bags} bags")
+        own = lengths[first : first + max(bags, 0)]
+        if own.min(initial=0) < 0:
+            return InvalidInput(f"{table}: a bag has the negative length {own.min()}")
+        if len(own) == bags and own.sum() != count:
+            return InvalidInput(
+                f"{table}: the lengths add up to {own.sum()}, but there are {count} ids"
+            )
+    return InvalidInput(
+        f"the segments name {given['ids'].sum()} ids and {given['bags'].clip(0).sum()} bags, but"
+        f" the request has {ids} and {len(lengths)}"
+    )
 
 
 def check_ids(catalog: ShardCatalog, segments: NDArray[np.void], ids: NDArray[np.int64]) -> None:

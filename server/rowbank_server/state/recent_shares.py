@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rowbank_kernels.cpu.crew import Crew
+
 from .catalog import ShardCatalog
 from .checked_share import CheckedShare, check_share
 
@@ -16,8 +18,8 @@ _MOST_LOOKUPS = 64
 class RecentShares:
     """A cache of checked shares. They are found by content, so a miss costs only time."""
 
-    def __init__(self, catalog: ShardCatalog) -> None:
-        self._catalog = catalog
+    def __init__(self, catalog: ShardCatalog, crew: Crew) -> None:
+        self._catalog, self._crew = catalog, crew
         self._shares: OrderedDict[tuple[str, bytes, bytes], CheckedShare] = OrderedDict()
 
     def check(self, namespace: str, arrays: list[NDArray[Any]], keep: bool) -> CheckedShare:
@@ -25,7 +27,7 @@ class RecentShares:
         key = (namespace, arrays[0].tobytes(), arrays[1][:8].tobytes())
         share = self._shares.pop(key, None)
         if not share or not all(map(np.array_equal, arrays[1:], share.arrays())):
-            share = check_share(self._catalog, namespace, *arrays)
+            share = check_share(self._catalog, self._crew, namespace, *arrays)
         if keep:
             self._shares[key] = share
             while len(self._shares) > _MOST_LOOKUPS or self._size() > _MOST_IDS:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from rowbank_kernels.cpu.crew import Crew
 from rowbank_kernels.interface import Kernels
 from rowbank_proto.errors import LimitExceeded
 from rowbank_proto.sizes import format_size
@@ -16,7 +17,6 @@ from ..tiers.store import RowStore
 from .catalog import ShardCatalog
 from .jobs import Writers
 from .recent_shares import RecentShares
-from .update import Update
 
 # A change is made in two phases. A `prepare_*` function checks the request and changes nothing. It
 # returns the rest, which runs once the request is in the log and does the same again on replay,
@@ -37,15 +37,18 @@ class ShardState:
     # a run with other limits, so none of them is checked again.
     replaying: bool = False
     freed: dict[int, int] = field(default_factory=dict)  # Deleted bytes, by cell handle.
-    next_update: Update | None = None  # Just staged, and so about to be committed.
+    # A commit is answered once it is in the log. This applies it, before anything else is done.
+    unapplied: Change = None
 
     def __post_init__(self) -> None:
-        self.recent = RecentShares(self.catalog)
+        self.recent = RecentShares(self.catalog, self.store.crew)
 
     @classmethod
     def empty(cls, identity: str, kernels: Kernels, settings: Settings, live: Path) -> "ShardState":
         catalog, budgets = ShardCatalog(identity), (settings.hot_bytes, settings.warm_bytes)
-        return cls(catalog, RowStore(kernels, catalog.cells, *budgets, live))
+        return cls(
+            catalog, RowStore(kernels, Crew(settings.threads), catalog.cells, *budgets, live)
+        )
 
     def staged_bytes(self) -> int:
         sessions = (s for writers in self.writers.values() for s in writers.sessions.values())

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from rowbank_kernels.cpu.grouping import contributions
 from rowbank_kernels.cpu.jit import I64, U16, OutI64, kernel
-from rowbank_kernels.cpu.rows import BURST
+from rowbank_kernels.cpu.rows import AHEAD
 from rowbank_kernels.cpu.simd import prefetch
 from rowbank_kernels.cpu.update import squared_norm
 from rowbank_kernels.cpu.wire import largest_pattern, widen
@@ -19,9 +19,9 @@ from rowbank_proto.framing import unpack
 from rowbank_proto.limits import MAX_ADMIT_AFTER
 from rowbank_proto.v1 import shard_pb2 as pb
 
-from ..tiers.entries import DIRTY, OutCells, OutEntries
+from ..tiers.entries import DIRTY, Cells, OutEntries
 from ..tiers.initial import fill_noise
-from ..tiers.store import Keys, RowStore
+from ..tiers.store import Keys, Lease, RowStore
 from .catalog import ShardCatalog
 from .checked_share import SHARE_TYPES, CheckedShare, check_sizes
 from .recent_shares import RecentShares
@@ -114,7 +114,7 @@ def _join(messages: list[StagedMessage]) -> StagedMessage:
     lengths = np.concatenate([share.lengths for share in shares])
     hyper = np.concatenate([message.hyper for message in messages])
     reach = sum(message.reach for message in messages)
-    joined = CheckedShare(segments, ids, lengths, weights, len(values))
+    joined = CheckedShare(segments, ids, lengths, weights, len(values), shares[0].crew)
     return StagedMessage(joined, values, hyper, reach)
 
 
@@ -132,7 +132,7 @@ class Update:
         share, values, hyper, _ = _join(self._messages)
         self._groups = groups = share.groups
         self._keys = share.keys
-        terms = contributions(groups, share.lengths, share.weights)
+        terms = contributions(groups, share.lengths, share.weights, share.crew)
         self._gradients = RowGradients(*terms, values, 1.0)
         self._hyper = hyper[groups.leaders]
         self._segments = segments = np.zeros(len(groups.cells), KERNEL_SEGMENT)
@@ -185,7 +185,7 @@ class Update:
                 ends = (segments["first"] + segments["count"] - start).clip(0, len(ids))
                 leased["count"] = ends - leased["first"]
             lease = store.lease(keys, expiring=expiring)
-            _stamp(cells, lease.hot, lease.guests, lease.places, numbers, sequence, lease.addresses)
+            _stamp_all(store, lease, numbers, sequence)
             noise = np.empty(len(ids) if segments["row_type"].any() else 0, np.uint32)
             fill_noise(cells, numbers, ids[: len(noise)], noise)
             starts = self._gradients.starts[start : start + len(ids) + 1]
@@ -214,21 +214,31 @@ def kernel_hyper(
     return derived.take(_KERNEL_ORDER, 1).astype(np.float32).view(KERNEL_HYPER).reshape(-1)
 
 
+def _stamp_all(store: RowStore, lease: Lease, numbers: NDArray[np.uint16], sequence: int) -> None:
+    def stamp(start: int, end: int) -> NDArray[np.int64]:
+        gained = np.zeros(int(numbers[-1]) + 1, np.int64)  # The rows are ordered by cell.
+        own = (lease.places[start:end], numbers[start:end], lease.addresses[start:end])
+        _stamp(store.cells, lease.hot, lease.guests, sequence, gained, *own)
+        return gained
+
+    for gained in store.crew.each(stamp, store.crew.spans(len(numbers))):
+        store.cells["rows"][: len(gained)] += gained
+
+
 @kernel
 def _stamp(
-    cells: OutCells,
+    cells: Cells,
     hot: OutEntries,
     guests: OutEntries,
+    sequence: int,
+    gained: OutI64,
     places: I64,
     numbers: U16,
-    sequence: int,
     addresses: OutI64,
 ) -> None:
     """Record the update in each row's history, and skip the ids that are not yet admitted."""
     for row in range(len(places)):
-        if row % BURST == 0:
-            for place in places[row + BURST : row + 2 * BURST]:
-                prefetch(hot, max(place, 0))
+        prefetch(hot, max(places[min(row + AHEAD, len(places) - 1)], 0))
         entry = hot[places[row]] if places[row] >= 0 else guests[~places[row]]
         cell = cells[numbers[row]]
         entry["sequence"], entry["step"], entry["tick"] = sequence, cell["step"], 0
@@ -237,7 +247,7 @@ def _stamp(
             entry["flags"] = STORED | DIRTY
         elif entry["count"] >= cell["admit_after"]:
             entry["flags"] = STORED | DIRTY
-            cell["rows"] += 1
+            gained[numbers[row]] += 1
         else:
             entry["flags"] = DIRTY
             addresses[row] = SKIP

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from rowbank_kernels.cpu.hashes import GOLDEN64, mix64
 from rowbank_kernels.cpu.jit import I64, U16, OutI64, inline, kernel, reads
-from rowbank_kernels.cpu.rows import BURST
+from rowbank_kernels.cpu.rows import AHEAD
 from rowbank_kernels.cpu.simd import prefetch
 from rowbank_proto.arrays import STORED
 
@@ -15,7 +15,6 @@ from .entries import ENTRY, Cells, Entries, OutEntries, is_expired, take
 
 MAX_LOAD = 0.7
 BYTES_PER_ROW = 48  # An entry, with its share of the free slots.
-_AHEAD = 16
 _BLOCK = 8  # Slots that a search for victims reads together.
 _PROTECTED_TICKS = 16  # Lookups after which a promised update is no longer expected.
 
@@ -23,7 +22,7 @@ Flags = Annotated[NDArray[np.bool_], reads(np.bool_)]
 
 
 class Index:
-    """The entries of one tier. Their slots may move on every insertion and removal."""
+    """The entries of one tier. Their slots may move when it grows, and on every removal."""
 
     def __init__(self, rows: int = 0) -> None:
         self.slots = _empty_slots(rows)
@@ -45,14 +44,14 @@ class Index:
         if needed > MAX_LOAD * len(self.slots):
             old, self.slots = self.slots, _empty_slots(max(min(2 * needed, most), needed * 9 // 8))
             _insert(self.slots, old)
+            self.version += 1
         _insert(self.slots, entries)
         self.count = needed
-        self.version += 1
 
     def remove(self, entries: NDArray[np.void]) -> None:
         _remove(self.slots, entries)
         self.count -= len(entries)
-        self.version += 1
+        self.version += len(entries)
 
     def select(self, wanted: NDArray[np.bool_], flags: int = 0) -> NDArray[np.int64]:
         """The slots of the wanted cells whose entries have all of `flags`."""
@@ -115,8 +114,8 @@ def _fetch(slots: Any, cell: Any, row_id: Any) -> int:
 @kernel
 def _find(slots: Entries, cells: U16, ids: I64, found: OutI64) -> None:
     for key in range(len(ids)):
-        if key + _AHEAD < len(ids):
-            _fetch(slots, cells[key + _AHEAD], ids[key + _AHEAD])
+        if key + AHEAD < len(ids):
+            _fetch(slots, cells[key + AHEAD], ids[key + AHEAD])
         slot = _probe(slots, cells[key], ids[key])
         found[key] = slot if slots[slot]["cell"] else -1
 
@@ -124,20 +123,21 @@ def _find(slots: Entries, cells: U16, ids: I64, found: OutI64) -> None:
 @kernel
 def visit(
     slots: OutEntries,
-    cells: U16,
-    ids: I64,
     grain: int,
     use: bool,
     tick: int,
+    cells: U16,
+    ids: I64,
     found: OutI64,
     addresses: OutI64,
 ) -> int:
     """`Index.find` for a request: also gives addresses, counts uses, and returns the misses."""
     misses = 0
+    for key in range(min(AHEAD, len(ids))):
+        found[key] = _fetch(slots, cells[key], ids[key])
     for key in range(len(ids)):
-        if key % BURST == 0:
-            for later in range(key and key + BURST, min(key + 2 * BURST, len(ids))):
-                found[later] = _fetch(slots, cells[later], ids[later])
+        if key + AHEAD < len(ids):
+            found[key + AHEAD] = _fetch(slots, cells[key + AHEAD], ids[key + AHEAD])
         slot = _probe_from(found[key], slots, cells[key], ids[key])
         entry = slots[np.uint64(slot)]
         if entry["cell"] == 0:
@@ -156,8 +156,8 @@ def visit(
 @kernel
 def _insert(slots: OutEntries, entries: Entries) -> None:
     for at in range(len(entries)):
-        if at + _AHEAD < len(entries) and entries[at + _AHEAD]["cell"]:
-            _fetch(slots, entries[at + _AHEAD]["cell"], entries[at + _AHEAD]["id"])
+        if at + AHEAD < len(entries) and entries[at + AHEAD]["cell"]:
+            _fetch(slots, entries[at + AHEAD]["cell"], entries[at + AHEAD]["id"])
         if entries[at]["cell"]:
             slots[_probe(slots, entries[at]["cell"], entries[at]["id"])] = entries[at]
 
@@ -166,8 +166,8 @@ def _insert(slots: OutEntries, entries: Entries) -> None:
 def _remove(slots: OutEntries, entries: Entries) -> None:
     size = len(slots)
     for at in range(len(entries)):
-        if at + _AHEAD < len(entries):
-            _fetch(slots, entries[at + _AHEAD]["cell"], entries[at + _AHEAD]["id"])
+        if at + AHEAD < len(entries):
+            _fetch(slots, entries[at + AHEAD]["cell"], entries[at + AHEAD]["id"])
         hole = _probe(slots, entries[at]["cell"], entries[at]["id"])
         slot = _next(hole, size)
         # Move later entries back over the hole, so that no tombstones lengthen the probes.

@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowbank_kernels.cpu.backend import CpuKernels
+from rowbank_kernels.cpu.crew import Crew
 from rowbank_kernels.interface import Kernels, Store
 from rowbank_kernels.layout import MAX_DIM
 from rowbank_proto.arrays import STORED
@@ -36,7 +37,7 @@ _NO_GUESTS = np.zeros(0, ENTRY)
 
 @dataclass(eq=False)
 class Keys:
-    """The cells and ids of distinct rows. If a lease found them all hot, they remember where."""
+    """The cells and ids of distinct rows. They remember where a lease found the hot ones."""
 
     numbers: NDArray[np.uint16]
     ids: NDArray[np.int64]
@@ -62,6 +63,8 @@ class Lease:
 
     def field(self, name: str) -> NDArray[Any]:
         """A copy of one field of every row's entry."""
+        if not len(self.guests):
+            return self.hot[name][self.places]
         values = self.hot[name][np.maximum(self.places, 0)]
         values[self.places < 0] = self.guests[name]
         return values
@@ -75,9 +78,15 @@ class Lease:
 
 class RowStore:
     def __init__(
-        self, kernels: Kernels, cells: NDArray[np.void], hot_bytes: int, warm_bytes: int, path: Path
+        self,
+        kernels: Kernels,
+        crew: Crew,
+        cells: NDArray[np.void],
+        hot_bytes: int,
+        warm_bytes: int,
+        path: Path,
     ) -> None:
-        self.kernels = kernels
+        self.kernels, self.crew = kernels, crew
         self.cells = cells
         self.hot = MemoryTier(kernels, kernels.empty(max(hot_bytes // 4, GRAIN)), hot_bytes, cells)
         self.warm = None
@@ -112,12 +121,8 @@ class RowStore:
         if use:
             self._tick = self._tick % 0xFFFF + 1
         tick = self._tick if training else 0
-        numbers, ids, index, arena = keys.numbers, keys.ids, self.hot.index, self.hot.arena
-        slots, misses = index.slots, 0
-        if use or keys.version != index.version:
-            keys.found = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
-            misses = visit(slots, numbers, ids, arena.grain, use, tick, *keys.found)
-            keys.version = -1 if misses else index.version
+        numbers, ids, arena = keys.numbers, keys.ids, self.hot.arena
+        slots, misses = self.hot.index.slots, self._locate(keys, use, tick)
         places, addresses = keys.found
         guests, scratch = _NO_GUESTS, self._no_scratch
         if misses:
@@ -214,6 +219,31 @@ class RowStore:
         for tier in self.memory:
             tier.remove(tier.index.select(wanted))
         self.cold.drop(wanted)
+
+    def _locate(self, keys: Keys, use: bool, tick: int) -> int:
+        """Bring `keys.found` up to date, and return how many rows are not hot."""
+        index, grain = self.hot.index, self.hot.arena.grain
+        if not use and keys.version == index.version:
+            places, addresses = keys.found
+            missing = np.flatnonzero(places < 0)
+            if not len(missing):
+                return 0
+            others = Keys(keys.numbers[missing], keys.ids[missing])
+            misses = self._locate(others, use, tick)
+            places[missing], addresses[missing] = others.found
+            return misses
+        places, addresses = keys.found = np.empty((2, len(keys.ids)), np.int64)
+
+        def probe(start: int, end: int) -> int:
+            own = (keys.numbers[start:end], keys.ids[start:end])
+            return visit(
+                index.slots, grain, use, tick, *own, places[start:end], addresses[start:end]
+            )
+
+        keys.version = -1
+        misses = sum(self.crew.each(probe, self.crew.spans(len(keys.ids))))
+        keys.version = index.version
+        return misses
 
     def _fetch(
         self, numbers: NDArray[np.uint16], ids: NDArray[np.int64]
