@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import durability, following, steps, tiers, transports
+from benchmarks import durability, following, large, steps, tiers, transports
 from benchmarks.chart import draw
 from benchmarks.harness import Report, Scale
 
@@ -21,6 +21,12 @@ PARTS = {
         transports.first_touch,
         tiers.spill,
         tiers.memory,
+        large.pauses,
+        large.cold,
+        large.increments,
+        large.cold_prefetch,
+        large.churn,
+        large.huge,
         durability.restart,
         durability.checkpoints,
     )
@@ -29,7 +35,7 @@ PARTS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; all by default")
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; all but huge by default")
     parser.add_argument("--tiny", action="store_true", help="only check that the harness works")
     parser.add_argument("--chart", type=Path, help="draw the peers' figures into this file")
     arguments = parser.parse_args()
@@ -39,7 +45,7 @@ def main() -> None:
     cpu = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0]
     cpu = cpu.partition(": ")[2] or "an unnamed processor"
     print(f"{len(os.sched_getaffinity(0))} cores of {cpu}")
-    for name in arguments.parts or PARTS:
+    for name in arguments.parts or [name for name in PARTS if name != "huge"]:
         PARTS[name](report, scale)
     report.conclude()
     if arguments.chart:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import statistics
 import time
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -126,22 +128,34 @@ class Remote:
             marks.append(time.perf_counter() - slept)
         return [after - before for before, after in itertools.pairwise(marks[2:-1])]
 
-    def run_through_points(self, count: int) -> float:
-        """Train through that many more recovery points.
+    def run_through_points(self, count: int) -> dict[str, float]:
+        """Train from the start of one recovery point to the start of the `count`th after it."""
+        steps, first = itertools.count(10_000, 10), self.stats()["shards"]
+        between, seconds, busy, started = [], [], True, False
+        while True:
+            own, shards = self.run(next(steps), 10), self.stats()["shards"]
+            taken = min(a["recovery_points"] - b["recovery_points"] for a, b in zip(shards, first))
+            was_busy, busy = busy, any(shard.get("recovery_point_running") for shard in shards)
+            if started := started or taken > 0:
+                seconds += own
+                between += [] if busy or was_busy else own
+            if taken > count:
+                speed = statistics.mean(between or seconds) / statistics.mean(seconds)
+                return {
+                    "steps from one point to the next": len(seconds) / count,
+                    "ms of the longest step during a point": 1000 * max(seconds),
+                    "speed over all steps against those between points": speed,
+                }
 
-        Returns the percentage of the time between the last two that shard 0 paused for the last.
-        """
-        step, seconds = 10_000, []
-        points = [shard["recovery_points"] for shard in self.stats()["shards"]]
-        for done in range(1, count + 1):
-            seconds.append(0.0)
-            while any(
-                shard["recovery_points"] < before + done
-                for shard, before in zip(self.stats()["shards"], points)
-            ):
-                seconds[-1] += sum(self.run(step, 10))
-                step += 10
-        return 100 * self.stats()["shards"][0]["recovery_point_pause_seconds"] / seconds[-1]
+    def run_until(self, path: Path) -> list[float]:
+        """Train until the file exists."""
+        seconds = self.run(0, 5)
+        while not path.exists():
+            seconds += self.run(len(seconds), 5)
+        return seconds
+
+    def addresses(self) -> list[str]:
+        return self._cluster.addresses
 
     def source(self) -> str:
         return rb.__file__

@@ -89,11 +89,10 @@ def _default_durability(report: Report, scale: Scale, workload: Workload) -> Non
         runs = {OURS: method(ours), LOGGED: method(logged)}
         runs[TORCHREC] = method(start(TorchRecPeer, workload))
         new = interleave(runs, scale)
-        paused = {}
         if scale.shrink == 1:
-            paused["time paused for recovery points, %"] = logged.call("run_through_points", 3)
+            logged.call("run_through_points", 2)
         steady = interleave(runs, scale)
-    for state, times in (("a new shard", new), ("steady state", steady | paused)):
+    for state, times in (("a new shard", new), ("steady state", steady)):
         report.show(f"{workload.name} by durability, {state}, ms a step", times)
         ratio = times[LOGGED] / times[OURS]
         report.at_most(f"{workload.name}: time with the default log, {state}", ratio, 1.25)

@@ -116,7 +116,7 @@ def spill(report: Report, scale: Scale) -> None:
         "the same, keeping the most frequent ids": ideal,
     }
     report.show(f"hot tier at 10% of {10 * hot_rows:,} stored rows", figures)
-    report.at_most("missed row against bare rocksdict: time", per_miss / times["bare"], 1.5)
+    report.at_most("missed row against bare rocksdict: time", per_miss / times["bare"], 1.25)
     report.at_most("hit rate below the most frequent ids'", ideal - 100 * hits / asked, 3, "points")
 
 

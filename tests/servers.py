@@ -1,5 +1,6 @@
 """Real server processes on loopback, which tests can stop, kill and start again."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -73,6 +74,17 @@ class Server:
             self.process.kill()
             self.process.wait()
             self._lifeline.close()
+
+
+def disk_bytes(folder):
+    """Counts hard links once, and passes over whatever a server removes meanwhile."""
+    sizes = {}
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                status = os.stat(os.path.join(parent, name))
+                sizes[status.st_ino] = status.st_size
+    return sum(sizes.values())
 
 
 def start_all(servers):

@@ -10,18 +10,21 @@ import pytest
 
 import rowbank as rb
 from rowbank_kernels.cpu.backend import CpuKernels
-from rowbank_server.recovery import points
 from rowbank_server.recovery.directory import DataDirectory
 from rowbank_server.recovery.records import Kind, read_records, write_record
 from rowbank_server.settings import Settings
 from rowbank_server.shard.handlers import Shard
-from rowbank_server.tiers.entries import ENTRY
-from rowbank_server.tiers.index import Index
+from rowbank_server.tiers.captures import Capture
+from rowbank_server.tiers.entries import CELL, DIRTY, blank_entries
+from rowbank_server.tiers.index import Filter, Index
+from rowbank_server.tiers.memory import HOST, MemoryTier
+from rowbank_server.tiers.stripes import Stripes
 from tests.recovery.workload import train
 from tests.servers import Server
 
 POINT = "points/0000000001"
-WIRE_SEGMENT = "log/0000000001.log"
+POINT_FILES = [f"{POINT}/memory", f"{POINT}/0000000001.rows"]
+LOG_FILE = "log/0000000001.log"
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +71,7 @@ def flip(path, at):
 
 
 def test_a_torn_last_record_is_dropped(folder, caplog):
-    path = folder / WIRE_SEGMENT
+    path = folder / LOG_FILE
     whole, (*_, previous, last) = path.read_bytes(), read_records(path)
     cuts = [previous.end + size for size in (1, 39, 40, 41)] + [last.end - 1]
     # A loss of power can also leave a file at its new length, without its new contents.
@@ -84,20 +87,20 @@ def test_a_torn_last_record_is_dropped(folder, caplog):
 
 
 def test_ids_that_spell_a_header_in_a_left_over_record(folder, tmp_path):
-    *_, last = read_records(folder / WIRE_SEGMENT)
+    *_, last = read_records(folder / LOG_FILE)
     with open(tmp_path / "ids", "wb") as file:
         write_record(file.fileno(), Kind.WRITE, last.sequence + 5)
-    with open(folder / WIRE_SEGMENT, "ab", buffering=0) as file:
+    with open(folder / LOG_FILE, "ab", buffering=0) as file:
         file.write(b"the rest of a record")
         write_record(file.fileno(), Kind.STAGE, 1, (tmp_path / "ids").read_bytes())
     assert recover(folder) == last.sequence
 
 
-@pytest.mark.parametrize("name", [WIRE_SEGMENT, f"{POINT}/memory"])
+@pytest.mark.parametrize("name", [LOG_FILE, *POINT_FILES])
 def test_a_changed_bit_in_any_field_of_any_record(folder, name):
     path = folder / name
     starts = [0, *(record.end for record in read_records(path))][:-2]
-    places = [start + 41 for start in starts[::3]] + [starts[2] + at for at in range(0, 40, 4)]
+    places = [start + 41 for start in starts[::3]] + [starts[:3][-1] + at for at in range(0, 40, 4)]
     for at in places:
         flip(path, at)
         assert_refused(folder, path, "is damaged")
@@ -106,27 +109,28 @@ def test_a_changed_bit_in_any_field_of_any_record(folder, name):
 
 
 def test_a_record_cut_out_of_the_log(folder):
-    path = folder / WIRE_SEGMENT
+    path = folder / LOG_FILE
     data, ends = path.read_bytes(), [record.end for record in read_records(path)]
     path.write_bytes(data[: ends[3]] + data[ends[4] :])
     assert_refused(folder, path, "changes are missing")
 
 
 def test_a_torn_segment_that_is_not_the_last(folder):
-    os.truncate(folder / WIRE_SEGMENT, (folder / WIRE_SEGMENT).stat().st_size - 1)
+    os.truncate(folder / LOG_FILE, (folder / LOG_FILE).stat().st_size - 1)
     (folder / "log/0000000002.log").touch()
-    assert_refused(folder, folder / WIRE_SEGMENT, "cut short")
+    assert_refused(folder, folder / LOG_FILE, "cut short")
 
 
 def test_a_record_of_an_unknown_kind(folder):
-    *_, last = read_records(folder / WIRE_SEGMENT)
-    with open(folder / WIRE_SEGMENT, "ab") as file:
+    *_, last = read_records(folder / LOG_FILE)
+    with open(folder / LOG_FILE, "ab") as file:
         write_record(file.fileno(), 99, last.sequence + 1)
-    assert_refused(folder, folder / WIRE_SEGMENT, "unknown kind 99")
+    assert_refused(folder, folder / LOG_FILE, "unknown kind 99")
 
 
-def test_a_point_that_is_cut_short(folder):
-    path = folder / POINT / "memory"
+@pytest.mark.parametrize("name", POINT_FILES)
+def test_a_point_that_is_cut_short(folder, name):
+    path = folder / name
     ends = [0, 10, *(record.end for record in read_records(path))]
     for end in reversed(ends[:-1]):
         os.truncate(path, end)
@@ -153,10 +157,10 @@ def test_any_file_of_a_point_missing_or_changed(folder):
 @pytest.mark.parametrize(
     ("removed", "named", "problem"),
     [
-        ([WIRE_SEGMENT], WIRE_SEGMENT, "is missing"),
-        (["log"], WIRE_SEGMENT, "is missing"),
+        ([LOG_FILE], LOG_FILE, "is missing"),
+        (["log"], LOG_FILE, "is missing"),
         ([POINT], "log/0000000000.log", "or else recovery point 1 is"),
-        (["points", WIRE_SEGMENT], "log/0000000000.log", "is missing"),
+        (["points", LOG_FILE], "log/0000000000.log", "is missing"),
         (["shard.json"], "shard.json", "is missing"),
     ],
 )
@@ -167,7 +171,7 @@ def test_missing_parts(folder, removed, named, problem):
 
 
 def test_what_a_crash_leaves_behind_is_cleared_away(folder):
-    *_, last = read_records(folder / WIRE_SEGMENT)
+    *_, last = read_records(folder / LOG_FILE)
     litter = [folder / name for name in ("points/draft/x", "points/0000000000/x", "live/x.sst")]
     litter.append(folder / "log/0000000000.log")
     for path in litter:
@@ -192,14 +196,14 @@ def test_a_damaged_identity(folder, text):
 
 
 def test_a_newer_format_is_refused_untouched(folder):
-    (folder / "shard.json").write_text(json.dumps({"format": 2}))
+    (folder / "shard.json").write_text(json.dumps({"format": 3}))
     before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-    assert_refused(folder, folder, "format version 2.*upgrade")
+    assert_refused(folder, folder, "format version 3.*upgrade")
     assert {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()} == before
 
 
 def test_a_server_exits_with_the_name_of_the_damaged_file(folder):
-    flip(folder / WIRE_SEGMENT, 200)
+    flip(folder / LOG_FILE, 200)
     server = Server(folder)
     try:
         server.launch()
@@ -207,7 +211,7 @@ def test_a_server_exits_with_the_name_of_the_damaged_file(folder):
         assert server.process.wait(60) == 1
     finally:
         server.kill()
-    assert f"{folder / WIRE_SEGMENT} is damaged" in server.log
+    assert f"{folder / LOG_FILE} is damaged" in server.log
     assert "Traceback" not in server.log
 
 
@@ -219,7 +223,7 @@ def test_a_damaged_block_of_cold_rows_is_reported_whenever_it_is_needed(folder):
     with pytest.raises(rb.StorageError, match=path.name):  # The log's updates need those rows.
         recover(folder)
 
-    os.truncate(folder / WIRE_SEGMENT, 0)
+    os.truncate(folder / LOG_FILE, 0)
     server = Server(folder)
     try:
         with rb.connect(server.start().address, read_only=True) as cluster:
@@ -232,14 +236,15 @@ def test_a_damaged_block_of_cold_rows_is_reported_whenever_it_is_needed(folder):
 
 
 def test_a_point_orders_its_rows_so_that_restoring_them_does_not_crowd_the_index():
-    entries = np.zeros(200_000, ENTRY)
-    entries["cell"], entries["id"] = 1, np.arange(len(entries))
-    saved, restored = Index(), Index()
-    saved.insert(entries)
-    slots = saved.select(np.ones(2, bool))
-    order = points._scattered(slots)
-    assert np.array_equal(np.sort(order), slots)
-    for start in range(0, len(order), 15_000):
-        restored.insert(saved.slots[order[start : start + 15_000]])
-        longest_run = np.diff(np.flatnonzero(restored.slots["cell"] == 0)).max()
-        assert longest_run < 1000
+    entries, cells = blank_entries(1, np.arange(200_000)), np.zeros(2, CELL)
+    entries["flags"], cells["words"] = DIRTY, 4
+    budget, restored = 16 << 20, Index()
+    tier, stripes = MemoryTier(HOST, HOST.empty(budget // 4), budget, cells), Stripes(budget)
+    tier.admit(entries, HOST.empty(4), 0)
+    stripes.note(entries)
+    capture = Capture([tier], stripes, Filter(np.full(2, -1), 0, DIRTY), None, copies=True)
+    while not capture.is_walked:
+        ((_, slots),) = capture.walk()
+        restored.insert(tier.index.slots[slots])
+        assert np.diff(np.flatnonzero(restored.slots["cell"] == 0)).max() < 1000
+    assert restored.count == len(entries) and restored.find_entries(entries).min() >= 0

@@ -1,7 +1,6 @@
 """Disk use stays bounded, and a disk that takes no more loses nothing."""
 
 import contextlib
-import os
 import resource
 from unittest import mock
 
@@ -18,6 +17,7 @@ from rowbank_server.settings import Settings
 from rowbank_server.shard.handlers import Shard
 from tests.recovery.wire import Wire
 from tests.recovery.workload import assert_same, contents, train
+from tests.servers import disk_bytes
 
 
 @contextlib.contextmanager
@@ -31,16 +31,6 @@ def room_for(server, size):
         yield
     finally:
         resource.prlimit(pid, kind, before)
-
-
-def disk_bytes(folder):
-    sizes = {}
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with contextlib.suppress(FileNotFoundError):
-                status = os.stat(os.path.join(parent, name))
-                sizes[status.st_ino] = status.st_size
-    return sum(sizes.values())
 
 
 def test_points_bound_the_disk_and_report_their_pause(servers, connect):

@@ -61,10 +61,11 @@ def test_anything_raised_by_a_logged_change_breaks_the_shard(journal):
 @pytest.mark.parametrize(
     ("where", "error", "segments"),
     [
-        (f"{RECOVERY}.points.write_record", MemoryError(), 1),
+        (f"{RECOVERY}.drafts.write_record", MemoryError(), 2),
+        (f"{RECOVERY}.drafts._describe_state", MemoryError(), 1),
         (f"{RECOVERY}.log.sync", [FAILED, None], 1),
         (f"{RECOVERY}.points.sync", MemoryError(), 2),
-        (f"{RECOVERY}.journal.threading.Thread.start", RuntimeError("no more threads"), 2),
+        (f"{RECOVERY}.drafts.threading.Thread.start", RuntimeError("no more threads"), 2),
     ],
 )
 def test_a_failed_point_is_given_up(journal, tmp_path, where, error, segments):

@@ -1,14 +1,13 @@
 """Admission, expiry, deleting and dropping."""
 
-import os
 import time
-from pathlib import Path
 
 import pytest
 import torch
 
 import rowbank as rb
 from tests.core.common import train_on
+from tests.servers import disk_bytes
 
 PLAIN = {"optimizer": rb.optim.SGD(lr=1), "init": rb.init.Constant(0)}
 
@@ -50,17 +49,6 @@ def test_a_row_expires_after_n_steps_and_for_good(cluster):
     assert table.read([1, 2]).tolist() == [[-4], [-6]]
 
 
-def disk_bytes(server):
-    sizes = {}
-    # Unlike rglob, this passes over a folder that the server removes meanwhile.
-    for path in (Path(at, name) for at, _, names in os.walk(server.data_dir) for name in names):
-        try:
-            sizes[path.stat().st_ino] = path.stat().st_size
-        except FileNotFoundError:
-            continue
-    return sum(sizes.values())
-
-
 @pytest.mark.parametrize("how", ["delete", "drop_table", "drop_namespace", "expiry"])
 def test_the_disk_space_comes_back(connect, servers, namespace, how):
     (server,) = servers(hot_memory="1MiB", warm_memory="1MiB", log_size="8MiB")
@@ -69,7 +57,7 @@ def test_the_disk_space_comes_back(connect, servers, namespace, how):
     rows = rb.Embedding(cluster, "t", 256, expire_after_steps=12 if how == "expiry" else None)
     for ids in torch.arange(20_000).split(2000):
         train_on(rows, ids)
-    assert disk_bytes(server) > 18e6
+    assert disk_bytes(server.data_dir) > 18e6
     if how == "delete":
         cluster.table("t").delete(torch.arange(20_000))
     elif how == "drop_table":
@@ -82,7 +70,7 @@ def test_the_disk_space_comes_back(connect, servers, namespace, how):
         for _ in range(30):
             train_on(rows, [0])
         eventually(lambda: cluster.stats()["tables"]["t"]["rows"] == 1)
-    eventually(lambda: disk_bytes(server) < 2e6)
+    eventually(lambda: disk_bytes(server.data_dir) < 2e6)
     server.start()
     assert connect(server.address).tables() == ([] if how.startswith("drop") else ["t"])
     assert neighbour.table("t").read([1]).tolist() == [[-1] * 4]

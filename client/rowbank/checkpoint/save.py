@@ -51,6 +51,9 @@ class _Saving:
         def attempt(draft: Draft) -> None:
             extra_file = write_extra(draft, extra)
             with _snapshot(self._catalog, None, self._since) as snapshot:
+                if names := snapshot.incomplete:
+                    self._whole |= names
+                    raise SnapshotLost(f"too many ids of table {min(names)!r} were deleted")
                 draft.commit(self._write(draft, snapshot, extra_file).encode())
 
         _persist(self._folder, CHECKPOINT, attempt)

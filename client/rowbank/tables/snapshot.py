@@ -83,6 +83,11 @@ class Snapshot:
                     raise
                 time.sleep(min(0.01 + waited / 4, 0.5))
         self.positions = {k.identity: v.position for k, v in zip(connection.links, listings)}
+        lacking = {generation for listing in listings for generation in listing.incomplete}
+        # The tables whose deletions the shards can no longer all list. They must be read whole.
+        self.incomplete = {
+            n for n, found in self.tables.items() if found.table.generation in lacking
+        }
         self.epoch = max(listing.epoch for listing in listings)
 
     def _take(self, records: list[table_pb2.Table], overdue: bool) -> list[pb.Listing]:
@@ -111,7 +116,7 @@ class Snapshot:
         def take(link: Link) -> pb.Listing:
             if link not in links:
                 return link.call("List", pb.ListRequest())
-            request = pb.SnapshotRequest(name=name, renewed=True)
+            request = pb.SnapshotRequest(name=name, renewed=True, accepts_incomplete=True)
             for record in records:
                 if any(cell.shard == link.identity for cell in record.cells):
                     request.tables.add(

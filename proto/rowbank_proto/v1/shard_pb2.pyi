@@ -102,7 +102,7 @@ class TableState(_message.Message):
     def __init__(self, table: _Optional[_Union[_table_pb2.Table, _Mapping]] = ..., hidden: bool = ..., step: _Optional[int] = ..., horizon: _Optional[int] = ..., rows: _Optional[int] = ..., rolled_back: bool = ...) -> None: ...
 
 class Listing(_message.Message):
-    __slots__ = ("position", "tables", "namespaces", "epoch", "job", "planned_bytes", "resident_bytes", "unlisted_traffic")
+    __slots__ = ("position", "tables", "namespaces", "epoch", "job", "planned_bytes", "resident_bytes", "unlisted_traffic", "incomplete")
     POSITION_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     NAMESPACES_FIELD_NUMBER: _ClassVar[int]
@@ -111,6 +111,7 @@ class Listing(_message.Message):
     PLANNED_BYTES_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     UNLISTED_TRAFFIC_FIELD_NUMBER: _ClassVar[int]
+    INCOMPLETE_FIELD_NUMBER: _ClassVar[int]
     position: Position
     tables: _containers.RepeatedCompositeFieldContainer[TableState]
     namespaces: _containers.RepeatedScalarFieldContainer[str]
@@ -119,7 +120,8 @@ class Listing(_message.Message):
     planned_bytes: int
     resident_bytes: int
     unlisted_traffic: float
-    def __init__(self, position: _Optional[_Union[Position, _Mapping]] = ..., tables: _Optional[_Iterable[_Union[TableState, _Mapping]]] = ..., namespaces: _Optional[_Iterable[str]] = ..., epoch: _Optional[int] = ..., job: _Optional[str] = ..., planned_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., unlisted_traffic: _Optional[float] = ...) -> None: ...
+    incomplete: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, position: _Optional[_Union[Position, _Mapping]] = ..., tables: _Optional[_Iterable[_Union[TableState, _Mapping]]] = ..., namespaces: _Optional[_Iterable[str]] = ..., epoch: _Optional[int] = ..., job: _Optional[str] = ..., planned_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., unlisted_traffic: _Optional[float] = ..., incomplete: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class StatsRequest(_message.Message):
     __slots__ = ("header", "sweep")
@@ -421,16 +423,18 @@ class Selection(_message.Message):
     def __init__(self, generation: _Optional[int] = ..., since: _Optional[_Union[Position, _Mapping]] = ...) -> None: ...
 
 class SnapshotRequest(_message.Message):
-    __slots__ = ("header", "name", "tables", "renewed")
+    __slots__ = ("header", "name", "tables", "renewed", "accepts_incomplete")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     RENEWED_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTS_INCOMPLETE_FIELD_NUMBER: _ClassVar[int]
     header: Header
     name: str
     tables: _containers.RepeatedCompositeFieldContainer[Selection]
     renewed: bool
-    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., name: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[Selection, _Mapping]]] = ..., renewed: bool = ...) -> None: ...
+    accepts_incomplete: bool
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., name: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[Selection, _Mapping]]] = ..., renewed: bool = ..., accepts_incomplete: bool = ...) -> None: ...
 
 class ScanRequest(_message.Message):
     __slots__ = ("header", "name", "cell", "after", "limit")

@@ -8,20 +8,28 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class StoredCell(_message.Message):
-    __slots__ = ("number", "handle", "step", "horizon", "rows", "spilled")
+    __slots__ = ("number", "handle", "step", "horizon", "rows", "spilled", "created", "published", "deleted", "forgotten")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     HORIZON_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     SPILLED_FIELD_NUMBER: _ClassVar[int]
+    CREATED_FIELD_NUMBER: _ClassVar[int]
+    PUBLISHED_FIELD_NUMBER: _ClassVar[int]
+    DELETED_FIELD_NUMBER: _ClassVar[int]
+    FORGOTTEN_FIELD_NUMBER: _ClassVar[int]
     number: int
     handle: int
     step: int
     horizon: int
     rows: int
     spilled: bool
-    def __init__(self, number: _Optional[int] = ..., handle: _Optional[int] = ..., step: _Optional[int] = ..., horizon: _Optional[int] = ..., rows: _Optional[int] = ..., spilled: bool = ...) -> None: ...
+    created: int
+    published: int
+    deleted: int
+    forgotten: int
+    def __init__(self, number: _Optional[int] = ..., handle: _Optional[int] = ..., step: _Optional[int] = ..., horizon: _Optional[int] = ..., rows: _Optional[int] = ..., spilled: bool = ..., created: _Optional[int] = ..., published: _Optional[int] = ..., deleted: _Optional[int] = ..., forgotten: _Optional[int] = ...) -> None: ...
 
 class StoredTable(_message.Message):
     __slots__ = ("table", "hidden", "rolled_back", "cells")
@@ -79,14 +87,37 @@ class StoredNamespace(_message.Message):
     writers: _containers.RepeatedCompositeFieldContainer[StoredWriter]
     def __init__(self, name: _Optional[str] = ..., epoch: _Optional[int] = ..., job: _Optional[str] = ..., fenced: _Optional[_Iterable[str]] = ..., tables: _Optional[_Iterable[_Union[StoredTable, _Mapping]]] = ..., sessions: _Optional[_Iterable[_Union[StoredSession, _Mapping]]] = ..., writers: _Optional[_Iterable[_Union[StoredWriter, _Mapping]]] = ...) -> None: ...
 
+class StoredLayer(_message.Message):
+    __slots__ = ("point", "sequence", "weight")
+    POINT_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    point: int
+    sequence: int
+    weight: int
+    def __init__(self, point: _Optional[int] = ..., sequence: _Optional[int] = ..., weight: _Optional[int] = ...) -> None: ...
+
 class StoredShard(_message.Message):
-    __slots__ = ("sequence", "boots", "namespaces", "era")
+    __slots__ = ("sequence", "boots", "namespaces", "era", "layers", "freed", "lists_start")
+    class FreedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     BOOTS_FIELD_NUMBER: _ClassVar[int]
     NAMESPACES_FIELD_NUMBER: _ClassVar[int]
     ERA_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    FREED_FIELD_NUMBER: _ClassVar[int]
+    LISTS_START_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     boots: _containers.RepeatedScalarFieldContainer[int]
     namespaces: _containers.RepeatedCompositeFieldContainer[StoredNamespace]
     era: int
-    def __init__(self, sequence: _Optional[int] = ..., boots: _Optional[_Iterable[int]] = ..., namespaces: _Optional[_Iterable[_Union[StoredNamespace, _Mapping]]] = ..., era: _Optional[int] = ...) -> None: ...
+    layers: _containers.RepeatedCompositeFieldContainer[StoredLayer]
+    freed: _containers.ScalarMap[int, int]
+    lists_start: int
+    def __init__(self, sequence: _Optional[int] = ..., boots: _Optional[_Iterable[int]] = ..., namespaces: _Optional[_Iterable[_Union[StoredNamespace, _Mapping]]] = ..., era: _Optional[int] = ..., layers: _Optional[_Iterable[_Union[StoredLayer, _Mapping]]] = ..., freed: _Optional[_Mapping[int, int]] = ..., lists_start: _Optional[int] = ...) -> None: ...

@@ -7,7 +7,7 @@ from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1.table_pb2 import Table
 
 from ..state.catalog import LocalTable, planned_bytes
-from ..state.shard_state import Change, ShardState
+from ..state.shard_state import DISK_BYTES_PER_ID, RECLAIM_BYTES, Change, ShardState
 
 
 def prepare_alter(state: ShardState, request: pb.AlterRequest, data: bytes) -> Change:
@@ -22,12 +22,13 @@ def prepare_alter(state: ShardState, request: pb.AlterRequest, data: bytes) -> C
             numbers = catalog.add(namespace, creation.table).numbers
             catalog.cells["step"][numbers] = creation.step
             catalog.cells["horizon"][numbers] = creation.horizon
+            catalog.cells["created"][numbers] = state.sequence
         for publication in request.publish:
             local = catalog.tables(namespace).get(publication.generation)
             rival = catalog.named(namespace, local.name) if local else None
             if local and local is not rival and (publication.replace or not rival):
                 _remove(state, [rival] if rival else [])
-                catalog.publish(local)
+                catalog.publish(local, state.sequence)
         tables = catalog.tables(namespace)
         for wanted in request.configure:
             if wanted.generation in tables:
@@ -114,9 +115,13 @@ def _remove(state: ShardState, tables: list[LocalTable]) -> None:
             if session.touches(wanted):
                 reason = "a table was dropped or replaced in the middle of the step"
                 session.end(pb.FinishRequest(step=session.step, reason=reason))
-        for number in numbers:
-            state.note_freed(number, int(state.catalog.cells["rows"][number]))
+        held = sum(tier.used for tier in state.store.memory)
         state.store.drop(wanted)
+        held -= sum(tier.used for tier in state.store.memory)
+        for cell in state.catalog.cells[numbers]:
+            # RocksDB may hold any number of its admission counts and deletions, which are not rows.
+            size = cell["rows"] * (4 * cell["words"] + DISK_BYTES_PER_ID) + 4 * held // len(numbers)
+            state.freed[int(cell["handle"])] += int(size + cell["spilled"] * RECLAIM_BYTES)
         state.recent.clear()
     for local in tables:
         state.catalog.remove(local)

@@ -19,6 +19,7 @@ from ..state.checked_share import SHARE_TYPES, CheckedShare, OutCheckedSegments,
 from ..state.shard_state import ShardState
 from ..tiers.entries import Cells
 from ..tiers.index import Flags
+from .slices import Slices
 
 OutKernelSegments = Annotated[NDArray[np.void], writes(KERNEL_SEGMENT)]
 
@@ -27,9 +28,8 @@ def look_up(
     state: ShardState,
     request: pb.LookupRequest,
     payload: memoryview,
-    position: pb.Position,
     allocate: Allocate | None = None,
-) -> Frame:
+) -> Slices[Frame]:
     wire = np.dtype(value_type(request.wire_type))
     given = unpack(request, payload, *SHARE_TYPES)
     check_sizes(*given[:3])
@@ -43,8 +43,13 @@ def look_up(
         if size > limit:
             raise LimitExceeded(f"a lookup needs {size} bytes for its {what}; the limit is {limit}")
     groups, numbers, refresh = share.groups, share.keys.numbers, request.HasField("since")
-    expiring = bool(cells["horizon"][groups.cells].any())
-    lease = store.lease(share.keys, not refresh, request.training, expiring)
+    if reading := store.approach(share.keys, not refresh, request.training):
+        drops = store.drops
+        yield reading.run
+        if store.drops != drops:  # The cells' numbers may now mean other cells.
+            return (yield from look_up(state, request, payload, allocate))
+    expiring, position = bool(cells["horizon"][groups.cells].any()), state.position()
+    lease = store.lease(share.keys, not refresh, request.training, expiring, reading=reading)
     addresses = lease.addresses.take(groups.inverse)
     changed, presence = np.empty(0, np.int32), np.empty(0, np.uint8)
     if request.presence:

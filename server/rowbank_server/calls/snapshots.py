@@ -1,46 +1,51 @@
 """Tables frozen at one moment, to be read page by page while training goes on.
 
-A snapshot is the memory tiers' dirty rows, copied in id order to a temporary file, over a RocksDB
-cursor. Neither outlives the process.
+A snapshot is a capture of the memory tiers over a view of the cold tier. It copies a row only if
+that row changes or leaves memory while it is open. It does not outlive the process.
 """
 
-import os
-import tempfile
+import functools
+import threading
+from concurrent.futures import wait
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rowbank_kernels.cpu.backend import aligned_empty
 from rowbank_proto.arrays import DELETED, HISTORY, STORED
-from rowbank_proto.errors import InvalidInput, StorageError
+from rowbank_proto.errors import InvalidInput, SnapshotLost
 from rowbank_proto.framing import Blank, frame
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..state.shard_state import ShardState
-from ..tiers.entries import LAST_ID, has_history, record_sizes, take
-from ..tiers.rocks import key_order
+from ..tiers.cold import fill, fill_from
+from ..tiers.entries import DIRTY, LAST_ID, NEVER, Rows, blank_entries, has_history, pack, take
+from ..tiers.index import Filter
+from ..tiers.kept_rows import KeptRows
+from .slices import Slices
 
-_PAGE_BYTES = 16 << 20
+# A page is read under the shard's lock, so it is small.
+_PAGE_BYTES, _PAGE_ROWS = 4 << 20, 8192
+_LISTED_ROWS = 2048  # In a page whose rows may each need a search of RocksDB.
+_WALKS = 8  # Slices of the capture's walk that are taken together, since they copy no record.
 # How long a reader may be silent: one that renews its snapshot, and one that does not (release 1).
 _RENEWED_SECONDS, _UNRENEWED_SECONDS = 12.0, 1800.0
-_Source = tuple[NDArray[np.void], NDArray[np.float32]]  # One tier's entries and records in a page.
+_Source = tuple[NDArray[np.void], NDArray[np.float32]]  # Entries, and a matrix of their records.
 
 
-class _TierRows(NamedTuple):
-    """One tier's rows of one cell."""
-
-    ids: NDArray[np.uint64]
-    entries: NDArray[np.void]
-    offset: int  # Of the first record in the file.
-
-
-class _Cell(NamedTuple):
+@dataclass
+class _Cell:
+    number: int
+    handle: int
     words: int
     horizon: int
+    rows: int
     since: int  # -1 for all stored rows.
     spilled: bool
-    tiers: list[_TierRows]
+    scans: bool = False  # Its cold rows are read in order, because `ids` does not name them.
+    ids: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))  # Ascending.
 
 
 class ShardSnapshot:
@@ -48,77 +53,128 @@ class ShardSnapshot:
         self, state: ShardState, request: pb.SnapshotRequest, since: dict[int, int], folder: Path
     ) -> None:
         """`since` maps each cell number to the sequence number after which its rows are wanted."""
-        store, cells = state.store, state.catalog.cells
+        self._store = store = state.store
         self.namespace = request.header.namespace
         self.listing = pb.Listing()  # The reply that announced it, for a request that is repeated.
         self.silence = 0.0  # Seconds since its reader was last heard.
         self.patience = _RENEWED_SECONDS if request.renewed else _UNRENEWED_SECONDS
-        self._cells = {
-            int(cells["handle"][n]): _Cell(
-                int(cells["words"][n]), int(cells["horizon"][n]), after, cells["spilled"][n], []
-            )
-            for n, after in since.items()
-        }
-        floors = np.zeros(len(cells), np.int64)
-        floors[list(since)] = list(since.values())
+        self._cells: dict[int, _Cell] = {}
+        after = np.full(len(store.cells), NEVER)
+        for number, sequence in since.items():
+            handle, *sizes = store.cells[["handle", "words", "horizon", "rows"]][number].tolist()
+            spilled, after[number] = bool(store.cells["spilled"][number]), sequence
+            self._cells[handle] = _Cell(number, handle, *sizes, since=sequence, spilled=spilled)  # type: ignore[misc]
         spilled = any(cell.spilled for cell in self._cells.values())
-        self._cursor = store.cold.cursor() if spilled else None
-        try:
-            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-            for tier in store.memory:
-                slots = tier.dirty(state.catalog.mask(list(since)))
-                entries = take(tier.index.slots, slots)
-                newer = np.flatnonzero(entries["sequence"] > floors[entries["cell"]])
-                order = newer[key_order(take(entries, newer))]
-                self._add_tier(cells, take(entries, order))
-                for rows in tier.chunks(slots[order]):
-                    self._file.write(rows.data[: record_sizes(cells, rows.entries).sum()].data)
-            self._file.flush()
-        except OSError as error:
-            raise StorageError(f"a snapshot cannot be written in {folder}: {error}") from None
+        self._cold = store.cold.view() if spilled else None
+        self._trail = store.cold.rocks.trail() if spilled else None
+        self._keys: list[tuple[NDArray[np.uint16], NDArray[np.int64]]] = []
+        self._is_walked = self._is_sorted = False
+        self._sorting = threading.Lock()
+        self._kept = KeptRows(folder)
+        self._capture = store.capture(Filter(after, state.sequence, DIRTY), self._keep, False)
 
-    def _add_tier(self, cells: NDArray[np.void], entries: NDArray[np.void]) -> None:
-        offset, start = self._file.tell(), 0
-        counts = np.bincount(entries["cell"])
-        for number in np.flatnonzero(counts):
-            own, cell = entries[start : start + counts[number]], cells[number]
-            ids = own["id"].astype(np.uint64)
-            self._cells[int(cell["handle"])].tiers.append(_TierRows(ids, own, offset))
-            start += len(own)
-            offset += 4 * len(own) * int(cell["words"])
-
-    def page(self, request: pb.ScanRequest) -> bytes:
+    def page(self, request: pb.ScanRequest) -> Slices[bytes]:
         """Read one page. The same request always gets the same page, so it is safe to retry."""
-        self.silence = 0.0
         cell = self._cells.get(request.cell)
         if cell is None:
             raise InvalidInput(f"the snapshot has no cell {request.cell:x}")
-        limit = max(min(request.limit, _PAGE_BYTES // (4 * cell.words + 32)), 1)
-        first, last = request.after + 1 if request.HasField("after") else 0, LAST_ID
-        if first > last:
+        first = request.after + 1 if request.HasField("after") else 0
+        if first > LAST_ID:
             return frame(pb.ScanReply(), [])[0]
-        # The page ends where the first source would exceed the limit.
-        starts = [int(np.searchsorted(held.ids, np.uint64(first))) for held in cell.tiers]
-        for held, start in zip(cell.tiers, starts):
-            if start + limit < len(held.ids):
-                last = min(last, int(held.ids[start + limit - 1]))
-        cold = []
-        if self._cursor and cell.spilled:
-            cold = [self._cursor.page(request.cell, cell.words, first, last, limit)]
-            if len(cold[0][0]) == limit:
-                last = int(cold[0][0]["id"][-1]) % 2**64
-        sources = [self._read(cell, held, start, last) for held, start in zip(cell.tiers, starts)]
-        reply = pb.ScanReply(after=last if last < LAST_ID else None)
-        return _merge(reply, cell, sources + cold) if sources or cold else frame(reply, [])[0]
-
-    def _read(self, cell: _Cell, held: _TierRows, start: int, last: int) -> _Source:
-        end, size = int(np.searchsorted(held.ids, np.uint64(last), "right")), 4 * cell.words
-        data = os.pread(self._file.fileno(), (end - start) * size, held.offset + start * size)
-        return held.entries[start:end], np.frombuffer(data, np.float32).reshape(-1, cell.words)
+        while self._check() and not self._is_sorted:
+            yield None if self._walk() else self._sort
+        large = cell.scans and cell.rows > _PAGE_ROWS
+        if large and self._trail and (fetches := self._trail.reach(cell.handle, first)):
+            yield functools.partial(wait, fetches)
+            self._check()
+        return self._read_page(cell, first, request.limit)
 
     def close(self) -> None:
-        self._cursor = None
-        self._file.close()
+        self._capture.failure = "its reader let it go"
+        self._store.captures.discard(self._capture)
+        self._cold = None
+        self._kept.close()
+
+    def _check(self) -> bool:
+        self.silence = 0.0
+        if failure := self._capture.failure:
+            raise SnapshotLost(f"the snapshot is gone: {failure}")
+        return True
+
+    def _keep(self, rows: Rows) -> None:
+        if not self._is_walked:  # The walk may never meet these.
+            self._note(rows.entries)
+        self._kept.add(rows)
+
+    def _note(self, entries: NDArray[np.void]) -> None:
+        self._keys.append((entries["cell"].copy(), entries["id"].copy()))
+
+    def _walk(self) -> bool:
+        """Note the keys of some more rows in memory, and say whether there are others."""
+        failure, self._capture.failure = self._capture.failure, "a slice of its walk failed"
+        for _ in range(_WALKS):
+            for tier, slots in () if self._capture.is_walked else self._capture.walk():
+                self._note(take(tier.index.slots, slots))
+        self._capture.failure, self._is_walked = failure, self._capture.is_walked
+        return not self._is_walked
+
+    def _sort(self) -> None:
+        """Give each cell its ids. This runs without the shard's lock, once the walk has ended."""
+        with self._sorting:
+            cold, keys = self._cold, list(self._keys)
+            if self._is_sorted:
+                return
+            for index, _ in cold.batches if cold else ():
+                entries = take(index.slots, index.slots["cell"] > 0)
+                entries = take(entries, self._capture.owed._replace(flags=0).passes(entries))
+                keys.append((entries["cell"], entries["id"]))
+            numbers = np.concatenate([np.empty(0, np.uint16), *(own for own, _ in keys)])
+            ids = np.concatenate([np.empty(0, np.int64), *(own for _, own in keys)])
+            order = numbers.argsort(kind="stable")
+            numbers, ids = numbers.take(order), ids.take(order)
+            for cell in self._cells.values():
+                number, listed = np.uint16(cell.number), None
+                own = ids[numbers.searchsorted(number) : numbers.searchsorted(number, "right")]
+                if cold and cell.spilled and cell.since >= 0:
+                    listed = self._store.cold.lists.changed(cold.cursor, cell.handle, cell.since)
+                own = np.concatenate([own, *(listed or ())]).view(np.uint64)
+                own.sort()
+                cell.ids = own[np.append(True, own[1:] != own[:-1])[: len(own)]]
+                cell.scans = cell.spilled and listed is None
+            self._keys, self._is_sorted = [], True
+
+    def _read_page(self, cell: _Cell, first: int, limit: int) -> bytes:
+        most = _LISTED_ROWS if cell.spilled and not cell.scans else _PAGE_ROWS
+        limit = max(min(limit, most, _PAGE_BYTES // (4 * cell.words + 32)), 1)
+        # The page ends where either source would exceed the limit.
+        start, last, sources = int(cell.ids.searchsorted(np.uint64(first))), LAST_ID, []
+        if start + limit < len(cell.ids):
+            last = int(cell.ids[start + limit - 1])
+        if self._cold and cell.scans:
+            sources.append(self._cold.cursor.page(cell.handle, cell.words, first, last, limit))
+            if len(sources[0][0]) == limit:
+                last = int(sources[0][0]["id"][-1]) % 2**64
+        ids = cell.ids[start : cell.ids.searchsorted(np.uint64(last), "right")]
+        if len(ids):
+            sources.insert(0, self._read(cell, ids.view(np.int64)))
+        reply = pb.ScanReply(after=last if last < LAST_ID else None)
+        return _merge(reply, cell, sources) if sources else frame(reply, [])[0]
+
+    def _read(self, cell: _Cell, ids: NDArray[np.int64]) -> _Source:
+        """Each id's row as it was: unchanged in memory, or else kept, or else cold."""
+        entries, words = blank_entries(cell.number, ids), np.full(len(ids), cell.words)
+        rows, which = Rows(entries, aligned_empty(pack(entries, words))), np.arange(len(ids))
+        for tier in self._store.memory:
+            slots = tier.index.find_entries(take(entries, which))
+            same = (slots >= 0) & self._capture.owed.passes(take(tier.index.slots, slots))
+            if same.any():
+                fill(rows, words, which[same], tier.read(slots[same]))
+                which = which[~same]
+        which = self._kept.fill(rows, words, which)
+        if self._cold:
+            which = fill_from(self._cold.batches, rows, words, which)
+            self._cold.cursor.get(cell.handle, rows, which, words)
+        return entries, rows.data.reshape(-1, cell.words)
 
 
 def _merge(reply: pb.ScanReply, cell: _Cell, sources: list[_Source]) -> bytes:

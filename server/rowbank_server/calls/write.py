@@ -17,7 +17,7 @@ from rowbank_proto.v1 import shard_pb2 as pb
 from ..state.checked_share import check_ids
 from ..state.shard_state import Change, ShardState
 from ..tiers.entries import ENTRY, has_history, take
-from ..tiers.store import Keys
+from ..tiers.lease import Keys
 
 _EXPONENT = {RowType.FP32: 0x7F800000, RowType.FP16: 0x7C00, RowType.BF16: 0x7F80}
 
@@ -30,7 +30,7 @@ def prepare_write(state: ShardState, request: pb.WriteRequest, data: bytes) -> C
     ids, records, given = unpack(request, payload, np.int64, np.float32, HISTORY)
     handles = np.array([request.cell], np.uint64).view(np.int64)
     number = int(catalog.resolve(request.header.namespace, handles)[0])
-    cell, owner = catalog.cells[number], catalog.owners[number]
+    cell = catalog.cells[number]
     if not state.replaying:
         _check(state, request, number, ids, records, given)
 
@@ -42,8 +42,7 @@ def prepare_write(state: ShardState, request: pb.WriteRequest, data: bytes) -> C
                 history[name] = given[name]
         else:
             history["step"], history["flags"] = cell["step"], DELETED if request.delete else STORED
-        # Rows that a table starts with are not changes to it.
-        history["sequence"] = 0 if owner.hidden else state.sequence
+        history["sequence"] = state.sequence
         store = state.store
         keys = Keys(np.full(len(ids), number, np.uint16), ids)
         # Under new weights, an id with no row, or an expired one, needs its initial zero state.
@@ -52,10 +51,13 @@ def prepare_write(state: ShardState, request: pb.WriteRequest, data: bytes) -> C
             keys, expiring=expiring, initialise=request.delete or request.weights_only
         )
         if request.delete:
-            which = np.flatnonzero(has_history(lease.entries()))
+            entries = lease.entries()
+            which = np.flatnonzero(has_history(entries))
             store.overwrite(lease, which, take(history, which))
             store.discard(lease)
-            state.note_freed(number, len(which))
+            state.note_freed(take(entries, which))
+            if cell["deleted"] >= 0:
+                cell["deleted"] += len(which)
         elif request.weights_only:
             history["count"] = lease.field("count")
             words = np.full(len(ids), _weight_words(cell), np.int64)

@@ -11,11 +11,14 @@ from pathlib import Path
 from rowbank_proto.errors import StorageError
 from rowbank_proto.sizes import format_size
 
+from .ballast import Ballast
 from .records import damaged
 from .spares import Spares
 
-FORMAT = 1
+FORMAT = 2
 LOG_SUFFIX = ".log"
+_BALLAST_BYTES = 128 << 20
+_SHORT_BYTES = 4 << 30  # A disk with less free could soon be filled by someone else.
 _OURS = ("log", "points", "live")
 
 
@@ -38,7 +41,7 @@ class DataDirectory:
     """A shard's directory, which stays locked until the process ends or `close` is called."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._format = path, FORMAT
         self.log, self.points, self.live = (path / name for name in _OURS)
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -56,10 +59,24 @@ class DataDirectory:
         self.spares = Spares(self.points / "spare")
         disk = shutil.disk_usage(path)
         self._reserve = min(256 << 20, disk.total // 20)
-        self.free = disk.free  # As of the last `check_space`.
+        self.free = disk.free  # As of the last `check_space` or `watch_space`.
+        self._ballast = Ballast(path / "ballast", min(self._reserve, _BALLAST_BYTES))
 
     def log_file(self, number: int) -> Path:
         return self.log / f"{number:010}{LOG_SUFFIX}"
+
+    def upgrade(self) -> None:
+        """Shut out older releases. Call it before publishing a point, which they would misread."""
+        if self._format < FORMAT:
+            self._describe(self.identity)
+            sync(self.path)
+            self._format = FORMAT
+
+    def _describe(self, identity: str) -> None:
+        draft = self.path / "shard.tmp"
+        draft.write_text(json.dumps({"format": FORMAT, "identity": identity}) + "\n")
+        sync(draft)
+        draft.rename(self.path / "shard.json")
 
     def _identify(self) -> str:
         file = self.path / "shard.json"
@@ -76,10 +93,7 @@ class DataDirectory:
             self.log_file(0).touch()
             sync(self.log)
             sync(self.path)
-            draft = file.with_suffix(".tmp")
-            draft.write_text(json.dumps({"format": FORMAT, "identity": uuid.uuid4().hex}) + "\n")
-            sync(draft)
-            draft.rename(file)
+            self._describe(uuid.uuid4().hex)
         # At every start, since the one that made these names may have crashed before this line.
         sync(self.path)
         for parent in self.path.resolve().parents:
@@ -93,6 +107,7 @@ class DataDirectory:
                     f"{self.path} has format version {stored['format']}, and this release reads"
                     f" versions up to {FORMAT}; upgrade rowbank"
                 )
+            self._format = stored["format"]
             return uuid.UUID(stored["identity"]).hex
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise damaged(file, repr(error)) from None
@@ -108,6 +123,19 @@ class DataDirectory:
                 f"the disk of {self.path} is full ({format_size(free)} left), so the update was"
                 " refused; free some space and try again"
             )
+
+    def watch_space(self) -> None:
+        """While the disk is short of room but not yet full, set some aside for `make_room`."""
+        self.free = shutil.disk_usage(self.path).free
+        if self._reserve + 2 * self._ballast.size < self.free < _SHORT_BYTES:
+            self._ballast.hold()
+
+    def make_room(self) -> None:
+        """If the disk is full, give up what was set aside, so that more can be freed."""
+        if shutil.disk_usage(self.path).free < self._reserve:
+            self.spares.clear()
+            self._ballast.release()
+        self.free = shutil.disk_usage(self.path).free
 
     def close(self) -> None:
         os.close(self._lock)

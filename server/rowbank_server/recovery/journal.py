@@ -1,8 +1,8 @@
 """Making changes durable, and making them again after a restart."""
 
 import contextlib
+import functools
 import logging
-import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,6 +20,7 @@ from ..settings import Durability, Settings
 from ..state.shard_state import Change, ShardState
 from . import points
 from .directory import DataDirectory
+from .drafts import PointDraft
 from .log import Log
 from .points import LatestPoint
 from .power import UnflushedMark
@@ -43,18 +44,21 @@ _USUAL_LOG_BYTES = 2 << 30
 
 
 class Journal:
-    """Recovers a shard's state, then logs its changes. Only the worker thread may use it."""
+    """Recovers a shard's state, then logs its changes. Use it under the shard's lock."""
 
     def __init__(
         self, directory: DataDirectory, settings: Settings, point: LatestPoint, state: ShardState
     ) -> None:
-        self._directory, self._settings = directory, settings
+        self.directory, self._settings = directory, settings
         self.points = 0  # Taken since the start.
-        self.pause = 0.0  # Seconds for which the last one held up the shard.
+        self.pause = 0.0  # The longest that the last one held up the shard, in seconds.
+        self.written = 0  # The bytes of rows that the last one wrote.
+        self.must_shrink = False  # The last one holds space that has been freed since.
         self._bytes, self._seconds = 0, 0.0  # Of changes since the last point.
         self._unlogged = False
         self._not_before = 0.0
-        self._publisher: threading.Thread | None = None
+        self._draft: PointDraft | None = None
+        self._shrinking = False  # The draft is meant to give that space back.
         self._published = True
         self.state = state
         self.log = Log(directory, point.number)
@@ -71,6 +75,7 @@ class Journal:
         state, lost = self.state, False
         state.replaying = True
         point.restore(state)
+        self._layers = point.layers
         first, started = state.sequence, time.monotonic()
         for path, (kind, sequence, data, end) in self.log.replay(first):
             lost = lost or kind == Kind.UNLOGGED
@@ -92,7 +97,7 @@ class Journal:
         if state.sequence > first:
             count, seconds = state.sequence - first, time.monotonic() - started
             log.info("replayed %d changes in %.1f s, after point %d", count, seconds, point.number)
-        points.forget_before(self._directory, point.number)
+        points.forget_before(self.directory, point.number)
         self.log.forget_before(point.number)
         self.log.flush()  # What was replayed may have been only in the page cache.
         self._begin(lost)
@@ -127,12 +132,14 @@ class Journal:
         if change is None:
             return
         if kind in (Kind.STAGE, Kind.WRITE):
-            self._directory.check_space(len(data))
+            self.directory.check_space(len(data))
             if failure := self.state.store.cold.failure:
                 raise StorageError(
                     f"the update was refused, because {failure}. Free some space; if that is not"
                     " enough, restart the shard, which loses nothing that is in its log"
                 )
+        elif kind == Kind.CLAIM or (kind == Kind.ALTER and request.drop):
+            self.directory.make_room()
         faults.reach("before-log")
         try:
             self._record(kind, data)
@@ -187,79 +194,101 @@ class Journal:
         most, slow = self._settings.log_bytes or max(_USUAL_LOG_BYTES, 2 * held), False
         if self._settings.durability != Durability.SNAPSHOT:
             # On a small disk, the log must not take the room of the point that would replace it.
-            most = min(most, max(self._directory.free // 2, _LEAST_LOG_BYTES))
-            allowed = max(_REPLAY_SECONDS, _REPLAY_SECONDS_PER_GIB * held / 2**30, self.pause)
+            most = min(most, max(self.directory.free // 2, _LEAST_LOG_BYTES))
+            allowed = max(_REPLAY_SECONDS, _REPLAY_SECONDS_PER_GIB * held / 2**30)
             slow = self._seconds > allowed and not self._settings.log_bytes
-        if self._publisher and self._publisher.is_alive():
-            # If the disk is slower than the log grows, changes must wait for it.
+        if self.is_taking_point():
+            # If points are slower than the log grows, changes must wait for them.
             return self._bytes > 2 * most
-        due = slow or self._bytes > most or not self._published
+        due = slow or self._bytes > most or self.must_shrink or not self._published
         return due and time.monotonic() >= self._not_before
 
-    def take_point(self, wait: bool = False, routine: bool = False) -> None:
-        """Write a recovery point. If that fails, the last point and the log still hold everything.
+    def is_taking_point(self) -> bool:
+        if self._draft and not self._draft.is_running():
+            self._finish_point()
+        return self._draft is not None
 
-        After a `routine` one, the files that it replaces are kept for the next to write over.
-        """
+    def take_point(self, wait: bool = False) -> None:
+        """Begin a recovery point. If it fails, the last point and the log still hold everything."""
         started = time.monotonic()
         self.settle()
-        self._join_publisher()
-        self._published, routine = False, routine and self._bytes > 0
+        self._finish_point()
+        # The log file that a routine point replaces is kept, for the next one to write over.
+        shrink, self.must_shrink, self._published = self.must_shrink, False, False
+        routine = self._bytes > 0 and not (wait or shrink)
         try:
-            points.write_draft(self._directory, self.state)
+            self.directory.watch_space()
+            draft = self._draft = PointDraft(self.directory, self.state, self._layers, shrink)
+            self._shrinking = shrink
             # Under `snapshot` the log file is tiny, and must be on the disk before the next.
             self.log.start_file(self._settings.durability != Durability.LOG, reuse=routine)
-            size = format_size(self._bytes)
+            size, number = format_size(self._bytes), self.log.number
             self._bytes, self._seconds, self._unlogged = 0, 0.0, False
-            publisher = threading.Thread(target=self._publish, args=[self.log.number, routine])
-            publisher.start()
+            draft.start(number, functools.partial(self._forget_before, number, routine))
         except faults.Broken:
             raise
-        except Exception as error:  # A lack of disk space, host memory or device memory, say.
-            self._give_up(error)
+        except Exception as error:  # A lack of disk space, host memory or threads, say.
+            self.must_shrink = shrink
+            self._finish_point()
+            self._give_up(str(error) or repr(error))
         else:
-            self._publisher = publisher
-            self.pause = time.monotonic() - started
             self.points += 1
+            draft.advance()
+            self.pause = time.monotonic() - started
             log.info("recovery point after %s of changes; paused for %.3f s", size, self.pause)
         if wait:
-            self._join_publisher()
+            self._finish_point()
             if not self._published:
-                raise StorageError(f"no recovery point could be written in {self._directory.path}")
+                raise StorageError(f"no recovery point could be written in {self.directory.path}")
+
+    def advance_point(self) -> bool:
+        """Do a slice of the point that is being taken, and say whether more are waiting."""
+        started = time.monotonic()
+        if more := bool(self._draft and self._draft.advance()):
+            self.pause = max(self.pause, time.monotonic() - started)
+        return more
 
     def has_changes(self) -> bool:
-        self._join_publisher()
-        return self._bytes > 0 or not self._published
+        self._finish_point()
+        return self._bytes > 0 or self.must_shrink or not self._published
 
     def close(self) -> None:
-        self._join_publisher()
+        self._finish_point()
         with contextlib.suppress(OSError):  # If the mark stays, the worst result is a warning.
             self.log.flush()
             self._mark.clear()
         self._release()
 
     def _release(self) -> None:
-        self._join_publisher()
-        self._directory.spares.clear()
+        if self._draft:
+            self._draft.close()
+        self.directory.spares.clear()
         self.log.close()
         self.state.store.cold.close()
 
-    def _publish(self, number: int, keep: bool) -> None:
-        try:
-            if not keep:
-                self._directory.spares.clear()
-            points.publish_draft(self._directory, number, keep)
-            self.log.forget_before(number, keep)
-            self._published = True
-        except BaseException as error:
-            self._give_up(error)
+    def _finish_point(self) -> None:
+        draft, self._draft = self._draft, None
+        if draft is None:
+            return
+        while draft.advance(patient=True):
+            pass
+        draft.close()
+        if draft.is_published:
+            self._layers, self.written = draft.layers, draft.written
+            self._published = not draft.failure
+            if self._shrinking and not draft.is_lean:  # What it freed may be room for a lean one.
+                self.must_shrink, self._not_before = True, time.monotonic() + _RETRY_SECONDS
+        if draft.failure:
+            self.must_shrink |= self._shrinking
+            self._give_up(draft.failure)
 
-    def _give_up(self, error: BaseException) -> None:
+    def _forget_before(self, number: int, keep: bool) -> None:
+        if not keep:
+            self.directory.spares.clear()
+        points.forget_before(self.directory, number)
+        self.log.forget_before(number, keep)
+
+    def _give_up(self, cause: str) -> None:
         self._not_before = time.monotonic() + _RETRY_SECONDS
-        log.error("a recovery point failed: %s", str(error) or repr(error))
-        points.discard_draft(self._directory)
-        self._directory.spares.clear()
-
-    def _join_publisher(self) -> None:
-        if self._publisher:
-            self._publisher.join()
+        log.error("a recovery point failed: %s", cause)
+        self.directory.spares.clear()

@@ -23,6 +23,7 @@ class Log:
         self._first = self.number = first
         self._fd = -1
         self._size = 0
+        self._is_named = True  # The file's name has been flushed.
 
     def replay(self, sequence: int) -> Iterator[tuple[Path, FileRecord]]:
         """Yield every record since the point at `sequence`, then drop any torn one and open."""
@@ -38,7 +39,7 @@ class Log:
             for record in read_ahead(records):
                 self._size, sequence = record.end, record.sequence
                 yield path, record
-        self._fd = self._open(self.number)
+        self._fd = self._open(self.number, durable=True)
         if torn := os.fstat(self._fd).st_size - self._size:
             log.warning(
                 "dropped a torn record or unused space: %d bytes from the end of %s", torn, path
@@ -69,6 +70,9 @@ class Log:
             ) from None
         if durable:
             os.fdatasync(self._fd)
+            if not self._is_named:
+                sync(self._folder)
+                self._is_named = True
         self._size += size
 
     def start_file(self, durable: bool, reuse: bool) -> None:
@@ -83,11 +87,12 @@ class Log:
         try:
             if reuse:
                 self._spares.take("log", path)
-            fd = self._open(self.number + 1)
+            fd = self._open(self.number + 1, durable)
         except BaseException:
             self._remove_unused(path)
             raise
         old, self._fd, self.number, self._size = self._fd, fd, self.number + 1, 0
+        self._is_named = durable
         with contextlib.suppress(OSError):
             os.close(old)
 
@@ -113,6 +118,7 @@ class Log:
         self._cut()
         for path in self._files().values():
             sync(path)
+        sync(self._folder)
 
     def disk_bytes(self) -> int:
         total = 0
@@ -135,10 +141,11 @@ class Log:
     def _files(self) -> dict[int, Path]:
         return numbered(self._folder, LOG_SUFFIX)
 
-    def _open(self, number: int) -> int:
+    def _open(self, number: int, durable: bool) -> int:
         fd = os.open(self._path(number), os.O_CREAT | os.O_WRONLY, 0o644)
         try:
-            sync(self._folder)
+            if durable:  # Otherwise no call waits for this, which is slow on a busy disk.
+                sync(self._folder)
         except BaseException:
             os.close(fd)
             raise

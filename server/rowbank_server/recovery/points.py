@@ -1,4 +1,8 @@
-"""Recovery points: a RocksDB checkpoint, and a flat dump of everything that is only in memory."""
+"""The files of a recovery point, and starting from one (docs/formats.md).
+
+A point is a RocksDB checkpoint, the shard's state, and the rows that only memory had. Those rows
+are in *layers*: the first has all of them, and each later one what changed after the one before.
+"""
 
 import json
 import os
@@ -8,70 +12,28 @@ from pathlib import Path
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from rowbank_proto.errors import StorageError
-from rowbank_proto.v1 import storage_pb2
+from rowbank_proto.v1.storage_pb2 import StoredLayer, StoredShard
 
 from .. import faults
 from ..calls.steps import judge, restore_message
 from ..state.jobs import Writers
 from ..state.shard_state import ShardState
-from ..tiers.entries import ENTRY, Rows
+from ..tiers.departures import DEPARTURE
+from ..tiers.entries import ENTRY, Rows, blank_entries, take
+from ..tiers.index import Index
 from .directory import DataDirectory, numbered, sync
-from .records import FileRecord, Kind, damaged, read_ahead, read_records, write_record
+from .records import FileRecord, Kind, damaged, read_ahead, read_records
 
 _DRAFT = "draft"
-_SAMPLE = 4096
 
 
-def write_draft(directory: DataDirectory, state: ShardState) -> None:
-    """Capture the state. It may change again as soon as this returns."""
-    draft, store = directory.points / _DRAFT, state.store
-    discard_draft(directory)
-    draft.mkdir(parents=True)
-    store.cold.drain()
-    store.cold.rocks.checkpoint(draft / "rocks")
-    files = {path.name: _describe(path) for path in sorted((draft / "rocks").iterdir())}
-    stored = storage_pb2.StoredShard(sequence=state.sequence, boots=state.boots, era=store.era)
-    for name, writers in state.writers.items():
-        namespace = writers.dump(name)
-        namespace.tables.extend(map(state.catalog.dump, state.catalog.tables(name).values()))
-        stored.namespaces.append(namespace)
-    directory.spares.take("memory", draft / "memory")
-    with open(os.open(draft / "memory", os.O_CREAT | os.O_WRONLY, 0o644), "wb", 0) as file:
-
-        def write(kind: Kind, *parts: object) -> None:
-            write_record(file.fileno(), kind, state.sequence, *parts)
-
-        write(Kind.FILES, json.dumps(files).encode())
-        write(Kind.STATE, stored.SerializeToString())
-        faults.reach("point")
-        everything = np.ones(len(store.cells), bool)
-        for tier in store.memory:
-            for entries, data in tier.chunks(_scattered(tier.dirty(everything))):
-                write(Kind.ROWS, len(entries).to_bytes(16, "little"), entries.view(np.uint8), data)
-        for writers in state.writers.values():
-            for session in writers.sessions.values():
-                for share in session.shares.values():
-                    for message in share.requests:
-                        write(Kind.STAGE, message)
-        write(Kind.END)
-        file.truncate()
+def layer_file(folder: Path, point: int) -> Path:
+    return folder / f"{point:010}.rows"
 
 
-def _scattered(slots: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Reorder slots so that every stretch of them is spread over the whole index.
-
-    Slot order is hash order. Restored in that order, rows would all crowd one end of an index that
-    is still growing, and linear probing would take quadratic time.
-    """
-    stride = len(slots) // _SAMPLE + 1
-    starts = np.random.default_rng(0).permutation(stride).tolist()
-    return np.concatenate([slots[start::stride] for start in starts])
-
-
-def _describe(path: Path) -> dict[str, int | str]:
+def describe(path: Path) -> dict[str, int | str]:
     """A file's size and hash. SST files are too large to hash, and RocksDB checks them itself."""
     if path.suffix == ".sst":
         return {"size": path.stat().st_size}
@@ -79,27 +41,34 @@ def _describe(path: Path) -> dict[str, int | str]:
     return {"size": len(data), "xxh3": xxhash.xxh3_64_hexdigest(data)}
 
 
-def publish_draft(directory: DataDirectory, number: int, keep: bool) -> None:
+def new_draft(directory: DataDirectory) -> Path:
+    discard_draft(directory)
+    (draft := directory.points / _DRAFT).mkdir(parents=True)
+    return draft
+
+
+def publish_draft(directory: DataDirectory, number: int, layers: list[StoredLayer]) -> None:
     """Make the draft durable, then the latest point. May run beside further changes."""
     draft = directory.points / _DRAFT
-    for path in (*draft.rglob("*"), draft):
+    for layer in layers[:-1]:
+        last = directory.points / f"{layers[-2].point:010}"
+        _bring(layer_file(last, layer.point), layer_file(draft, layer.point))
+    for path in (directory.log, *draft.rglob("*"), draft):
         sync(path)
+    directory.upgrade()
     faults.reach("point-unpublished")
     draft.rename(directory.points / f"{number:010}")
     sync(directory.points)
     faults.reach("point-published")
-    forget_before(directory, number, keep)
 
 
 def discard_draft(directory: DataDirectory) -> None:
     shutil.rmtree(directory.points / _DRAFT, ignore_errors=True)
 
 
-def forget_before(directory: DataDirectory, number: int, keep: bool = False) -> None:
+def forget_before(directory: DataDirectory, number: int) -> None:
     for old, path in numbered(directory.points).items():
         if old < number:
-            if keep:
-                directory.spares.keep(path / "memory", "memory")
             shutil.rmtree(path)
 
 
@@ -109,6 +78,7 @@ class LatestPoint:
     def __init__(self, directory: DataDirectory) -> None:
         points = numbered(directory.points)
         self.number = max(points, default=0)
+        self.layers: list[StoredLayer] = []
         self._records: Iterator[FileRecord] = iter(())
         files = []
         if points:
@@ -129,27 +99,48 @@ class LatestPoint:
     def restore(self, state: ShardState) -> None:
         if not self.number:
             return
-        stored = storage_pb2.StoredShard.FromString(self._expect(Kind.STATE))
+        stored = StoredShard.FromString(self._expect(Kind.STATE))
         state.sequence, state.boots = stored.sequence, list(stored.boots)
-        state.store.era = stored.era
+        state.store.era, self.layers = stored.era, list(stored.layers)
+        state.freed.update(dict(stored.freed))
+        state.store.cold.lists.start = stored.lists_start if self.layers else stored.sequence
         for namespace in stored.namespaces:
             state.writers[namespace.name] = Writers.restore(namespace)
             for table in namespace.tables:
                 state.catalog.restore(namespace.name, table)
-        for kind, _, data, _ in read_ahead(self._records):
-            if kind == Kind.END:
-                break
+        cells = state.catalog.cells
+        if not self.layers:  # Format 1 did not count the marks of deletions.
+            cells["deleted"][np.flatnonzero(cells["spilled"])] = -1
+        for kind, data in _until_end(self._path, self._records, stored.sequence):
             if kind == Kind.STAGE:
                 restore_message(state, data)
-                continue
-            entries = np.frombuffer(data, ENTRY, int.from_bytes(data[:16], "little"), 16).copy()
-            records = np.frombuffer(data, np.float32, offset=16 + entries.nbytes)
-            state.store.restore(Rows(entries, records))
-        else:
-            raise damaged(self._path, "it is cut short")
+            else:  # Format 1 has its rows here.
+                state.store.restore(_rows_in(data))
+        newer = Index()  # The keys that a later layer has settled.
+        for layer in reversed(self.layers):
+            self._restore_layer(state, layer, newer)
         for writers in state.writers.values():
             for session in writers.sessions.values():
                 judge(state, session)
+
+    def _restore_layer(self, state: ShardState, layer: StoredLayer, newer: Index) -> None:
+        path, cells = layer_file(self._path.parent, layer.point), state.catalog.cells
+        for kind, data in _until_end(path, read_records(path), layer.sequence):
+            if kind == Kind.DEPARTURES:
+                keys = np.frombuffer(data, DEPARTURE)
+                entries, records = blank_entries(keys["cell"], keys["id"]), None
+            else:
+                entries, records = _rows_in(data)
+            entries = take(entries, newer.find_entries(entries) < 0)
+            if layer is not self.layers[0]:
+                newer.insert(entries)
+            if records is not None:
+                # A dropped cell's number may have gone to another, whose rows are all younger.
+                numbers = entries["cell"]
+                alive = (cells["handle"][numbers] > 0) & (
+                    entries["sequence"] >= cells["created"][numbers]
+                )
+                state.store.restore(Rows(take(entries, alive), records))
 
     def _expect(self, kind: Kind) -> bytes:
         record = next(self._records, None)
@@ -158,10 +149,27 @@ class LatestPoint:
         return record.data
 
 
+def _until_end(
+    path: Path, records: Iterator[FileRecord], sequence: int
+) -> Iterator[tuple[int, bytes]]:
+    for record in read_ahead(records):
+        if record.sequence != sequence:
+            raise damaged(path, "it belongs to another recovery point")
+        if record.kind == Kind.END:
+            return
+        yield record.kind, record.data
+    raise damaged(path, "it is cut short")
+
+
+def _rows_in(data: bytes) -> Rows:
+    entries = np.frombuffer(data, ENTRY, int.from_bytes(data[:16], "little"), 16).copy()
+    return Rows(entries, np.frombuffer(data, np.float32, offset=16 + entries.nbytes))
+
+
 def _verify(path: Path, expected: dict[str, int | str]) -> None:
     if not path.exists():
         raise StorageError(f"{path} is missing")
-    found = _describe(path)
+    found = describe(path)
     if found["size"] != expected["size"]:
         raise damaged(path, f"it has {found['size']} bytes, not {expected['size']}")
     if found != expected:
@@ -169,7 +177,7 @@ def _verify(path: Path, expected: dict[str, int | str]) -> None:
 
 
 def _bring(source: Path, target: Path) -> None:
-    if source.suffix == ".sst":  # RocksDB never changes these, and does change the others.
+    if source.suffix in (".sst", ".rows"):  # These never change, and RocksDB's other files do.
         try:
             return os.link(source, target)
         except OSError:

@@ -32,6 +32,7 @@ class Kind(enum.IntEnum):
     STATE = 16
     ROWS = 17
     END = 18
+    DEPARTURES = 19
 
 
 class FileRecord(NamedTuple):

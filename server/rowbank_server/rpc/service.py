@@ -15,6 +15,7 @@ from rowbank_proto.calls import CALLS, WRITES
 from rowbank_proto.framing import Allocate, Frame, unframe
 from rowbank_proto.v1 import shard_pb2 as pb
 
+from ..calls.slices import Unfinished
 from ..faults import Broken
 from .access import Access
 from .heartbeats import Ranks
@@ -112,6 +113,9 @@ class Service:
                 data = bytes(data)
                 request, payload = unframe(CALLS[method].request, data)
                 reply = self._guard(self._handle, method, request, payload, data, allocate)
+                while isinstance(reply, Unfinished):
+                    self._judge(reply.outside)
+                    reply = self._guard(self._resume, reply)
             finally:
                 self._called(len(data))
             reply = self._meet_ranks(method, request, reply)
@@ -190,7 +194,19 @@ class Service:
         self._admit(len(data))
         # A caller that gives up does not take its call out of the queue, so it keeps its place.
         call = functools.partial(self._guard, self._handle, method, request, payload, data)
-        return await self._worker.submit(call, functools.partial(self._called, len(data)))
+        reply = await self._worker.submit(call, functools.partial(self._called, len(data)))
+        if isinstance(reply, Unfinished):
+            self._admit(len(data))
+            try:
+                while isinstance(reply, Unfinished):
+                    await asyncio.to_thread(self._judge, reply.outside)
+                    reply = await self.run(self._resume, reply)
+            finally:
+                self._called(len(data))
+        return reply
+
+    def _resume(self, call: Unfinished) -> Any:
+        return self._open_shard().resume(call)
 
     def _handle(self, *call: Any) -> Any:
         return self._open_shard().handle(*call)  # It may have closed while the call waited.

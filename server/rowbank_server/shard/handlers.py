@@ -1,6 +1,7 @@
 """One shard's answers to every call. The service lets in one at a time, so nothing here locks."""
 
 import time
+from collections.abc import Generator
 from typing import Any, ClassVar
 
 from rowbank_kernels.interface import Kernels
@@ -11,6 +12,7 @@ from rowbank_proto.specs import check_name
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..calls.lookup import look_up
+from ..calls.slices import Slices, Unfinished, take_slice
 from ..calls.snapshots import ShardSnapshot
 from ..calls.steps import check_turn, fenced, verdict_on
 from ..recovery.directory import DataDirectory
@@ -18,6 +20,7 @@ from ..recovery.journal import Journal
 from ..recovery.points import LatestPoint
 from ..recovery.records import Kind
 from ..settings import Settings
+from ..state.catalog import LocalTable
 from ..state.jobs import Writers
 from ..state.shard_state import ShardState
 from .stats import collect_stats
@@ -50,16 +53,21 @@ class Shard:
         data: bytes,
         allocate: Allocate | None = None,
     ) -> Any:
-        """`allocate` gives the memory for a lookup's reply."""
+        """`allocate` gives the memory for a lookup's reply. If it is `Unfinished`, `resume` it."""
         self._check_header(request.header)
         self._journal.settle()
         if method == "Lookup":
-            return self._lookup(request, payload, allocate)
-        return self._HANDLERS[method](self, request, payload, data)
+            return take_slice(self._lookup(request, payload, allocate))
+        reply = self._HANDLERS[method](self, request, payload, data)
+        return take_slice(reply) if isinstance(reply, Generator) else reply
+
+    def resume(self, call: Unfinished) -> Any:
+        self._journal.settle()
+        return take_slice(call.slices)
 
     def stats(self) -> pb.ShardStats:
         self._journal.settle()
-        return collect_stats(self._journal)
+        return collect_stats(self._journal, {})
 
     def do_periodic(self) -> bool:
         now = time.monotonic()
@@ -87,9 +95,6 @@ class Shard:
                 self._journal.take_point(wait=True)
         finally:
             self._journal.close()
-
-    def _position(self) -> pb.Position:
-        return pb.Position(boot=len(self._state.boots), sequence=self._state.sequence)
 
     def _remembers(self, position: pb.Position) -> bool:
         """Whether every change up to that moment survived all the restarts since."""
@@ -124,7 +129,7 @@ class Shard:
         if self._holder(request.header.namespace):
             raise Busy("a reader is taking a snapshot")
         self._journal.commit(kind, request, data)
-        return pb.Done(position=self._position())
+        return pb.Done(position=self._state.position())
 
     def _holder(self, namespace: str) -> str:
         name, deadline = self._holds.get(namespace, ("", 0.0))
@@ -139,34 +144,36 @@ class Shard:
     def _sessions(self, namespace: str) -> pb.Sessions:
         writers = self._state.writers.get(namespace, Writers())
         sessions = [session.describe() for session in writers.sessions.values()]
-        now = self._position()
+        now = self._state.position()
         return pb.Sessions(position=now, sessions=sessions, epoch=writers.epoch, job=writers.job)
 
     def _verdict(self, header: pb.Header, session: str, step: int, world: int = 0) -> pb.Verdict:
         verdict = verdict_on(self._writers(header), session, step, world)
-        verdict.position.CopyFrom(self._position())
+        verdict.position.CopyFrom(self._state.position())
         return verdict
 
     def _list(self, request: pb.ListRequest, *_: object) -> pb.Listing:
         namespace = request.header.namespace
         writers = self._state.writers.get(namespace, Writers())
         listing = self._state.catalog.listing(namespace, request.names)
-        listing.position.CopyFrom(self._position())
+        listing.position.CopyFrom(self._state.position())
         listing.epoch, listing.job = writers.epoch, writers.job
         return listing
 
-    def _stats(self, request: pb.StatsRequest, *_: object) -> pb.ShardStats:
+    def _stats(self, request: pb.StatsRequest, *_: object) -> Slices[pb.ShardStats]:
+        catalog, namespace, counted = self._state.catalog, request.header.namespace, {}
         for generation in set(request.sweep):
-            table = self._state.catalog.require(request.header.namespace, generation)
-            self.upkeep.sweeper.sweep_now(table.numbers)
-        return self.stats()
+            numbers = catalog.first_slice(catalog.require(namespace, generation))
+            counted[generation] = yield from self.upkeep.sweeper.count(numbers)
+            catalog.require(namespace, generation)
+        return collect_stats(self._journal, counted)
 
     def _lookup(
         self, request: pb.LookupRequest, payload: memoryview, allocate: Allocate | None
-    ) -> Frame:
+    ) -> Slices[Frame]:
         if request.training:
             self._writers(request.header)
-        return look_up(self._state, request, payload, self._position(), allocate)
+        return look_up(self._state, request, payload, allocate)
 
     def _claim(self, request: pb.ClaimRequest, _: memoryview, data: bytes) -> pb.Sessions:
         self._change(Kind.CLAIM, request, data)
@@ -215,22 +222,36 @@ class Shard:
         del self._holds[namespace]
         if len(self._snapshots) >= limits.MAX_SNAPSHOTS:
             raise LimitExceeded(f"a shard serves at most {limits.MAX_SNAPSHOTS} scans and saves")
-        since = {}
+        since, incomplete = {}, []
         for selection in request.tables:
             local = catalog.require(namespace, selection.generation)
-            if not self._remembers(selection.since):
-                raise DataLost(
-                    f"table {local.name!r} rolled back after the base was saved; save it in full"
-                )
-            after = selection.since.sequence if selection.HasField("since") else -1
+            after = self._start_of(local, selection)
+            if 0 <= after < catalog.cells["forgotten"][local.numbers].max(initial=0):
+                if not request.accepts_incomplete:
+                    raise DataLost(
+                        f"so many ids of table {local.name!r} were deleted after the base was saved"
+                        " that the shard no longer lists them; save it in full, or upgrade rowbank"
+                    )
+                incomplete.append(selection.generation)
             since.update(dict.fromkeys(local.numbers, after))
         self._release(request)
         snapshot = ShardSnapshot(self._state, request, since, self._directory.path)
         snapshot.listing = self._list(pb.ListRequest(header=request.header))
+        snapshot.listing.incomplete[:] = incomplete
         self._snapshots[request.name] = snapshot
         return snapshot.listing
 
-    def _scan(self, request: pb.ScanRequest, *_: object) -> bytes:
+    def _start_of(self, local: LocalTable, selection: pb.Selection) -> int:
+        """The sequence number after which a table's changes are wanted, or -1 for all its rows."""
+        if not self._remembers(selection.since):
+            raise DataLost(
+                f"table {local.name!r} rolled back after the base was saved; save it in full"
+            )
+        # The rows that a table starts with are no changes to it.
+        published = self._state.catalog.cells["published"][local.numbers].max(initial=0)
+        return max(selection.since.sequence, int(published)) if selection.HasField("since") else -1
+
+    def _scan(self, request: pb.ScanRequest, *_: object) -> Slices[bytes]:
         snapshot = self._snapshots.get(request.name)
         if snapshot is None or snapshot.namespace != request.header.namespace:
             raise SnapshotLost("the snapshot is gone: the shard restarted, or lost its reader")

@@ -5,25 +5,29 @@ from rowbank_proto.v1 import shard_pb2 as pb
 from ..recovery.journal import Journal
 
 
-def collect_stats(journal: Journal) -> pb.ShardStats:
+def collect_stats(journal: Journal, counted: dict[int, int]) -> pb.ShardStats:
+    """`counted` has the rows of some generations, as they were counted without the expired ones."""
     catalog, store = journal.state.catalog, journal.state.store
     cells = catalog.cells
     size = max(catalog.owners, default=0) + 1
-    hot = store.hot.index.stored_by_cell(size)
-    warm = store.warm.index.stored_by_cell(size) if store.warm else 0 * hot
+    hot = store.hot.stored[:size]
+    warm = store.warm.stored[:size] if store.warm else 0 * hot
     cold = cells["rows"][:size] - hot - warm
     stats = pb.ShardStats()
     for local in catalog:
         if not local.hidden:
             numbers = catalog.first_slice(local)
+            rows = counted.get(local.table.generation, cells["rows"][numbers].sum())
+            hot_rows = min(hot[numbers].sum(), rows)
+            warm_rows = min(warm[numbers].sum(), rows - hot_rows)
             stats.tables.add(
                 namespace=local.namespace,
                 name=local.name,
                 generation=local.table.generation,
                 step=cells["step"][local.numbers].max(initial=0),
-                hot_rows=hot[numbers].sum(),
-                warm_rows=warm[numbers].sum(),
-                cold_rows=cold[numbers].sum(),
+                hot_rows=hot_rows,
+                warm_rows=warm_rows,
+                cold_rows=rows - hot_rows - warm_rows,
             )
     values = {
         "hot_rows": hot.sum(),
@@ -44,6 +48,10 @@ def collect_stats(journal: Journal) -> pb.ShardStats:
         "log_bytes": journal.log.disk_bytes(),
         "recovery_points": journal.points,
         "recovery_point_pause_seconds": journal.pause,
+        "recovery_point_bytes": journal.written,
+        "recovery_point_running": journal.is_taking_point(),
+        "scanned_rows": store.cold.rocks.scanned,
+        "files_read_ahead": store.cold.rocks.read_ahead.files,
         "staged_bytes": journal.state.staged_bytes(),
     }
     stats.values.update({name: float(value) for name, value in values.items()})

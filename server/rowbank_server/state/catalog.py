@@ -15,8 +15,10 @@ from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1.storage_pb2 import StoredTable
 from rowbank_proto.v1.table_pb2 import Table
 
-from ..tiers.entries import CELL
+from ..tiers.entries import CELL, NEVER
 from ..tiers.index import BYTES_PER_ROW
+
+_COUNTERS = ("step", "horizon", "rows", "created", "published", "deleted", "forgotten")
 
 
 @dataclass(eq=False)
@@ -138,6 +140,7 @@ class ShardCatalog:
                 "has_padding": spec.HasField("padding_id"),
                 "padding": spec.padding_id,
                 "optimizer_start": table.optimizer_start,
+                "published": NEVER,
             }
             for name, value in values.items():
                 self.cells[name][number] = value
@@ -149,8 +152,9 @@ class ShardCatalog:
         space.added += numbers
         return local
 
-    def publish(self, local: LocalTable) -> None:
+    def publish(self, local: LocalTable, sequence: int) -> None:
         local.hidden = False
+        self.cells["published"][local.numbers] = sequence
         self._spaces[local.namespace].published[local.name] = local
         self._count(local, 1)
 
@@ -228,7 +232,7 @@ class ShardCatalog:
         stored = StoredTable(table=local.table, hidden=local.hidden, rolled_back=local.rolled_back)
         for number in local.numbers:
             cell = self.cells[number]
-            counters = {name: int(cell[name]) for name in ("handle", "step", "horizon", "rows")}
+            counters = {name: int(cell[name]) for name in ("handle", *_COUNTERS)}
             stored.cells.add(number=number, spilled=bool(cell["spilled"]), **counters)
         return stored
 
@@ -236,10 +240,12 @@ class ShardCatalog:
         local = self.add(namespace, stored.table, [cell.number for cell in stored.cells])
         local.rolled_back = stored.rolled_back
         if not stored.hidden:
-            self.publish(local)
+            self.publish(local, 0)
         for cell in stored.cells:
-            for name in ("step", "horizon", "rows", "spilled"):
+            for name in ("spilled", *_COUNTERS):
                 self.cells[name][cell.number] = getattr(cell, name)
+        if stored.hidden:  # Format 1 has no such field.
+            self.cells["published"][local.numbers] = NEVER
 
     def _traffic(self, local: LocalTable) -> float:
         own = (cell for cell in local.table.cells if cell.shard == self.identity)

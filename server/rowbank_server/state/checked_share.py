@@ -17,7 +17,7 @@ from rowbank_proto.errors import InvalidInput, LimitExceeded
 from rowbank_proto.routing import BUCKETS
 
 from ..tiers.entries import Cells
-from ..tiers.store import Keys
+from ..tiers.lease import Keys
 from .catalog import ShardCatalog
 
 SHARE_TYPES = (WIRE_SEGMENT, np.int64, np.int32, np.float32)

@@ -1,5 +1,6 @@
 """A shard's whole state, which only the changes in its log alter."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,10 +10,13 @@ from numpy.typing import NDArray
 
 from rowbank_kernels.cpu.crew import Crew
 from rowbank_kernels.interface import Kernels
+from rowbank_proto.arrays import STORED
 from rowbank_proto.errors import LimitExceeded
 from rowbank_proto.sizes import format_size
+from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..settings import Settings
+from ..tiers.entries import record_sizes
 from ..tiers.store import RowStore
 from .catalog import ShardCatalog
 from .jobs import Writers
@@ -24,6 +28,8 @@ from .recent_shares import RecentShares
 Change = Callable[[], None] | None
 
 _RESIDENT_FRACTION = 0.9
+DISK_BYTES_PER_ID = 48  # Beside its record.
+RECLAIM_BYTES = 1 << 18  # Less freed space than this is not worth a compaction and a point.
 
 
 @dataclass
@@ -36,7 +42,7 @@ class ShardState:
     # Set while replaying. The log holds only requests that were accepted, perhaps by a release or
     # a run with other limits, so none of them is checked again.
     replaying: bool = False
-    freed: dict[int, int] = field(default_factory=dict)  # Deleted bytes, by cell handle.
+    freed: Counter[int] = field(default_factory=Counter)  # Bytes to reclaim, by cell handle.
     # A commit is answered once it is in the log. This applies it, before anything else is done.
     unapplied: Change = None
 
@@ -50,14 +56,20 @@ class ShardState:
             catalog, RowStore(kernels, Crew(settings.threads), catalog.cells, *budgets, live)
         )
 
+    def position(self) -> pb.Position:
+        return pb.Position(boot=len(self.boots), sequence=self.sequence)
+
     def staged_bytes(self) -> int:
         sessions = (s for writers in self.writers.values() for s in writers.sessions.values())
         return sum(session.staged_bytes() for session in sessions if session.shares)
 
-    def note_freed(self, number: int, rows: int) -> None:
-        cell = self.catalog.cells[number]
-        handle = int(cell["handle"])
-        self.freed[handle] = self.freed.get(handle, 0) + 4 * rows * int(cell["words"])
+    def note_freed(self, entries: NDArray[np.void]) -> None:
+        """Note that these entries' space on the disk can be had back."""
+        cells = self.catalog.cells
+        records = 4 * record_sizes(cells, entries) * (entries["flags"] & STORED)
+        sizes = np.bincount(entries["cell"], records + DISK_BYTES_PER_ID)
+        for number in np.flatnonzero(sizes):
+            self.freed[int(cells["handle"][number])] += int(sizes[number])
 
     def check_resident_bytes(self, name: str, needed: int) -> None:
         budget = 4 * self.store.hot.arena.words

@@ -21,7 +21,9 @@ from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..tiers.entries import DIRTY, Cells, OutEntries
 from ..tiers.initial import fill_noise
-from ..tiers.store import Keys, Lease, RowStore
+from ..tiers.lease import Keys, Lease
+from ..tiers.store import RowStore
+from ..tiers.stripes import stripe_of
 from .catalog import ShardCatalog
 from .checked_share import SHARE_TYPES, CheckedShare, check_sizes
 from .recent_shares import RecentShares
@@ -185,6 +187,8 @@ class Update:
                 ends = (segments["first"] + segments["count"] - start).clip(0, len(ids))
                 leased["count"] = ends - leased["first"]
             lease = store.lease(keys, expiring=expiring)
+            store.preserve(lease)
+            keys.version = -1  # Stamping changes the addresses that they remember.
             _stamp_all(store, lease, numbers, sequence)
             noise = np.empty(len(ids) if segments["row_type"].any() else 0, np.uint32)
             fill_noise(cells, numbers, ids[: len(noise)], noise)
@@ -216,13 +220,17 @@ def kernel_hyper(
 
 def _stamp_all(store: RowStore, lease: Lease, numbers: NDArray[np.uint16], sequence: int) -> None:
     def stamp(start: int, end: int) -> NDArray[np.int64]:
-        gained = np.zeros(int(numbers[-1]) + 1, np.int64)  # The rows are ordered by cell.
+        counts = np.zeros((3, int(numbers[-1]) + 1), np.int64)  # The rows are ordered by cell.
         own = (lease.places[start:end], numbers[start:end], lease.addresses[start:end])
-        _stamp(store.cells, lease.hot, lease.guests, sequence, gained, *own)
-        return gained
+        gained, hot, new = counts
+        _stamp(store.cells, lease.hot, lease.guests, sequence, ends, shift, gained, hot, new, *own)
+        return counts
 
-    for gained in store.crew.each(stamp, store.crew.spans(len(numbers))):
+    ends, shift = store.stripes.ends, store.stripes.shift
+    for gained, hot, new in store.crew.each(stamp, store.crew.spans(len(numbers))):
         store.cells["rows"][: len(gained)] += gained
+        store.hot.stored[: len(hot)] += hot
+        store.inflow += int(new @ (store.cells["expire_after"][: len(new)] > 0))
 
 
 @kernel
@@ -231,23 +239,34 @@ def _stamp(
     hot: OutEntries,
     guests: OutEntries,
     sequence: int,
+    stripe_ends: OutI64,
+    shift: int,
     gained: OutI64,
+    gained_hot: OutI64,
+    new: OutI64,
     places: I64,
     numbers: U16,
     addresses: OutI64,
 ) -> None:
-    """Record the update in each row's history, and skip the ids that are not yet admitted."""
+    """Record the update in each row's history, and skip the ids that are not yet admitted.
+
+    It counts, by cell, the rows that become stored, the hot ones of those, and the new ids.
+    """
     for row in range(len(places)):
         prefetch(hot, max(places[min(row + AHEAD, len(places) - 1)], 0))
         entry = hot[places[row]] if places[row] >= 0 else guests[~places[row]]
         cell = cells[numbers[row]]
         entry["sequence"], entry["step"], entry["tick"] = sequence, cell["step"], 0
+        stripe_ends[stripe_of(entry, shift)] = sequence + 1
+        if entry["count"] == 0:
+            new[numbers[row]] += 1
         entry["count"] += entry["count"] < MAX_ADMIT_AFTER
         if entry["flags"] & STORED:
             entry["flags"] = STORED | DIRTY
         elif entry["count"] >= cell["admit_after"]:
             entry["flags"] = STORED | DIRTY
             gained[numbers[row]] += 1
+            gained_hot[numbers[row]] += places[row] >= 0
         else:
             entry["flags"] = DIRTY
             addresses[row] = SKIP

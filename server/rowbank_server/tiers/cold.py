@@ -5,17 +5,22 @@ import functools
 import logging
 import threading
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rowbank_kernels.cpu.backend import aligned_empty
 from rowbank_kernels.cpu.rows import copy
 from rowbank_proto.errors import StorageError
 
-from .entries import DIRTY, Rows, addresses_of, record_sizes, take
+from .change_lists import ChangeLists
+from .entries import DIRTY, Rows, addresses_of, pack, record_sizes, take
 from .index import Index
 from .rocks import Cursor, Rocks
 
@@ -23,87 +28,169 @@ log = logging.getLogger(__name__)
 
 _BACKLOG_BYTES = 64 << 20
 _BACKLOG_WRITES = 16
+_CHECKPOINT_SLACK = 8  # The backlog may be this many times longer behind a checkpoint.
 
 
-class _Write(NamedTuple):
-    run: Callable[[], None]
-    rows: Index  # So that they can be read back before they land.
+class Batch(NamedTuple):
+    """Rows that can be found by their keys. It never changes, so any thread may read it."""
+
+    rows: Index
     data: NDArray[np.float32]
 
+    @classmethod
+    def of(cls, rows: Rows) -> "Batch":
+        index = Index(len(rows.entries))
+        index.insert(rows.entries)
+        return cls(index, rows.data)
 
-def fill(cells: NDArray[np.void], rows: Rows, which: NDArray[np.int64], source: Rows) -> None:
-    """Give `rows.entries[which]` the history and records of `source`. Takes over its entries."""
-    places = rows.entries["place"][which]
+
+@dataclass
+class _Write:
+    run: Callable[[], None]
+    batch: Batch | None = None  # So that its rows can be read back before they land.
+
+
+def fill(rows: Rows, words: NDArray[np.int64], which: NDArray[np.int64], source: Rows) -> None:
+    """Give `rows.entries[which]` the history and records of `source`. Takes over its entries.
+
+    `words` has the size of each record in `rows`.
+    """
     source_at = addresses_of(source.entries)
-    source.entries["place"] = places
-    words = record_sizes(cells, source.entries)
-    copy(source.data, source_at, rows.data, addresses_of(source.entries), words)
+    source.entries["place"] = rows.entries["place"][which]
+    sizes = words[which] * (len(source.data) > 0)  # Deletions come without records.
+    copy(source.data, source_at, rows.data, addresses_of(source.entries), sizes)
     rows.entries[which] = source.entries
 
 
+def fill_from(
+    batches: Iterable[Batch], rows: Rows, words: NDArray[np.int64], which: NDArray[np.int64]
+) -> NDArray[np.int64]:
+    """Fill each of `which` from the first batch that has it, and return the rest."""
+    for index, data in batches:
+        if len(which):
+            slots = index.find_entries(take(rows.entries, which))
+            if len(entries := take(index.slots, slots[slots >= 0])):
+                entries["flags"] &= ~DIRTY & 0xFF
+                fill(rows, words, which[slots >= 0], Rows(entries, data))
+                which = which[slots < 0]
+    return which
+
+
+class Reading:
+    """Cold rows that are read without the shard's lock. Writes made meanwhile take precedence."""
+
+    def __init__(self, read: Callable[[], Rows]) -> None:
+        self._read = read
+        self.batches: collections.deque[Batch] = collections.deque()  # The newest first.
+
+    def run(self) -> None:
+        self.batches.append(Batch.of(self._read()))
+
+
+class ColdView(NamedTuple):
+    """The cold tier at one moment: the writes that had yet to land, newest first, over RocksDB."""
+
+    batches: list[Batch]
+    cursor: Cursor
+
+
 class ColdTier:
-    """Rows on disk, for the worker thread. A write that fails stays readable, and is retried."""
+    """Rows on disk, used under the shard's lock. A failed write stays readable, and is retried."""
 
     def __init__(self, path: Path, cells: NDArray[np.void]) -> None:
         self.rocks = Rocks(path)
+        self.lists = ChangeLists(self.rocks)
         self.failure: StorageError | None = None
         self.reads = 0
         self.writes = 0
         self._cells = cells
         self._backlog: collections.deque[_Write] = collections.deque()
+        self._readings: weakref.WeakSet[Reading] = weakref.WeakSet()
         self._changed = threading.Condition()
         self._closing = False
         self._writer = threading.Thread(target=self._write_all, name="write-back", daemon=True)
         self._writer.start()
 
-    def read(self, rows: Rows, which: NDArray[np.int64], era: int) -> None:
+    def read(self, rows: Rows, which: NDArray[np.int64], era: int, reading: Reading | None) -> None:
         """Fill in those of `rows.entries[which]` that were ever spilled."""
-        which = which[self._cells["spilled"][rows.entries["cell"][which]] > 0]
-        with self._changed:
-            backlog = list(self._backlog)
-        for write in reversed(backlog):
-            if len(which):
-                slots = write.rows.find_entries(take(rows.entries, which))
-                entries = take(write.rows.slots, slots[slots >= 0])
-                entries["flags"] &= ~DIRTY & 0xFF
-                fill(self._cells, rows, which[slots >= 0], Rows(entries, write.data))
-                which = which[slots < 0]
+        numbers = rows.entries["cell"]
+        which = which[self._cells["spilled"][numbers[which]] > 0]
         if len(which):
-            self.reads += len(which)
-            self.rocks.get(self._cells, rows, which, era)
+            words, handles = self._cells["words"][numbers], self._cells["handle"][numbers]
+            which = fill_from(reading.batches if reading else (), rows, words, which)
+            self._read(self._batches(), handles, words, era, rows, which)
+
+    def reading(self, entries: NDArray[np.void], era: int) -> Reading:
+        words, handles = (self._cells[name][entries["cell"]] for name in ("words", "handle"))
+        read = functools.partial(self._read, self._batches(), handles, words, era)
+        rows = Rows(entries, aligned_empty(pack(entries, words)))
+        self._readings.add(reading := Reading(lambda: read(rows, np.arange(len(entries)))))
+        return reading
 
     def write(self, rows: Rows, era: int) -> None:
-        """Queue the dirty ones among `rows`, waiting only if the writer is far behind."""
-        entries = take(rows.entries, rows.entries["flags"] & DIRTY > 0)
+        """Queue rows, or delete those without history. It waits if the writer is far behind."""
+        entries, cells = rows.entries, self._cells
         if len(entries):
             self.writes += len(entries)
-            self._cells["spilled"][entries["cell"]] = 1
-            index = Index(len(entries))
-            index.insert(entries)
-            handles = self._cells["handle"][entries["cell"]]
-            words = record_sizes(self._cells, entries)
-            run = functools.partial(self.rocks.put, Rows(entries, rows.data), handles, words, era)
-            self._queue(_Write(run, index, rows.data))
+            cells["spilled"][entries["cell"]] = 1
+            handles, words = cells["handle"][entries["cell"]], record_sizes(cells, entries)
+            note = self.lists.prepare(cells, entries)
+
+            def run() -> None:
+                self.rocks.put(rows, handles, words, era)
+                note()
+
+            batch = Batch.of(rows)
+            for reading in self._readings:
+                reading.batches.appendleft(batch)
+            self._queue(_Write(run, batch))
 
     def drop(self, wanted: NDArray[np.bool_]) -> None:
         with self._changed:
-            backlog = list(self._backlog)
-        for write in backlog:  # The cells' numbers will be used again.
-            write.rows.remove(take(write.rows.slots, write.rows.select(wanted)))
-        for handle in self._cells["handle"][wanted & (self._cells["spilled"] > 0)].tolist():
-            run = functools.partial(self.rocks.drop, handle)
-            self._queue(_Write(run, Index(), np.empty(0, np.float32)))
+            for write in self._backlog:  # The cells' numbers will be used again.
+                if write.batch:
+                    index, data = write.batch
+                    write.batch = Batch.of(Rows(take(index.slots, index.select(~wanted)), data))
+        if handles := self._cells["handle"][wanted & (self._cells["spilled"] > 0)].tolist():
+            self._queue(_Write(functools.partial(self._drop, handles)))
+
+    def view(self) -> ColdView:
+        batches = self._batches()  # First, or a write could land unseen between the two.
+        return ColdView(batches, self.rocks.cursor())
+
+    def checkpoint(self, path: Path) -> Future[None]:
+        """Have a checkpoint made of just the rows that were written so far."""
+        done: Future[None] = Future()
+
+        def run() -> None:
+            if done.set_running_or_notify_cancel():
+                try:
+                    self.rocks.checkpoint(path)
+                    done.set_result(None)
+                except BaseException as error:  # The point fails, and the writes behind it go on.
+                    done.set_exception(error)
+
+        self._queue(_Write(run))
+        return done
+
+    def fence(self) -> Callable[[], bool]:
+        """A test of whether RocksDB has every row written so far, which raises if it cannot."""
+        with self._changed:
+            last = self._backlog[-1] if self._backlog else None
+
+        def has_landed() -> bool:
+            with self._changed:
+                if self.failure:
+                    raise StorageError(str(self.failure))
+                return self._closing or all(write is not last for write in self._backlog)
+
+        return has_landed
 
     def drain(self) -> None:
-        """Wait until RocksDB has every row written so far."""
+        """Wait until RocksDB has every row written so far. Any thread may."""
+        has_landed = self.fence()
         with self._changed:
-            self._changed.wait_for(lambda: not self._backlog or self.failure)
-            if self.failure:
-                raise StorageError(str(self.failure))
-
-    def cursor(self) -> Cursor:
-        self.drain()
-        return self.rocks.cursor()
+            self._changed.wait_for(has_landed)
 
     def close(self) -> None:
         with self._changed:
@@ -112,15 +199,47 @@ class ColdTier:
         self._writer.join()
         self.rocks.close()
 
+    def _batches(self) -> list[Batch]:
+        with self._changed:
+            return [write.batch for write in reversed(self._backlog) if write.batch]
+
+    def _read(
+        self,
+        batches: list[Batch],
+        handles: NDArray[np.int64],
+        words: NDArray[np.int64],
+        era: int,
+        rows: Rows,
+        which: NDArray[np.int64],
+    ) -> Rows:
+        if len(which := fill_from(batches, rows, words, which)):
+            self.reads += len(which)
+            self.rocks.get(rows, which, handles, words, era)
+        return rows
+
+    def _drop(self, handles: list[int]) -> None:
+        for handle in handles:
+            self.rocks.drop(handle)
+            self.lists.forget(handle)
+
     def _queue(self, write: _Write) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self.failure or not self._is_behind())
+            first = self._backlog[0] if self._backlog else None
+
+            def has_room() -> bool:
+                if not self._is_behind(1):
+                    return True
+                # One write must land for each that joins, unless a checkpoint holds them all up.
+                moves = self._backlog[0] is not first or not self._backlog[0].batch
+                return moves and not self._is_behind(_CHECKPOINT_SLACK)
+
+            self._changed.wait_for(lambda: self.failure or has_room())
             self._backlog.append(write)
             self._changed.notify_all()
 
-    def _is_behind(self) -> bool:
-        size = sum(write.data.nbytes for write in self._backlog)
-        return size > _BACKLOG_BYTES or len(self._backlog) >= _BACKLOG_WRITES
+    def _is_behind(self, slack: int) -> bool:
+        size = sum(write.batch.data.nbytes for write in self._backlog if write.batch)
+        return size > slack * _BACKLOG_BYTES or len(self._backlog) >= slack * _BACKLOG_WRITES
 
     def _write_all(self) -> None:
         while True:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rowbank_kernels.cpu.jit import inline, reads, writes
+from rowbank_kernels.cpu.jit import reads, writes
 from rowbank_proto.arrays import DELETED, STORED, starts_of
 
 # What a shard knows about one of its cells. A cell's *number* is its place in an array of these;
@@ -34,6 +34,10 @@ _CELL_FIELDS = (
     "horizon",  # Rows last updated before this step have expired.
     "rows",  # Stored rows, in any tier.
     "spilled",  # RocksDB may have some of them.
+    "created",  # The sequence number of that change. Older rows with its number are another cell's.
+    "published",  # That of the change which named its table, or NEVER. Earlier rows are its start.
+    "deleted",  # Ids deleted since their marks were last purged; -1 if they are yet to be counted.
+    "forgotten",  # The marks of deletions up to this sequence number may have been purged.
 )
 CELL = np.dtype([(name, np.float64 if name in ("a", "b") else np.int64) for name in _CELL_FIELDS])
 
@@ -54,6 +58,7 @@ ENTRY = np.dtype(
 )
 DIRTY = 4  # A flag beside STORED and DELETED: RocksDB lacks this version.
 GRAIN = 4  # Words, in every buffer but a very large arena.
+NEVER = 2**62  # Later than any sequence number.
 LAST_ID = 2**64 - 1  # The highest id, in the unsigned order of scans.
 
 Cells = Annotated[NDArray[np.void], reads(CELL)]
@@ -93,7 +98,17 @@ def has_history(entries: NDArray[np.void]) -> NDArray[np.bool_]:
     return (entries["flags"] & (STORED | DELETED) > 0) | (entries["count"] > 0)
 
 
-@inline
-def is_expired(entry: Any, cells: Any) -> bool:
-    has_any = entry["flags"] & (STORED | DELETED) or entry["count"]
-    return has_any != 0 and entry["step"] < cells[entry["cell"]]["horizon"]
+def is_expired(entries: NDArray[np.void], horizons: Any) -> NDArray[np.bool_]:
+    return has_history(entries) & (entries["step"] < horizons)
+
+
+def blank_entries(numbers: Any, ids: NDArray[np.int64]) -> NDArray[np.void]:
+    entries = np.zeros(len(ids), ENTRY)
+    entries["cell"], entries["id"] = numbers, ids
+    return entries
+
+
+def add_stored(counts: NDArray[np.int64], entries: NDArray[np.void], sign: int) -> None:
+    """Add the entries that have a stored row to their cells' counts, or take them away."""
+    found = np.bincount(entries["cell"][entries["flags"] & STORED > 0])
+    counts[: len(found)] += sign * found

@@ -1,17 +1,17 @@
 """A hash table from (cell, id) to its entry: open addressing with linear probing."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rowbank_kernels.cpu.hashes import GOLDEN64, mix64
-from rowbank_kernels.cpu.jit import I64, U16, OutI64, inline, kernel, reads
+from rowbank_kernels.cpu.jit import I64, U16, OutI64, inline, kernel, reads, writes
 from rowbank_kernels.cpu.rows import AHEAD
 from rowbank_kernels.cpu.simd import prefetch
 from rowbank_proto.arrays import STORED
 
-from .entries import ENTRY, Cells, Entries, OutEntries, is_expired, take
+from .entries import ENTRY, Cells, Entries, OutEntries
 
 MAX_LOAD = 0.7
 BYTES_PER_ROW = 48  # An entry, with its share of the free slots.
@@ -19,6 +19,7 @@ _BLOCK = 8  # Slots that a search for victims reads together.
 _PROTECTED_TICKS = 16  # Lookups after which a promised update is no longer expected.
 
 Flags = Annotated[NDArray[np.bool_], reads(np.bool_)]
+OutFlags = Annotated[NDArray[np.bool_], writes(np.bool_)]
 
 
 class Index:
@@ -53,20 +54,31 @@ class Index:
         self.count -= len(entries)
         self.version += len(entries)
 
-    def select(self, wanted: NDArray[np.bool_], flags: int = 0) -> NDArray[np.int64]:
-        """The slots of the wanted cells whose entries have all of `flags`."""
+    def select(self, wanted: NDArray[np.bool_]) -> NDArray[np.int64]:
+        """The slots of the wanted cells."""
         found = np.empty(self.count, np.int64)
-        return found[: _select(self.slots, wanted, flags, found)]
+        return found[: _select(self.slots, wanted, found)]
 
-    def expired(self, cells: NDArray[np.void], start: int, end: int) -> NDArray[np.void]:
-        slots = self.slots[start:end]
-        found = np.empty(len(slots), np.int64)
-        return take(slots, found[: _expired(slots, cells, found)])
+    def collect(self, firsts: NDArray[np.int64], width: int, wanted: "Filter") -> NDArray[np.int64]:
+        """The slots of the wanted entries whose hashes are in ranges of `width` from `firsts`."""
+        room = 4096
+        while True:
+            found = np.empty(room, np.int64)
+            if (room := _collect(self.slots, firsts, width, *wanted, found)) <= len(found):
+                return found[:room]
 
-    def stored_by_cell(self, cells: int) -> NDArray[np.int64]:
-        counts = np.zeros(cells, np.int64)
-        _count_stored(self.slots, counts)
-        return counts
+
+class Filter(NamedTuple):
+    """Selects the entries that have all of `flags`, and were last changed within a period."""
+
+    after: NDArray[np.int64]  # For each cell, the sequence number before the period.
+    until: int
+    flags: int
+
+    def passes(self, entries: NDArray[np.void]) -> NDArray[np.bool_]:
+        found = np.empty(len(entries), bool)
+        _passing(entries, *self, found)
+        return found
 
 
 def _empty_slots(rows: int) -> NDArray[np.void]:
@@ -78,9 +90,19 @@ def _empty_slots(rows: int) -> NDArray[np.void]:
 
 
 @inline
+def hash_of(cell: Any, row_id: Any) -> Any:
+    """32 bits. An index of any size keeps its entries in about this order."""
+    return np.int64(mix64(np.uint64(row_id) - np.uint64(cell) * GOLDEN64) >> np.uint64(32))
+
+
+@inline
+def _slot_for(bits: Any, size: int) -> Any:
+    return np.int64((np.uint64(bits) * np.uint64(size)) >> np.uint64(32))
+
+
+@inline
 def _home(cell: Any, row_id: Any, size: int) -> int:
-    bits = mix64(np.uint64(row_id) - np.uint64(cell) * GOLDEN64) >> np.uint64(32)
-    return np.int64((bits * np.uint64(size)) >> np.uint64(32))  # type: ignore[return-value]
+    return _slot_for(hash_of(cell, row_id), size)
 
 
 @inline
@@ -146,7 +168,9 @@ def visit(
             continue
         found[key] = slot
         addresses[key] = entry["place"] * grain
-        if use:
+        if use and (
+            entry["flags"] or entry["count"]
+        ):  # An id that was never trained earns nothing.
             entry["uses"] += entry["uses"] < 255
         if tick:
             entry["tick"] = tick
@@ -182,31 +206,51 @@ def _remove(slots: OutEntries, entries: Entries) -> None:
 
 
 @kernel
-def _select(slots: Entries, wanted: Flags, flags: int, found: OutI64) -> int:
+def _select(slots: Entries, wanted: Flags, found: OutI64) -> int:
     count = 0
     for slot in range(len(slots)):
-        entry = slots[slot]
-        if entry["cell"] and wanted[entry["cell"]] and entry["flags"] & flags == flags:
+        if slots[slot]["cell"] and wanted[slots[slot]["cell"]]:
             found[count] = slot
             count += 1
     return count
 
 
+@inline
+def _passes(entry: Any, after: Any, until: int, flags: int) -> Any:
+    return (after[entry["cell"]] < entry["sequence"] <= until) & (entry["flags"] & flags == flags)
+
+
 @kernel
-def _expired(slots: Entries, cells: Cells, found: OutI64) -> int:
-    count = 0
-    for slot in range(len(slots)):
-        if slots[slot]["cell"] and is_expired(slots[slot], cells):
-            found[count] = slot
-            count += 1
+def _passing(entries: Entries, after: I64, until: int, flags: int, found: OutFlags) -> None:
+    for at in range(len(entries)):
+        found[at] = _passes(entries[at], after, until, flags)
+
+
+@kernel
+def _collect(
+    slots: Entries, firsts: I64, width: int, after: I64, until: int, flags: int, found: OutI64
+) -> int:
+    """Returns how many there are, even if `found` has no room for them all."""
+    count, size = 0, len(slots)
+    for at in range(len(firsts)):
+        first = firsts[at]
+        later = _slot_for(firsts[min(at + 2, len(firsts) - 1)], size)
+        for line in range(0, 16, 2):
+            prefetch(slots, later + line)
+        slot = _slot_for(first, size)
+        homes = _slot_for(first + width - 1, size) - slot
+        # An entry lies between its home and the next free slot.
+        for step in range(size):
+            entry = slots[np.uint64(slot)]
+            if entry["cell"] == 0:
+                if step >= homes:
+                    break
+            elif _passes(entry, after, until, flags):
+                if count < len(found):
+                    found[count] = slot
+                count += 0 <= hash_of(entry["cell"], entry["id"]) - first < width
+            slot = _next(slot, size)
     return count
-
-
-@kernel
-def _count_stored(slots: Entries, counts: OutI64) -> None:
-    for entry in slots:
-        if entry["cell"]:
-            counts[entry["cell"]] += entry["flags"] & STORED
 
 
 @kernel

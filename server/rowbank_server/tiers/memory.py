@@ -5,21 +5,20 @@ row stay from its lookup to its update and gather uses; to displace more they mu
 more. So one pass over cold ids only churns that eighth.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 from numpy.typing import NDArray
 
+from rowbank_kernels.cpu.backend import CpuKernels
 from rowbank_kernels.interface import Buffer, Kernels
 from rowbank_proto.arrays import STORED
 
 from .arena import Arena
-from .entries import DIRTY, GRAIN, Rows, addresses_of, pack, record_sizes, take
+from .entries import GRAIN, Rows, add_stored, addresses_of, pack, record_sizes, take
 from .index import BYTES_PER_ROW, Index, pick_victims, walk
 
 _OPEN_FRACTION = 1 / 8
 _SAMPLE = 4096  # Slots that stand for the tier when choosing whom to evict.
-_CHUNK_WORDS = 1 << 20
+HOST = CpuKernels()  # For rows that are in host memory already.
 
 
 def export(
@@ -46,6 +45,7 @@ class MemoryTier:
         # The index is in host memory, so it counts only against a budget that is there too.
         self.overhead = BYTES_PER_ROW // 4 if kernels.device == "cpu" else 0
         self.used = 0  # Words.
+        self.stored = np.zeros(len(cells), np.int64)  # Stored rows, by cell.
         self.evictions = 0
         self._cells = cells
         self._random = np.random.default_rng(0)
@@ -57,19 +57,11 @@ class MemoryTier:
         entries = take(self.index.slots, slots)
         return export(self.kernels, self._cells, self.arena.buffer, entries, self.arena.grain)
 
-    def chunks(self, slots: NDArray[np.int64]) -> Iterator[Rows]:
-        """Read rows a few megabytes at a time. The tier must not change meanwhile."""
-        count = max(_CHUNK_WORDS // int(self._cells["words"].max(initial=GRAIN)), 1)
-        for start in range(0, len(slots), count):
-            yield self.read(slots[start : start + count])
-
-    def dirty(self, wanted: NDArray[np.bool_]) -> NDArray[np.int64]:
-        return self.index.select(wanted, DIRTY)
-
     def remove(self, slots: NDArray[np.int64]) -> None:
         entries = take(self.index.slots, slots)
         words = record_sizes(self._cells, entries)
         self.index.remove(entries)
+        add_stored(self.stored, entries, -1)
         self.arena.release(addresses_of(entries, self.arena.grain), words)
         self.used -= int(self.cost(words).sum())
 
@@ -97,6 +89,7 @@ class MemoryTier:
             self.used += int(costs[chosen].sum())
             most = (self.index.count + len(entries)) * self.arena.words // self.used
             self.index.insert(entries, most)
+            add_stored(self.stored, entries, 1)
         if len(chosen) < len(guests):
             refused = np.ones(len(guests), bool)
             refused[chosen] = False

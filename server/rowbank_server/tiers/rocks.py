@@ -4,7 +4,7 @@ import collections
 import contextlib
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 import rocksdict
 from numpy.typing import NDArray
 
+from rowbank_kernels.cpu.crew import Crew
 from rowbank_kernels.cpu.rows import copy
 from rowbank_proto.arrays import DELETED, STORED, starts_of
 from rowbank_proto.errors import StorageError
@@ -19,6 +20,7 @@ from rowbank_proto.errors import StorageError
 from .. import faults
 from . import open_files
 from .entries import ENTRY, Rows, addresses_of, has_history, take
+from .read_ahead import ReadAhead, Trail
 
 KEY = np.dtype([("cell", ">u8"), ("id", ">i8")])
 # The record follows, if the flags say STORED. `uses` and `era` only guide eviction.
@@ -36,6 +38,8 @@ HEADER_WORDS = HEADER.itemsize // 4
 _SHARED_FIELDS = ("sequence", "step", "count", "flags", "uses")
 _Batch = rocksdict.WriteBatch
 _BATCH = 4096  # Rows a write. rocksdict holds the GIL while it writes.
+_READERS, _LEAST_READS = 16, 256  # A disk serves many threads' page faults at once.
+_LISTS = 1 << 63  # Added to a cell's handle, it gives the keys of that cell's change list.
 _FORMAT_VERSION = 6  # Of SST files. A newer default would write files that older shards refuse.
 
 
@@ -82,8 +86,16 @@ def _keys(handles: Any, ids: Any) -> list[bytes]:
     return keys.view(f"V{KEY.itemsize}").tolist()
 
 
-def _range(handle: int) -> tuple[bytes, bytes]:
-    return handle.to_bytes(8, "big"), (handle + 1).to_bytes(8, "big")
+def list_prefix(handle: int) -> bytes:
+    return (handle + _LISTS).to_bytes(8, "big")
+
+
+def _ranges(handle: int) -> list[tuple[bytes, bytes]]:
+    """All the keys of a cell: those of its rows, and those of its change list."""
+    return [
+        (prefix, prefix + b"\xff" * 17)
+        for prefix in (handle.to_bytes(8, "big"), list_prefix(handle))
+    ]
 
 
 def key_order(entries: NDArray[np.void]) -> NDArray[np.int64]:
@@ -112,6 +124,19 @@ def _decode(
     return np.frombuffer(joined, np.float32), starts // 4 + HEADER_WORDS
 
 
+def _take_values(
+    values: list[Any], rows: Rows, which: NDArray[np.int64], words: NDArray[np.int64], era: int
+) -> None:
+    """Put each value that is not None in its place among `rows`."""
+    which = which[np.fromiter(map(bool, values), bool, len(values))]
+    if len(which):
+        entries, words = take(rows.entries, which), words[which]
+        data, starts = _decode(list(filter(None, values)), entries, words, era)
+        whole = entries["flags"] & STORED > 0
+        copy(data, starts[whole], rows.data, addresses_of(entries)[whole], words[whole])
+        rows.entries[which] = entries
+
+
 class Rocks:
     """The live database, which any thread may use. It is discarded at every start."""
 
@@ -121,24 +146,28 @@ class Rocks:
         with _translated(path):
             # Without `column_families`, reopening ignores the table options.
             self._db = rocksdict.Rdict(str(path), options, column_families={"default": options})
+        self.scanned = 0  # Rows that its cursors have read.
+        self._readers = Crew(_READERS)
+        self.read_ahead = ReadAhead(path)
         self._writing = rocksdict.WriteOptions()
         self._writing.disable_wal = True  # type: ignore[method-assign, assignment]
         self._writing.no_slowdown = True  # A stall would hold the GIL.
 
-    def get(self, cells: NDArray[np.void], rows: Rows, which: NDArray[np.int64], era: int) -> None:
-        """Fill in those of `which` that the database has."""
+    def get(
+        self,
+        rows: Rows,
+        which: NDArray[np.int64],
+        handles: NDArray[np.int64],
+        words: NDArray[np.int64],
+        era: int,
+    ) -> None:
+        """Fill in those of `which` that the database has. The arrays parallel `rows.entries`."""
         which = which[key_order(take(rows.entries, which))]
-        entries = take(rows.entries, which)
+        keys: Any = _keys(handles[which], rows.entries["id"][which])
+        spans = self._readers.spans(len(keys), _LEAST_READS)
         with _translated(self._path):
-            values: Any = self._db.get(_keys(cells["handle"][entries["cell"]], entries["id"]))  # type: ignore[arg-type]
-        found = np.fromiter(map(bool, values), bool, len(values))
-        if found.any():
-            entries = take(entries, found)
-            words = cells["words"][entries["cell"]]
-            data, starts = _decode(list(filter(None, values)), entries, words, era)
-            whole = entries["flags"] & STORED > 0
-            copy(data, starts[whole], rows.data, addresses_of(entries)[whole], words[whole])
-            rows.entries[which[found]] = entries
+            parts: Any = self._readers.each(lambda start, end: self._db.get(keys[start:end]), spans)
+        _take_values(list(itertools.chain.from_iterable(parts)), rows, which, words, era)
 
     def put(
         self, rows: Rows, handles: NDArray[np.int64], words: NDArray[np.int64], era: int
@@ -154,19 +183,28 @@ class Rocks:
                 entries = take(rows.entries, which)
                 keys = _keys(handles[which], entries["id"])
                 if size < 0:
-                    self._write(_Batch.delete, keys)
+                    self._write((_Batch.delete, keys))
                 else:
-                    self._write(_Batch.put, keys, _encode(entries, rows.data, size, era))
+                    self._write((_Batch.put, keys, _encode(entries, rows.data, size, era)))
                 faults.reach("spill")
 
     def drop(self, handle: int) -> None:
-        begin, end = _range(handle)
-        self._write(_Batch.delete_range, [begin], [end])
+        self._write((_Batch.delete_range, *zip(*_ranges(handle))))
 
-    def _write(self, operation: Any, *columns: list[bytes]) -> None:
+    def get_one(self, key: bytes) -> bytes | None:
+        with _translated(self._path):
+            return self._db.get(key)
+
+    def replace(self, values: dict[bytes, bytes], deleted: list[bytes]) -> None:
+        """Put some keys and delete others, all at once."""
+        self._write((_Batch.put, values, values.values()), (_Batch.delete, deleted))
+
+    def _write(self, *operations: tuple[Any, ...]) -> None:
+        """Each operation is a method of a batch, followed by a column for each of its arguments."""
         while True:
             batch = _Batch(raw_mode=True)
-            collections.deque(map(operation, itertools.repeat(batch), *columns), 0)
+            for operation, *columns in operations:
+                collections.deque(map(operation, itertools.repeat(batch), *columns), 0)
             try:
                 with _translated(self._path):
                     return self._db.write(batch, self._writing)
@@ -181,7 +219,8 @@ class Rocks:
         forced = rocksdict.BottommostLevelCompaction.force_optimized()
         options.set_bottommost_level_compaction(forced)
         with _translated(self._path):
-            self._db.compact_range(*_range(handle), options)
+            for keys in _ranges(handle):
+                self._db.compact_range(*keys, options)
 
     def checkpoint(self, path: Path) -> None:
         with _translated(self._path):
@@ -189,13 +228,32 @@ class Rocks:
             rocksdict.Checkpoint(self._db).create_checkpoint(str(path))
 
     def disk_bytes(self) -> int:
-        return self._db.property_int_value("rocksdb.total-sst-files-size") or 0
+        with _translated(self._path):
+            return self._db.property_int_value("rocksdb.total-sst-files-size") or 0
+
+    def bytes_by_edge(self) -> dict[int, int]:
+        """The size of the files that begin or end in each handle's rows."""
+        sizes: collections.Counter[int] = collections.Counter()
+        for file in self._db.live_files():
+            for key in {file["start_key"][:8], file["end_key"][:8]}:
+                sizes[int.from_bytes(key, "big") % _LISTS] += file["size"]
+        return sizes
+
+    def trail(self) -> Trail:
+        with _translated(self._path):
+            return Trail(self.read_ahead, self._db.live_files())
 
     def cursor(self) -> "Cursor":
-        return Cursor(self._db.iter(), self._path)
+        with _translated(self._path):
+            return Cursor(self._db.iter(), self._path, self._count)
+
+    def _count(self, rows: int) -> None:
+        self.scanned += rows
 
     def close(self) -> None:
-        with contextlib.suppress(StorageError), _translated(self._path):
+        self.read_ahead.close()
+        # The second is raised if a lookup is still reading, and the process is about to end.
+        with contextlib.suppress(StorageError, RuntimeError), _translated(self._path):
             self._db.close()
 
 
@@ -215,9 +273,27 @@ def _encode(entries: NDArray[np.void], data: Any, words: int, era: int) -> list[
 class Cursor:
     """Reads the database as it was when the cursor was made."""
 
-    def __init__(self, iterator: Any, path: Path) -> None:
+    def __init__(self, iterator: Any, path: Path, count: Callable[[int], None]) -> None:
+        self._count = count
         self._iterator = iterator
         self._path = path
+
+    def items(self, start: bytes, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
+        """The keys from `start` on that have the prefix, with their values."""
+        iterator = self._iterator
+        with _translated(self._path):
+            iterator.seek(start)
+            while (key := iterator.key()) is not None and key.startswith(prefix):
+                yield key, iterator.value()
+                iterator.next()
+            iterator.status()  # A damaged file otherwise looks like the end.
+
+    def get(self, handle: int, rows: Rows, which: NDArray[np.int64], words: Any) -> None:
+        """Fill in those of `which`, all of one cell, that the database had."""
+        keys = _keys(handle, rows.entries["id"][which])
+        values = [next((value for _, value in self.items(key, key)), None) for key in keys]
+        _take_values(values, rows, which, words, 0)
+        self._count(len(keys))
 
     def page(
         self, handle: int, words: int, first: int, last: int, limit: int
@@ -235,7 +311,8 @@ class Cursor:
                 keys.append(key)
                 values.append(iterator.value())
                 iterator.next()
-            iterator.status()  # A damaged file otherwise looks like the end.
+            iterator.status()
+        self._count(len(keys))
         entries = np.zeros(len(keys), ENTRY)
         records = np.zeros((len(keys), words), np.float32)
         if keys:

@@ -9,71 +9,58 @@ Allocations, copies and reads can fail, so each method does those first and chan
 A failure while the tiers are changing stops the shard, which then recovers the rows from its log.
 """
 
+import functools
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rowbank_kernels.cpu.backend import CpuKernels
 from rowbank_kernels.cpu.crew import Crew
 from rowbank_kernels.interface import Kernels, Store
 from rowbank_kernels.layout import MAX_DIM
 from rowbank_proto.arrays import STORED
 
 from ..faults import indivisible
-from .cold import ColdTier, fill
-from .entries import DIRTY, ENTRY, GRAIN, Rows, addresses_of, has_history, pack, record_sizes, take
-from .index import visit
+from .captures import Capture
+from .cold import ColdTier, Reading, fill
+from .departures import Departures
+from .entries import (
+    DIRTY,
+    ENTRY,
+    GRAIN,
+    Rows,
+    add_stored,
+    addresses_of,
+    blank_entries,
+    has_history,
+    is_expired,
+    pack,
+    record_sizes,
+    take,
+)
+from .index import Filter, visit
 from .initial import fill_initial
-from .memory import MemoryTier, export
+from .lease import Keys, Lease
+from .memory import HOST, MemoryTier, export
+from .stripes import Stripes
 
 # Use counts halve after this many hits for each hot row. Misses count a quarter, so that a long
 # scan ages the hot set slowly, and a change of popular ids still ages it.
 _ERA_HITS = 32
+_AGEING_SLOTS = 1 << 18  # Each lookup halves the counts of this many, until all are done.
+_DROPPED_ROWS = 1 << 14  # A capture is handed a dropped table this many rows at a time.
 _NO_GUESTS = np.zeros(0, ENTRY)
 
 
 @dataclass(eq=False)
-class Keys:
-    """The cells and ids of distinct rows. They remember where a lease found the hot ones."""
+class Tally:
+    """Each cell's stored rows at one moment, less the expired ones that were found since."""
 
-    numbers: NDArray[np.uint16]
-    ids: NDArray[np.int64]
-    version: int = -1  # Of the hot tier's index, at the time.
-    found: Any = None  # The lease's places and addresses.
-
-
-@dataclass
-class Lease:
-    """A request's hold on its distinct rows, which is valid until the store's next call."""
-
-    store: Store
-    addresses: NDArray[np.int64]
-    places: NDArray[np.int64]  # A slot of `hot`, or the complement of an index into `guests`.
-    hot: NDArray[np.void]
-    guests: NDArray[np.void]
-
-    def entries(self) -> NDArray[np.void]:
-        """A copy of every row's entry."""
-        entries = take(self.hot, np.maximum(self.places, 0))
-        entries[self.places < 0] = self.guests
-        return entries
-
-    def field(self, name: str) -> NDArray[Any]:
-        """A copy of one field of every row's entry."""
-        if not len(self.guests):
-            return self.hot[name][self.places]
-        values = self.hot[name][np.maximum(self.places, 0)]
-        values[self.places < 0] = self.guests[name]
-        return values
-
-    def set_field(self, name: str, which: NDArray[np.int64], values: Any) -> None:
-        places = self.places[which]
-        values = np.broadcast_to(values, places.shape)
-        self.hot[name][places[places >= 0]] = values[places >= 0]
-        self.guests[name][~places[places < 0]] = values[places < 0]
+    rows: NDArray[np.int64]
+    horizons: NDArray[np.int64]  # At that moment.
 
 
 class RowStore:
@@ -92,16 +79,45 @@ class RowStore:
         self.warm = None
         if warm_bytes:
             buffer = kernels.host_empty(max(warm_bytes // 4, GRAIN))
-            self.warm = MemoryTier(CpuKernels(), buffer, warm_bytes, cells)
+            self.warm = MemoryTier(HOST, buffer, warm_bytes, cells)
         self.memory = [self.hot, self.warm] if self.warm else [self.hot]
+        self.stripes = Stripes(hot_bytes + warm_bytes)
+        self.departures = Departures()
+        # These end with their owners, which may be calls that their clients gave up.
+        self.captures: weakref.WeakSet[Capture] = weakref.WeakSet()
+        self.tallies: weakref.WeakSet[Tally] = weakref.WeakSet()
         self.cold = ColdTier(path, cells)
         self.era = 0
+        self.drops = 0  # Rises whenever cells are dropped, whose numbers may then be used again.
+        self.inflow = 0  # Ids that came to tables with expiry, since the sweeper last looked.
         self.requested = self.hot_hits = self.warm_hits = 0  # Distinct rows of lookups.
         self.unsettled: Lease | None = None
-        self._age = 0.0
+        self._age, self._aged = 0.0, 2**62
         self._tick = 0
         self._no_scratch = kernels.empty(GRAIN)
         self._row = np.empty(MAX_DIM, np.float32)
+
+    def approach(self, keys: Keys, use: bool, training: bool) -> Reading | None:
+        """Begin a lookup. If RocksDB is needed, run the result, with no lock, and lease with it.
+
+        `use` counts the lookup, and `training` shields its rows from eviction until their update.
+        """
+        if use:
+            self._tick = self._tick % 0xFFFF + 1
+        misses = self._locate(keys, use, self._tick if training else 0)
+        if use:
+            self.requested += len(keys.ids)
+            self.hot_hits += len(keys.ids) - misses
+            self._grow_older(len(keys.ids) - 0.75 * misses)
+        if not misses:
+            return None
+        missing = np.flatnonzero(keys.found[0] < 0)
+        missing = missing[self.cells["spilled"][keys.numbers[missing]] > 0]
+        if self.warm:
+            missing = missing[self.warm.index.find(keys.numbers[missing], keys.ids[missing]) < 0]
+        if not len(missing):
+            return None
+        return self.cold.reading(blank_entries(keys.numbers[missing], keys.ids[missing]), self.era)
 
     def lease(
         self,
@@ -110,24 +126,22 @@ class RowStore:
         training: bool = False,
         expiring: bool = False,
         initialise: bool = True,
+        reading: Reading | None = None,
     ) -> Lease:
         """Make distinct rows addressable.
 
-        `use` counts a lookup, `training` shields the rows from eviction until their update, and
-        `expiring` says that some of their cells have a horizon. Without `initialise`, the caller
-        must overwrite every row.
+        `use` and `training` are as for `approach`, and `expiring` says that some of their cells
+        have a horizon. Without `initialise`, the caller must overwrite every row.
         """
         self.settle()
-        if use:
-            self._tick = self._tick % 0xFFFF + 1
         tick = self._tick if training else 0
         numbers, ids, arena = keys.numbers, keys.ids, self.hot.arena
-        slots, misses = self.hot.index.slots, self._locate(keys, use, tick)
+        slots, misses = self.hot.index.slots, self._locate(keys, False, tick)
         places, addresses = keys.found
         guests, scratch = _NO_GUESTS, self._no_scratch
         if misses:
             missing = np.flatnonzero(places < 0)
-            (guests, data), warm_slots = self._fetch(numbers[missing], ids[missing])
+            (guests, data), warm_slots = self._fetch(numbers[missing], ids[missing], reading)
             if initialise:
                 fill_initial(self.cells, guests, data, self._row)
             guests["uses"] += use & (guests["uses"] < 255)
@@ -135,22 +149,18 @@ class RowStore:
             places[missing] = ~np.arange(misses)
             addresses[missing] = ~addresses_of(guests)
             scratch = self.kernels.upload(data)
-        lease = Lease(Store(arena.buffer, scratch), addresses, places, slots, guests)
+        store = Store(arena.buffer, scratch)
+        lease = Lease(store, addresses, places, slots, guests, only_reads=use and not training)
         if misses:
             with indivisible():
                 if self.warm:
                     self.warm.remove(warm_slots)
                 self.unsettled = lease
             self.warm_hits += len(warm_slots) * use
-        if use:
-            self.requested += len(ids)
-            self.hot_hits += len(ids) - misses
-            self._grow_older(len(ids) - 0.75 * misses)
         if expiring:
-            entries = lease.entries()
-            expired = has_history(entries) & (entries["step"] < self.cells["horizon"][numbers])
-            if expired.any():
-                self.overwrite(lease, np.flatnonzero(expired), np.zeros(expired.sum(), ENTRY))
+            expired = np.flatnonzero(is_expired(lease.entries(), self.cells["horizon"][numbers]))
+            if len(expired):
+                self.overwrite(lease, expired, np.zeros(len(expired), ENTRY))
         return lease
 
     def settle(self) -> None:
@@ -158,7 +168,33 @@ class RowStore:
         lease, self.unsettled = self.unsettled, None
         if lease:
             with indivisible():
-                self._spill(self.hot.admit(lease.guests, lease.store.scratch, self._tick))
+                guests = lease.guests
+                if lease.only_reads:
+                    guests = take(guests, guests["flags"] & (STORED | DIRTY) > 0)
+                self._spill(self.hot.admit(guests, lease.store.scratch, self._tick))
+
+    def capture(self, owed: Filter, keep: Callable[[Rows], None], copies: bool) -> Capture:
+        """Begin a capture, which lasts until it is taken out of `captures`."""
+        self.captures.add(capture := Capture(self.memory, self.stripes, owed, keep, copies))
+        return capture
+
+    def preserve(self, lease: Lease, which: NDArray[np.int64] | None = None) -> None:
+        """Hand the captures what they are owed of these leased rows, which are about to change."""
+        if not self.captures:
+            return
+        entries, places = lease.entries(), lease.places
+        if which is not None:
+            entries, places = take(entries, which), places[which]
+
+        def read(owed: NDArray[np.int64]) -> list[Rows]:
+            own = places[owed]
+            parts = [self.hot.read(own[own >= 0])]
+            if len(guests := take(lease.guests, ~own[own < 0])):
+                parts.append(export(self.kernels, self.cells, lease.store.scratch, guests))
+            return [rows for rows in parts if len(rows.entries)]
+
+        for capture in self.captures:
+            capture.offer(entries, read)
 
     def overwrite(
         self,
@@ -173,10 +209,10 @@ class RowStore:
         `history` holds their new sequence, step, count and flags. With `words`, `data` holds only
         that much of the start of each record, and the rest stays as it is.
         """
-        entries = take(lease.entries(), which)
-        gained = (history["flags"] & STORED).astype(np.int64) - (entries["flags"] & STORED)
-        changes = np.bincount(entries["cell"], gained).astype(np.int64)
-        entries["flags"] = history["flags"]
+        old = take(lease.entries(), which)
+        entries = old.copy()
+        for name in ("sequence", "step", "count", "flags"):
+            entries[name] = history[name]
         if words is None:
             words = record_sizes(self.cells, entries)
         records = self.kernels.host_empty(pack(entries, words))
@@ -184,12 +220,20 @@ class RowStore:
             records[: len(data)] = data
         fill_initial(self.cells, entries, records, self._row)
         source, source_at = self.kernels.upload(records), addresses_of(entries)
-        addresses = lease.addresses[which]
+        addresses, lasting = lease.addresses[which], has_history(entries)
         with indivisible():
-            self.cells["rows"][: len(changes)] += changes
+            self.preserve(lease, which)
+            # A row that ends is deleted below at once, so that memory has no news of it to keep.
+            self._erase(take(old, ~lasting))
+            self._uncount(take(old, lasting))
+            add_stored(self.cells["rows"], entries, 1)
+            for sign, own in ((-1, old), (1, entries)):
+                add_stored(self.hot.stored, take(own, addresses >= 0), sign)
+            self.inflow += int((lasting & (self.cells["expire_after"][old["cell"]] > 0)).sum())
+            self.stripes.note(entries)
             for name in ("sequence", "step", "count"):
                 lease.set_field(name, which, history[name])
-            lease.set_field("flags", which, history["flags"] | DIRTY)
+            lease.set_field("flags", which, history["flags"] | lasting * np.uint8(DIRTY))
             for target, at in ((lease.store.arena, addresses), (lease.store.scratch, ~addresses)):
                 self.kernels.copy(source, source_at[at >= 0], target, at[at >= 0], words[at >= 0])
 
@@ -197,27 +241,37 @@ class RowStore:
         """End a lease by moving its rows straight to RocksDB, unless they are stored and hot."""
         slots = lease.places[lease.places >= 0]
         slots = slots[lease.hot["flags"][slots] & STORED == 0]
-        leaving = [self.hot.read(slots)]
-        if len(lease.guests):
-            guests = lease.guests.copy()
+        leaving = [self.hot.read(slots[lease.hot["flags"][slots] & DIRTY > 0])]
+        if len(guests := take(lease.guests, lease.guests["flags"] & DIRTY > 0)):
             leaving.append(export(self.kernels, self.cells, lease.store.scratch, guests))
         with indivisible():
             self.unsettled = None
             self.hot.remove(slots)
             for rows in leaving:
-                spilled = self.cells["spilled"][rows.entries["cell"]] > 0
-                needed = take(rows.entries, spilled | has_history(rows.entries))
-                self.cold.write(Rows(needed, rows.data), self.era)
+                self._leave_memory(rows)
+
+    def erase_cold(self, entries: NDArray[np.void]) -> NDArray[np.void]:
+        """Delete these entries of RocksDB, unless memory has their ids. Returns those deleted."""
+        for tier in self.memory:
+            entries = take(entries, tier.index.find_entries(entries) < 0)
+        with indivisible():
+            self._erase(entries, held=False)
+        return entries
 
     def restore(self, rows: Rows) -> None:
         """Take rows that no memory tier has."""
+        self.stripes.note(rows.entries)
         self._spill(self.hot.admit(rows.entries, self.kernels.upload(rows.data), 0))
 
     def drop(self, wanted: NDArray[np.bool_]) -> None:
         """Forget the wanted cells' rows, in every tier."""
         self.settle()
+        self.drops += 1
         for tier in self.memory:
-            tier.remove(tier.index.select(wanted))
+            slots = tier.index.select(wanted)
+            for start in range(0, len(slots) if self.captures else 0, _DROPPED_ROWS):
+                self._offer(tier.index.slots, slots[start : start + _DROPPED_ROWS], tier.read)
+            tier.remove(slots)
         self.cold.drop(wanted)
 
     def _locate(self, keys: Keys, use: bool, tick: int) -> int:
@@ -246,30 +300,70 @@ class RowStore:
         return misses
 
     def _fetch(
-        self, numbers: NDArray[np.uint16], ids: NDArray[np.int64]
+        self, numbers: NDArray[np.uint16], ids: NDArray[np.int64], reading: Reading | None
     ) -> tuple[Rows, NDArray[np.int64]]:
         """Copy rows out of the lower tiers. Also returns the warm slots that were copied."""
-        entries = np.zeros(len(ids), ENTRY)
-        entries["cell"], entries["id"] = numbers, ids
-        size = pack(entries, self.cells["words"][numbers])
-        rows = Rows(entries, self.kernels.host_empty(size))
+        entries, words = blank_entries(numbers, ids), self.cells["words"][numbers]
+        rows = Rows(entries, self.kernels.host_empty(pack(entries, words)))
         slots = self.warm.index.find(numbers, ids) if self.warm else np.full(len(ids), -1)
-        self.cold.read(rows, np.flatnonzero(slots < 0), self.era)
+        self.cold.read(rows, np.flatnonzero(slots < 0), self.era, reading)
         found = np.flatnonzero(slots >= 0)
         if self.warm:
-            fill(self.cells, rows, found, self.warm.read(slots[found]))
+            fill(rows, words, found, self.warm.read(slots[found]))
         return rows, slots[found]
 
     def _spill(self, leaving: list[Rows]) -> None:
         for rows in leaving:
             rows.entries["tick"] = 0
             for coldest in self.warm.admit(*rows, 0) if self.warm else [rows]:
-                self.cold.write(coldest, self.era)
+                self._leave_memory(coldest)
+
+    def _leave_memory(self, rows: Rows) -> None:
+        dirty = np.flatnonzero(rows.entries["flags"] & DIRTY)
+        if len(dirty):
+            read = functools.partial(export, HOST, self.cells, rows.data)
+            self._offer(rows.entries, dirty, lambda own: read(take(rows.entries, own)))
+            entries = take(rows.entries, dirty)
+            self._note_departures(entries)
+            self.cold.write(Rows(entries, rows.data), self.era)
+
+    def _offer(
+        self,
+        entries: NDArray[np.void],
+        which: NDArray[np.int64],
+        read: Callable[[NDArray[np.int64]], Rows],
+    ) -> None:
+        for capture in self.captures:
+            capture.offer(take(entries, which), lambda owed: [read(which[owed])])
+
+    def _note_departures(self, entries: NDArray[np.void]) -> None:
+        self.departures.note(entries, sum(tier.index.count for tier in self.memory))
+
+    def _erase(self, entries: NDArray[np.void], held: bool = True) -> None:
+        """Remove these rows from the counts and from RocksDB. Memory has `held` them, or not."""
+        if len(entries):
+            self._uncount(entries)
+            if held:
+                self._note_departures(take(entries, entries["flags"] & DIRTY > 0))
+            entries = take(entries, self.cells["spilled"][entries["cell"]] > 0)
+            blanks = Rows(blank_entries(entries["cell"], entries["id"]), np.empty(0, np.float32))
+            self.cold.write(blanks, self.era)
+
+    def _uncount(self, entries: NDArray[np.void]) -> None:
+        add_stored(self.cells["rows"], entries, -1)
+        for tally in self.tallies:
+            add_stored(
+                tally.rows, take(entries, entries["step"] < tally.horizons[entries["cell"]]), -1
+            )
 
     def _grow_older(self, hits: float) -> None:
         self._age += hits
         if self._age > _ERA_HITS * max(self.hot.index.count, 1024):
-            self._age = 0
+            self._age, self._aged = 0, 0
             self.era = (self.era + 1) % 256
+        if self._aged < max(len(tier.index.slots) for tier in self.memory):
             for tier in self.memory:
-                tier.index.slots["uses"] >>= 1
+                tier.index.slots["uses"][self._aged : self._aged + _AGEING_SLOTS] >>= 1
+            self._aged += _AGEING_SLOTS
+        else:
+            self._aged = 2**62

@@ -1,0 +1,81 @@
+"""The old versions of the rows that changed while a snapshot was open."""
+
+import mmap
+import os
+import tempfile
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowbank_kernels.cpu.rows import copy
+
+from .entries import GRAIN, Rows, addresses_of, take
+from .index import Index
+
+# A full index is followed by a larger one, since growing it would hold up the shard.
+_FIRST_ROWS, _MOST_ROWS = 1 << 12, 1 << 20
+
+
+class KeptRows:
+    """Their records go to a temporary file or, if the disk is full, to memory."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._file: BinaryIO | None = None
+        self._size = 0
+        self._indexes: list[Index] = []
+        self._room = self._rows = 0
+        self._mapped = np.empty(0, np.float32)
+
+    def add(self, rows: Rows) -> None:
+        entries = rows.entries
+        places = entries["place"] + np.int64(self._size // (4 * GRAIN))
+        self._append(rows.data.data.cast("B"))
+        entries["tick"], entries["place"] = places >> 32, places  # The file may exceed 64 GiB.
+        if len(entries) > self._room:
+            self._room = max(min(max(4 * self._rows, _FIRST_ROWS), _MOST_ROWS), len(entries))
+            self._indexes.append(Index(self._room))
+        self._indexes[-1].insert(entries)
+        self._room, self._rows = self._room - len(entries), self._rows + len(entries)
+
+    def fill(
+        self, rows: Rows, words: NDArray[np.int64], which: NDArray[np.int64]
+    ) -> NDArray[np.int64]:
+        """Fill in those of `which` that are kept, and return the rest."""
+        if self._file and len(which) and self._mapped.nbytes < self._size:
+            memory = mmap.mmap(self._file.fileno(), self._size, access=mmap.ACCESS_READ)
+            self._mapped = np.frombuffer(memory, np.float32)
+        for index in self._indexes:
+            slots = index.find_entries(take(rows.entries, which))
+            found, entries = which[slots >= 0], take(index.slots, slots[slots >= 0])
+            source = addresses_of(entries) + (entries["tick"].astype(np.int64) << 32) * GRAIN
+            entries["place"] = rows.entries["place"][found]
+            copy(self._mapped, source, rows.data, addresses_of(entries), words[found])
+            rows.entries[found], which = entries, which[slots < 0]
+        return which
+
+    def close(self) -> None:
+        self._indexes, self._mapped = [], np.empty(0, np.float32)
+        if self._file:
+            self._file.close()
+
+    def _append(self, data: memoryview) -> None:
+        try:
+            self._file = self._file or tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
+            _write(self._file, data, self._size)
+        except OSError:
+            old, self._file = self._file, open(os.memfd_create("rowbank"), "r+b", 0)  # noqa: SIM115
+            if old:
+                with old:
+                    for start in range(0, self._size, 1 << 24):
+                        _write(self._file, os.pread(old.fileno(), 1 << 24, start), start)
+            _write(self._file, data, self._size)
+        self._size += len(data)
+
+
+def _write(file: BinaryIO, data: bytes | memoryview, offset: int) -> None:
+    while data:
+        written = os.pwrite(file.fileno(), data, offset)
+        data, offset = data[written:], offset + written

@@ -1,0 +1,57 @@
+"""Walking the memory tiers a slice at a time, while rows come and go.
+
+Slots move, but a row's hash does not. So a walk goes by *stripes*, which are ranges of that hash,
+and it meets every row that stays in memory exactly once, in whichever tier.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowbank_kernels.cpu.jit import OutI64, inline, kernel
+
+from .entries import Entries
+from .index import hash_of
+
+HASHES = 2**32
+_STRIPE_BYTES = 8 << 10  # Of the tiers' budgets.
+_LEAST_BITS, _MOST_BITS = 4, 22
+
+
+class Stripes:
+    """Knows when each stripe last changed, so that a search for changes skips all the others."""
+
+    def __init__(self, budget: int) -> None:
+        bits = min(max(((budget - 1) // _STRIPE_BYTES).bit_length(), _LEAST_BITS), _MOST_BITS)
+        self.shift = 32 - bits
+        self.ends = np.zeros(1 << bits, np.int64)  # One more than the last change's number.
+
+    def note(self, entries: NDArray[np.void]) -> None:
+        _note(self.ends, self.shift, entries)
+
+    def changed_after(self, sequence: int) -> NDArray[np.bool_]:
+        return self.ends > sequence + 1
+
+    def of(self, entries: NDArray[np.void]) -> NDArray[np.int64]:
+        stripes = np.empty(len(entries), np.int64)
+        _find(self.shift, entries, stripes)
+        return stripes
+
+
+@inline
+def stripe_of(entry: Any, shift: int) -> Any:
+    return np.uint64(hash_of(entry["cell"], entry["id"]) >> shift)
+
+
+@kernel
+def _note(ends: OutI64, shift: int, entries: Entries) -> None:
+    for entry in entries:
+        stripe = stripe_of(entry, shift)
+        ends[stripe] = max(ends[stripe], entry["sequence"] + 1)
+
+
+@kernel
+def _find(shift: int, entries: Entries, stripes: OutI64) -> None:
+    for at in range(len(entries)):
+        stripes[at] = stripe_of(entries[at], shift)
