@@ -11,9 +11,8 @@ from pathlib import Path
 import torch
 
 import rowbank as rb
-from benchmarks.harness import Report, Scale
+from benchmarks.harness import Report, Scale, scaled
 from benchmarks.ours import fill, tables_of
-from benchmarks.steps import scaled
 from benchmarks.tiers import PeakMemory
 from benchmarks.workloads import MULTI_HOT
 from tests.servers import Server

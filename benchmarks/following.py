@@ -10,10 +10,9 @@ from torch import nn
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
 import rowbank as rb
-from benchmarks.harness import Report, Scale, interleave, method, workers
+from benchmarks.harness import Report, Scale, interleave, method, scaled, workers
 from benchmarks.ours import Remote
 from benchmarks.peers.contender import time_steps
-from benchmarks.steps import scaled
 from benchmarks.workloads import ONE_HOT, Workload
 
 

@@ -14,9 +14,8 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Before anything imports Triton.
 
-from benchmarks.harness import Report, Run, Scale, interleave
+from benchmarks.harness import Report, Run, Scale, interleave, scaled
 from benchmarks.kernels import KernelWork
-from benchmarks.steps import scaled
 from benchmarks.workloads import MULTI_HOT, ONE_HOT, Workload
 from rowbank_kernels.interface import Store
 from rowbank_kernels.layout import Rule

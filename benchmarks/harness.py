@@ -6,10 +6,11 @@ import contextlib
 import os
 import statistics
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from benchmarks.peers.worker import Worker, started, stop
+from benchmarks.workloads import Workload
 
 Run = Callable[[int, int], list[float]]  # From a first step and a count, to each step's seconds.
 
@@ -19,6 +20,12 @@ class Scale:
     rounds: int = 5
     steps: int = 20  # In a round.
     shrink: int = 1  # Divides the tables' rows and the batches; for checking the harness.
+
+
+def scaled(workload: Workload, scale: Scale) -> Workload:
+    return replace(
+        workload, rows=workload.rows // scale.shrink, batch=max(workload.batch // scale.shrink, 16)
+    )
 
 
 @contextlib.contextmanager

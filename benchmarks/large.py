@@ -16,11 +16,10 @@ from typing import Any
 import torch
 
 import rowbank as rb
-from benchmarks.harness import Report, Scale, interleave, method, workers
+from benchmarks.harness import Report, Scale, interleave, method, scaled, workers
 from benchmarks.ours import Remote
 from benchmarks.peers.worker import Worker, replies
 from benchmarks.release import release_1
-from benchmarks.steps import scaled
 from benchmarks.workloads import MULTI_HOT, ONE_HOT, Workload
 from tests.servers import Server, disk_bytes
 

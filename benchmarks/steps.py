@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from benchmarks.harness import Report, Scale, interleave, method, workers
+from benchmarks.harness import Report, Scale, interleave, method, scaled, workers
 from benchmarks.kernels import CpuKernelsAlone
 from benchmarks.ours import Remote
 from benchmarks.peers.fbgemm_tbe import FbgemmPeer
@@ -28,12 +28,6 @@ _TARGETS = {
     MULTI_HOT.name: {TORCHREC: 1.6, FBGEMM: 1.3, RPC: 5},
 }
 _TOLERANCE = 1e-4  # Popular rows move by several units, summed in different orders.
-
-
-def scaled(workload: Workload, scale: Scale) -> Workload:
-    return replace(
-        workload, rows=workload.rows // scale.shrink, batch=max(workload.batch // scale.shrink, 16)
-    )
 
 
 def _check_agreement(workload: Workload, contenders: dict[str, Worker], steps: int) -> float:

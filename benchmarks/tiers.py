@@ -12,10 +12,9 @@ import rocksdict
 import torch
 
 import rowbank as rb
-from benchmarks.harness import Report, Scale, interleave, method, workers
+from benchmarks.harness import Report, Scale, interleave, method, scaled, workers
 from benchmarks.ours import Remote
 from benchmarks.peers.contender import time_steps
-from benchmarks.steps import scaled
 from benchmarks.workloads import Workload
 from rowbank_kernels.layout import RowType, Rule, record_words
 from tests.servers import Server

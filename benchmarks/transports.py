@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from benchmarks.harness import Report, Scale, interleave, method, workers
+from benchmarks.harness import Report, Scale, interleave, method, scaled, workers
 from benchmarks.ours import Remote
 from benchmarks.release import release_1
-from benchmarks.steps import scaled
 from benchmarks.workloads import MULTI_HOT, ONE_HOT
 
 
