@@ -198,10 +198,10 @@ def cold_prefetch(report: Report, scale: Scale) -> None:
     workload = scaled(ONE_HOT, scale)
     with workers() as start:
         hot = start(Remote, workload)
-        budget = int(0.33 * workload.tables * workload.rows * 320 / 2)
+        dense = 4 * statistics.median(hot.call("run", 5_000, 2 * scale.steps))
+        budget = int(0.4 * workload.tables * workload.rows * 320 / 2)
         spilling = start(Remote, workload, hot_memory=budget)
         spilling.call("run", 10_000, 400 // scale.shrink)
-        dense = 4 * statistics.median(hot.call("run", 5_000, 2 * scale.steps))
         before = spilling.call("stats")["shards"]
         runs = {
             "all hot, exact prefetch": method(hot, "run_beside_dense", dense, 0),

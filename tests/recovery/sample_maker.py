@@ -1,4 +1,4 @@
-"""How the stored sample was made. Never make it again: a new format gets a sample of its own.
+"""How the newest stored sample was made. Never make one again: a new format gets its own.
 
 RocksDB writes the host's name into its files, so run this under a neutral one:
 
@@ -18,7 +18,8 @@ from tests.recovery.wire import Wire
 from tests.recovery.workload import contents
 from tests.servers import Server
 
-SAMPLE = Path(__file__).with_name("sample")
+SAMPLES = {1: Path(__file__).with_name("sample"), 2: Path(__file__).with_name("sample2")}
+SAMPLE = SAMPLES[2]
 ADAGRAD_IDS = range(-30, 30)
 
 
@@ -51,10 +52,22 @@ def main(folder):
             fill(cluster, "late", range(5), rb.optim.SGD(lr=0.25), dtype=torch.bfloat16)
             cluster.table("adam").write([1, 2**63 - 1], torch.ones(2, 3))
             cluster.table("adam").delete([2, 3])
+            server.stop()
+        with rb.connect(server.start(hot_memory="64KiB").address) as cluster:
+            fill(cluster, "large", range(300), rb.optim.SGD(lr=0.5))
+            server.stop()
+        with rb.connect(server.start().address) as cluster:  # The last point gets a second layer.
+            fill(cluster, "large", range(295, 305), rb.optim.SGD(lr=0.5))
+            cluster.table("large").delete([7])
+            server.stop()
+        with rb.connect(server.start().address) as cluster:
+            fill(cluster, "large", range(3), rb.optim.SGD(lr=0.5))
             SAMPLE.with_suffix(".json").write_text(json.dumps(describe(cluster), indent=1) + "\n")
     finally:
         server.kill()
-    shutil.copytree(folder, SAMPLE, ignore=shutil.ignore_patterns("live", "LOCK"))
+    shutil.copytree(
+        folder, SAMPLE, ignore=shutil.ignore_patterns("live", "LOCK", "UNFLUSHED", "ballast")
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""docs/formats.md is true, and the stored sample of version 1 still opens."""
+"""docs/formats.md is true, and the stored sample of each version still opens."""
 
 import json
 import re
@@ -16,9 +16,10 @@ import xxhash
 import rowbank as rb
 from rowbank_proto.routing import buckets_of
 from rowbank_proto.v1 import storage_pb2
-from tests.recovery.sample_maker import ADAGRAD_IDS, SAMPLE, describe
+from tests.recovery.sample_maker import ADAGRAD_IDS, SAMPLES, describe
 from tests.servers import Server
 
+SAMPLE = SAMPLES[1]
 PAGE = (Path(__file__).parents[2] / "docs/formats.md").read_text()
 VECTORS = [line.split(" | ") for line in re.findall(r"^\| (-?\d+ \| \d+ \| 0x.*) \|$", PAGE, re.M)]
 IDS = [int(row[0]) for row in VECTORS] + list(range(2, 40))
@@ -125,13 +126,41 @@ def test_the_sample_can_be_read_from_the_page_alone(tmp_path):
     assert rows == dict.fromkeys(ADAGRAD_IDS, (1, 1, 1, record))
 
 
-def test_the_sample_opens_whole(tmp_path):
-    server = Server(shutil.copytree(SAMPLE, tmp_path / "shard"))
+def test_the_layers_can_be_read_from_the_page_alone():
+    (point,) = (SAMPLES[2] / "points").iterdir()
+    state = storage_pb2.StoredShard.FromString(list(records(point / "memory"))[1][2])
+    tables = [table for namespace in state.namespaces for table in namespace.tables]
+    (cell,) = next(stored.cells for stored in tables if stored.table.spec.name == "large")
+    rows = {}
+    for layer in reversed(state.layers):
+        for kind, sequence, body in records(point / f"{layer.point:010}.rows"):
+            assert sequence == layer.sequence
+            start = 16 + 32 * int.from_bytes(body[:16], "little")
+            for entry in struct.iter_unpack("<qqIIHHB3x", body[16:start] * (kind == 17)):
+                (weight,) = struct.unpack_from("<f", body, start + 16 * entry[2])
+                rows.setdefault((entry[0], entry[4]), weight)
+            for key in struct.iter_unpack("<qH", body * (kind == 19)):
+                rows.setdefault(key, None)
+    found = {row_id: weight for (row_id, number), weight in rows.items() if number == cell.number}
+    assert len(state.layers) > 1
+    assert found == dict.fromkeys(range(305), -1) | dict.fromkeys(range(295, 300), -2) | {7: None}
+
+
+@pytest.mark.parametrize("version", SAMPLES)
+def test_the_sample_opens_whole(tmp_path, version):
+    def format_now():
+        return json.loads((server.data_dir / "shard.json").read_text())["format"]
+
+    server = Server(shutil.copytree(SAMPLES[version], tmp_path / "shard"))
     try:
         with rb.connect(server.start().address) as cluster:
-            assert "replayed" in server.log
+            assert "replayed" in server.log and format_now() == version
             assert cluster.stats()["shards"][0]["cold_rows"] > 0
-            assert describe(cluster) == json.loads(SAMPLE.with_suffix(".json").read_text())
+            expected = json.loads(SAMPLES[version].with_suffix(".json").read_text())
+            assert describe(cluster) == expected
+            server.stop()
+            server.start()
+            assert describe(cluster) == expected and format_now() == max(SAMPLES)
             cluster.table("adagrad").apply_gradients([0], torch.ones(1, 3))
             assert cluster.table("adagrad").step == 2
     finally:

@@ -53,7 +53,7 @@ class TableHandle:
         return self._find().step
 
     def __len__(self) -> int:
-        """How many ids have a stored row. On a table with expiry this scans the table."""
+        """How many ids have a stored row. If some may have expired, it waits for a sweep."""
         found = self._find()
         if not found.horizon:
             return found.rows

@@ -81,10 +81,12 @@ class PointDraft:
         capture, end = self._capture, time.monotonic() + _SLICE_SECONDS
         try:
             while not (capture.is_walked or capture.failure or self.failure):
-                if time.monotonic() > end or (self._queue.qsize() >= _QUEUED and not patient):
+                if self._queue.qsize() >= _QUEUED and not patient:
                     return True
                 for tier, slots in capture.walk():
                     self._queue.put(tier.read(slots))
+                if time.monotonic() > end and not capture.is_walked:
+                    return True
         except Exception as error:  # A lack of host or device memory, say.
             capture.failure = str(error) or repr(error)
         self._stop_copying()

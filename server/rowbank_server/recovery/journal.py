@@ -248,6 +248,11 @@ class Journal:
             self.pause = max(self.pause, time.monotonic() - started)
         return more
 
+    def holds_old_files(self) -> bool:
+        """Whether the last point keeps files of RocksDB that compactions have replaced since."""
+        files = self.directory.points.glob("[0-9]*/rocks/*.sst")
+        return any(not (self.directory.live / file.name).exists() for file in files)
+
     def has_changes(self) -> bool:
         self._finish_point()
         return self._bytes > 0 or self.must_shrink or not self._published

@@ -33,7 +33,7 @@ _PLAIN: dict[str, tuple[_Family, str]] = {
     "log_bytes": (GaugeMetricFamily, "The log's size on disk"),
     "staged_bytes": (GaugeMetricFamily, "Steps that await their commit"),
     "recovery_points": (CounterMetricFamily, "Recovery points taken"),
-    "recovery_point_pause_seconds": (GaugeMetricFamily, "How long the last one held up calls"),
+    "recovery_point_pause_seconds": (GaugeMetricFamily, "The longest slice of the last one"),
 }
 
 

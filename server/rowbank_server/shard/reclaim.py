@@ -24,6 +24,7 @@ class Reclaimer:
         self._compactor: threading.Thread | None = None
         self._compacted: Counter[int] = Counter()
         self._not_before = 0.0
+        self._has_pointed = False  # It has asked for a point ahead of the next compaction.
         # Format 1 kept no record of the space that a dropped table had yet to give back.
         handles = self._sizes()
         for handle, size in self._state.store.cold.rocks.bytes_by_edge().items():
@@ -35,6 +36,8 @@ class Reclaimer:
         if self._compactor:
             if not self._compactor.is_alive():
                 self.close()
+        elif self._journal.is_taking_point():
+            return  # Until it is done, the files that a compaction replaces stay on the disk too.
         elif freed.total() >= RECLAIM_BYTES and time.monotonic() >= self._not_before:
             sizes = self._sizes()
             due = Counter(
@@ -42,6 +45,10 @@ class Reclaimer:
             )
             if due.total() >= RECLAIM_BYTES:
                 self._journal.directory.make_room()
+                if not self._has_pointed and self._journal.holds_old_files():
+                    self._journal.must_shrink = self._has_pointed = True
+                    return
+                self._has_pointed = False
                 compactor = threading.Thread(target=self._compact, args=[due], daemon=True)
                 compactor.start()
                 self._compactor = compactor

@@ -4,20 +4,18 @@ A *capture* is owed every row that RocksDB lacked at its moment. It walks the ti
 slices. If one is about to change or leave memory first, the store hands it over there and then.
 """
 
-import math
 from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .entries import Rows
+from .entries import Rows, take
 from .index import Filter
 from .memory import MemoryTier
 from .stripes import Stripes
 
 _SLICE_WORDS = 1 << 18
 _MOST_STRIPES = 4096  # In one slice.
-_GOLDEN = 0.6180339887
 
 
 class Capture:
@@ -37,22 +35,21 @@ class Capture:
         self._tiers, self._stripes, self._keep, self._copies = tiers, stripes, keep, copies
         self._ahead = stripes.changed_after(int(owed.after.min()))
         self._order, self._walked = np.flatnonzero(self._ahead), 0
-        # The walk jumps about. Restored in hash order, rows would all crowd one end of an index
-        # that is still growing, and linear probing would take quadratic time.
-        self._stride = int(len(self._order) * _GOLDEN) + 1
-        while math.gcd(self._stride, max(len(self._order), 1)) > 1:
-            self._stride += 1
+        self._bits = np.arange(max(len(self._order) - 1, 0).bit_length())
 
     @property
     def is_walked(self) -> bool:
-        return self._walked == len(self._order)
+        return self._walked == 1 << len(self._bits)
 
     def walk(self) -> list[tuple[MemoryTier, NDArray[np.int64]]]:
         """Take the next slice, and return the slots of its rows in each tier."""
         # Going by the average row means that one wide table does not make every slice small.
         count = _SLICE_WORDS * len(self._ahead) // (1 + sum(tier.used for tier in self._tiers))
-        end = min(self._walked + min(max(count, 1), _MOST_STRIPES), len(self._order))
-        stripes = self._order[np.arange(self._walked, end) * self._stride % len(self._order)]
+        end = min(self._walked + min(max(count, 1), _MOST_STRIPES), 1 << len(self._bits))
+        # It counts with its bits reversed. Restored in hash order, rows would all crowd one end of
+        # an index that is still growing, and linear probing would take quadratic time.
+        places = (np.arange(self._walked, end)[:, None] >> self._bits & 1) @ (1 << self._bits[::-1])
+        stripes = self._order[places[places < len(self._order)]]
         ranges = (stripes << self._stripes.shift, 1 << self._stripes.shift)
         found = [(tier, tier.index.collect(*ranges, self.owed)) for tier in self._tiers]
         self._ahead[stripes], self._walked = False, end
@@ -65,7 +62,7 @@ class Capture:
         try:
             which = np.flatnonzero(self.owed.passes(entries))
             if self._copies and len(which):
-                which = which[self._ahead[self._stripes.of(entries)[which]]]
+                which = which[self._ahead[self._stripes.of(take(entries, which))]]
             for rows in read(which) if len(which) and not self.failure else ():
                 self._keep(rows)
         except Exception as error:  # The capture fails, and the change goes on without it.

@@ -35,7 +35,8 @@ class Lease:
     def entries(self) -> NDArray[np.void]:
         """A copy of every row's entry."""
         entries = take(self.hot, np.maximum(self.places, 0))
-        entries[self.places < 0] = self.guests
+        if len(self.guests):
+            entries[self.places < 0] = self.guests
         return entries
 
     def field(self, name: str) -> NDArray[Any]:

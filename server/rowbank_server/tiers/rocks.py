@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -43,7 +44,7 @@ _LISTS = 1 << 63  # Added to a cell's handle, it gives the keys of that cell's c
 _FORMAT_VERSION = 6  # Of SST files. A newer default would write files that older shards refuse.
 
 
-def _options() -> rocksdict.Options:
+def _options(disk_bytes: int) -> rocksdict.Options:
     blocks = rocksdict.BlockBasedOptions()
     blocks.set_format_version(_FORMAT_VERSION)
     blocks.set_block_size(1024)
@@ -56,7 +57,11 @@ def _options() -> rocksdict.Options:
     options.set_block_based_table_factory(blocks)
     options.set_allow_mmap_reads(True)
     options.set_compression_type(rocksdict.DBCompressionType.none())
-    options.set_write_buffer_size(64 << 20)
+    # After a full disk, RocksDB writes again only once there is room for one such file.
+    file_bytes = min(max(disk_bytes // 128, 64 << 10), 64 << 20)
+    options.set_write_buffer_size(file_bytes)
+    options.set_target_file_size_base(file_bytes)
+    options.set_max_bytes_for_level_base(4 * file_bytes)
     options.set_max_write_buffer_number(3)
     options.set_memtable_whole_key_filtering(True)
     options.set_memtable_prefix_bloom_ratio(0.03)  # type: ignore[attr-defined]
@@ -142,7 +147,7 @@ class Rocks:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        options = _options()
+        options = _options(shutil.disk_usage(path).total)
         with _translated(path):
             # Without `column_families`, reopening ignores the table options.
             self._db = rocksdict.Rdict(str(path), options, column_families={"default": options})

@@ -1,0 +1,166 @@
+"""What a shard's work costs follows the change, and not the size of the table."""
+
+import functools
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import rowbank as rb
+from tests.checkpoints.support import manifest
+from tests.core.common import total, train_on
+from tests.recovery.forked import ForkedServer
+from tests.recovery.workload import assert_same, contents
+from tests.servers import disk_bytes
+from tests.tiers.test_limits_on_rows import PLAIN, eventually
+
+
+def filled(cluster, rows, dim=4, name="t", **settings):
+    module = rb.Embedding(cluster, name, dim, **PLAIN | settings)
+    for ids in torch.arange(rows).split(20_000):
+        cluster.table(name).write(ids, ids[:, None].expand(-1, dim).float())
+    return module
+
+
+@pytest.mark.parametrize("restart", ["none", "kill", "stop"])
+def test_an_increment_reads_only_what_changed(servers, connect, tmp_path, restart):
+    (server,) = servers(hot_memory="64KiB")
+    cluster = connect(server.address)
+    rows = filled(cluster, 60_000)
+    cluster.save(tmp_path / "base")
+    train_on(rows, torch.arange(0, 60_000, 40))  # More than the hot tier holds.
+    cluster.table("t").delete([1, 2, 3])
+    if restart != "none":
+        getattr(server, restart)()
+        server.start()
+    before = total(cluster, "scanned_rows")
+    cluster.save(tmp_path / "increment", base=tmp_path / "base")
+    assert total(cluster, "scanned_rows") - before <= 1503
+    assert total(cluster, "cold_rows") > 58_000
+    (table,) = manifest(tmp_path / "increment")["tables"]
+    assert table["incremental"] and sum(part["rows"] for part in table["parts"]) == 1503
+    copy = connect(server.address, namespace="copy")
+    copy.load(tmp_path / "increment")
+    assert_same(contents(copy), contents(cluster))
+
+
+def test_a_point_writes_only_what_changed(servers, connect):
+    (server,) = servers()
+    cluster = connect(server.address)
+    rows = filled(cluster, 50_000, dim=16)
+    for round_ in range(3):
+        server.stop()
+        server.start()
+        train_on(rows, torch.arange(100) + 50 * round_)
+    expected = contents(cluster)
+    server.stop()
+    first, *later = (own.stat().st_size for own in sorted(server.data_dir.glob("points/*/*.rows")))
+    assert first > 50_000 * 96 and len(later) == 3 and max(later) < 100 * 96 + 2000
+    server.start(hot_memory="256KiB")
+    assert_same(contents(cluster), expected)
+
+
+def test_deleted_ids_leave_nothing_and_an_older_base_still_works(servers, connect, tmp_path):
+    (server,) = servers(hot_memory="256KiB")
+    cluster = connect(server.address)
+    filled(cluster, 60_000), filled(cluster, 10, name="calm")
+    cluster.save(tmp_path / "base")
+    cluster.table("t").delete(torch.arange(5, 60_000))
+    eventually(lambda: disk_bytes(server.data_dir) < 400_000)
+    server.start()
+    cluster.save(tmp_path / "increment", base=tmp_path / "base")
+    assert total(cluster, "scanned_rows") < 100
+    kinds = {
+        t["spec"]["name"]: t["incremental"] for t in manifest(tmp_path / "increment")["tables"]
+    }
+    assert kinds == {"t": False, "calm": True}
+    copy = connect(server.address, namespace="copy")
+    copy.load(tmp_path / "increment")
+    assert len(copy.table("t")) == 5
+    assert_same(contents(copy), contents(cluster))
+
+
+@pytest.mark.parametrize(
+    ("what", "ending"), [("rows", "stop"), ("rows", "kill"), ("counts", "none"), ("hot", "stop")]
+)
+def test_a_dropped_table_gives_its_space_back(servers, connect, what, ending):
+    (server,) = servers(hot_memory="64MiB" if what == "hot" else "256KiB")
+    cluster = connect(server.address)
+    filled(cluster, 10, name="kept")
+    if what == "counts":
+        train_on(rb.Embedding(cluster, "t", 1, admit_after=2), torch.arange(100_000))
+    else:
+        filled(cluster, 20_000, dim=64)
+    server.stop()
+    server.start()
+    assert disk_bytes(server.data_dir) > 3e6
+    cluster.drop_table("t")
+    if ending != "none":
+        getattr(server, ending)()
+        server.start()
+    eventually(lambda: disk_bytes(server.data_dir) < 400_000)
+    assert len(cluster.table("kept")) == 10
+    if what == "counts":  # The compaction's files were read ahead.
+        eventually(lambda: total(cluster, "files_read_ahead"))
+
+
+def test_expiry_keeps_up_with_new_ids(servers, connect):
+    (server,) = servers(hot_memory="1MiB")
+    cluster = connect(server.address)
+    rows, most = rb.Embedding(cluster, "t", 4, expire_after_steps=4), 0
+    for ids in torch.arange(60 * 10_000).split(10_000):
+        train_on(rows, ids * (0x9E3779B97F4A7C15 - 2**64))
+        most = max(most, cluster.stats()["tables"]["t"]["rows"])
+    assert 40_000 < most <= 3 * 40_000 and total(cluster, "cold_writes") > 600_000
+    assert len(cluster.table("t")) == 40_000
+    before = total(cluster, "scanned_rows")
+    assert len(cluster.table("t")) == 40_000
+    assert total(cluster, "scanned_rows") - before < 40_000  # A sweep may still be ending.
+
+
+def test_reading_unknown_ids_evicts_nothing(servers, connect):
+    (server,) = servers(hot_memory="64KiB")
+    cluster = connect(server.address)
+    filled(cluster, 900)
+    for _ in range(20):
+        cluster.table("t").read(torch.arange(10_000, 12_000))
+    assert (total(cluster, "hot_rows"), total(cluster, "hot_evictions")) == (900, 0)
+
+
+def hold_cold_reads(gate):
+    """In the shard's process: a read of RocksDB waits for as long as the file exists."""
+    from rowbank_server.tiers.rocks import Rocks
+
+    get = Rocks.get
+
+    def slow_get(*arguments):
+        get(*arguments)
+        while gate.exists():
+            gate.with_name("reached").touch()
+            time.sleep(0.01)
+
+    Rocks.get = slow_get
+
+
+@pytest.mark.parametrize("transport", ["auto", "grpc"])
+def test_a_cold_read_holds_up_nobody(connect, tmp_path, transport):
+    server, gate = ForkedServer(tmp_path / "shard", hot_memory="64KiB"), tmp_path / "gate"
+    try:
+        server.start(prepare=functools.partial(hold_cold_reads, gate))
+        cluster = connect(server.address)
+        filled(cluster, 20_000)
+        hot, ids = filled(cluster, 1, name="hot", resident=True), torch.arange(3000, 5000)
+        server.stop()
+        server.start(prepare=functools.partial(hold_cold_reads, gate))
+        reader = connect(server.address, read_only=True, transport=transport).table("t")
+        gate.touch()
+        with ThreadPoolExecutor(1) as pool:
+            reading = pool.submit(reader.read, ids)
+            eventually((tmp_path / "reached").exists)
+            train_on(hot, [0])
+            assert cluster.table("hot").read([0]).tolist() == [[-1] * 4] and not reading.done()
+            gate.unlink()
+            assert torch.equal(reading.result()[:, 0], ids.float())
+    finally:
+        server.kill()
