@@ -216,7 +216,7 @@ def test_slices_of_every_kind_between_changes_of_every_kind(tmp_path, monkeypatc
         drafts: {"_SLICE_SECONDS": -1, "_QUEUED": 10**6, "_SLACK": 4},
         snapshots: {"_WALKS": 2},
         sweeps: {"_SLOTS": 256, "_PAGE": 64, "_LEAST_MARKS": 200, "_REST": 0},
-        change_lists: {"_LEAST": 300},
+        change_lists: {"_LEAST": 150},
     }.items():
         for name, value in settings.items():
             monkeypatch.setattr(module, name, value)

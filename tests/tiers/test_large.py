@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import rowbank as rb
+from rowbank_server.recovery.records import read_records
 from tests.checkpoints.support import manifest
 from tests.core.common import total, train_on
 from tests.recovery.forked import ForkedServer
@@ -164,3 +165,12 @@ def test_a_cold_read_holds_up_nobody(connect, tmp_path, transport):
             assert torch.equal(reading.result()[:, 0], ids.float())
     finally:
         server.kill()
+
+
+def test_one_wide_table_does_not_shrink_the_slices_of_a_point(servers, connect):
+    (server,) = servers()
+    cluster = connect(server.address)
+    filled(cluster, 100_000), filled(cluster, 1, dim=4096, name="wide", optimizer=rb.optim.Adam())
+    server.stop()
+    (layer,) = server.data_dir.glob("points/*/*.rows")
+    assert layer.stat().st_size > 100_000 * 48 and len(list(read_records(layer))) < 100
