@@ -128,3 +128,19 @@ def test_a_slow_replay_makes_a_point_due_unless_the_log_has_a_size(tmp_path, log
         assert journal.is_point_due() == due
     journal.close()
     directory.close()
+
+
+def test_a_point_gets_its_share_of_the_time_however_long_the_calls_are(tmp_path, monkeypatch):
+    monkeypatch.setattr("rowbank_server.recovery.drafts._SLICE_SECONDS", -1)
+    monkeypatch.setattr("rowbank_server.tiers.captures._MOST_STRIPES", 1)
+    directory = DataDirectory(tmp_path)
+    shard = Shard(directory, Settings(tmp_path, hot_bytes=8192), CpuKernels())
+    shard._journal.state.store.stripes.ends[:] = 1
+    shard._journal.take_point()
+    shard.upkeep.do_urgent()
+    assert shard._journal.advance_point()
+    shard._journal._seconds += 1000  # As after a very long call.
+    shard.upkeep.do_urgent()
+    assert not shard._journal.advance_point()
+    shard.close()
+    directory.close()

@@ -38,6 +38,7 @@ _CHANGES: dict[int, tuple[Any, Callable[[ShardState, Any, bytes], Change]]] = {
 # Without a --log-size, a point is also due once the changes since the last would take this long
 # to replay. A large shard gets longer, or it would spend its time on points.
 _REPLAY_SECONDS, _REPLAY_SECONDS_PER_GIB = 6.0, 2.0
+_POINT_SHARE = 0.25  # A point gets at least this much time for each second of changes beside it.
 _RETRY_SECONDS = 10.0
 _LEAST_LOG_BYTES = 1 << 20
 _USUAL_LOG_BYTES = 2 << 30
@@ -55,6 +56,7 @@ class Journal:
         self.written = 0  # The bytes of rows that the last one wrote.
         self.must_shrink = False  # The last one holds space that has been freed since.
         self._bytes, self._seconds = 0, 0.0  # Of changes since the last point.
+        self._copying = 0.0  # Seconds of that point's slices.
         self._unlogged = False
         self._not_before = 0.0
         self._draft: PointDraft | None = None
@@ -232,7 +234,7 @@ class Journal:
             self._finish_point()
             self._give_up(str(error) or repr(error))
         else:
-            self.points += 1
+            self.points, self._copying = self.points + 1, 0.0
             draft.advance()
             self.pause = time.monotonic() - started
             log.info("recovery point after %s of changes; paused for %.3f s", size, self.pause)
@@ -241,12 +243,18 @@ class Journal:
             if not self._published:
                 raise StorageError(f"no recovery point could be written in {self.directory.path}")
 
-    def advance_point(self) -> bool:
+    def advance_point(self, patient: bool = False) -> bool:
         """Do a slice of the point that is being taken, and say whether more are waiting."""
         started = time.monotonic()
-        if more := bool(self._draft and self._draft.advance()):
+        if more := bool(self._draft and self._draft.advance(patient)):
+            self._copying += time.monotonic() - started
             self.pause = max(self.pause, time.monotonic() - started)
         return more
+
+    def keep_point_moving(self) -> None:
+        """Long calls leave few gaps for slices, and the log to replay would grow meanwhile."""
+        while self._copying < _POINT_SHARE * self._seconds and self.advance_point(patient=True):
+            pass
 
     def holds_old_files(self) -> bool:
         """Whether the last point keeps files of RocksDB that compactions have replaced since."""

@@ -31,6 +31,7 @@ class Upkeep:
         self._journal.settle()
         if self._journal.is_point_due():
             self._journal.take_point()
+        self._journal.keep_point_moving()
         if self._state.store.inflow:
             self._attempt(self.sweeper.keep_up)
 
