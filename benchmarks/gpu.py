@@ -24,10 +24,10 @@ from rowbank_kernels.layout import Rule
 # an H100. The tables' rows and the ids' distribution are this harness's own.
 REFERENCE = Workload("reference", tables=10, rows=1_000_000, bag=1, dim=128, batch=104_858)
 CASES = [
+    (REFERENCE, Rule.SGD),
     (ONE_HOT, Rule.ROWWISE_ADAGRAD),
     (MULTI_HOT, Rule.ROWWISE_ADAGRAD),
     (MULTI_HOT, Rule.SGD),
-    (REFERENCE, Rule.SGD),
     (REFERENCE, Rule.ADAM),
 ]
 KERNELS, FROM_HOST = "rowbank's kernels", "rowbank, from and to host memory"
@@ -79,7 +79,9 @@ class Ours:
 
     def from_host(self) -> Run:
         """As a shard runs them, with grouping and the copies in both directions."""
-        out = self._kernels.host_empty(len(self._work.gradient))
+        out, gradient = (self._kernels.host_empty(len(self._work.gradient)) for _ in range(2))
+        gradient[:] = self._work.gradient
+        self._work.gradient = gradient  # A shard receives it in pinned memory.
 
         def step(ids: Any) -> None:
             self._kernels.lookup(self._store, *self._work.lookup(ids), out)
@@ -160,10 +162,12 @@ def copy_bandwidth(device: str, scale: Scale) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="only check that the harness works")
-    tiny = parser.parse_args().tiny or not torch.cuda.is_available()
+    parser.add_argument("--rounds", type=int, default=Scale.rounds)
+    arguments = parser.parse_args()
+    tiny = arguments.tiny or not torch.cuda.is_available()
     device, scale = (
         "cuda:0" if torch.cuda.is_available() else "cpu",
-        Scale(1, 1, 4000) if tiny else Scale(),
+        Scale(1, 1, 4000) if tiny else Scale(arguments.rounds),
     )
     if device == "cpu":
         print("No GPU: checking the harness under Triton's interpreter. The times mean nothing.")

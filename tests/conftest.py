@@ -10,12 +10,22 @@ import pytest
 import torch
 
 import rowbank as rb
-from tests.servers import Server, start_all
+from tests.servers import DOUBLES, Server, start_all
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=DOUBLES, scope="session")
+def doubled_trainer():
+    from tests.devices import everywhere
+
+    with pytest.MonkeyPatch.context() as patch:
+        everywhere.pool_as_on_a_gpu(patch)
+        everywhere.default_to_no_device(patch)
+        yield
 
 
 def shared_shards(tmp_path_factory, **flags):

@@ -9,13 +9,20 @@ import sys
 import time
 from pathlib import Path
 
+DOUBLES = bool(os.environ.get("ROWBANK_TEST_DOUBLES"))  # Every shard is on the strict device.
+
 
 class Server:
     """Keeps its port and directory across restarts. Flags are keywords; True is a bare flag."""
 
-    def __init__(self, data_dir, env=None, **flags):
+    def __init__(self, data_dir, env=None, strict=DOUBLES, **flags):
+        self._module = "tests.devices.strict" if strict else "rowbank_server"
         self.data_dir, self.env, self.process, self.port = data_dir, env or {}, None, 0
         self.flags = {"device": os.environ.get("ROWBANK_TEST_DEVICE", "cpu"), **flags}
+        if self.flags["device"] == "cuda":  # The tests start many shards on one GPU.
+            self.flags.setdefault("work_memory", "1GiB")
+        elif os.environ.get("ROWBANK_TEST_KERNELS"):
+            self.flags.setdefault("kernels", os.environ["ROWBANK_TEST_KERNELS"])
         self.log_path = data_dir.with_name(f"{data_dir.name}.log")
         self._lifeline = None
 
@@ -39,7 +46,8 @@ class Server:
         ]
         with theirs, open(self.log_path, "ab") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "rowbank_server", *arguments],
+                [sys.executable, "-m", self._module, *arguments],
+                cwd=Path(__file__).parents[1],
                 env=os.environ | self.env | {"ROWBANK_FAULT": fault or ""},
                 stdout=log,
                 stderr=log,

@@ -13,7 +13,7 @@ from .checks import float_array, integer_array, names_in
 def _integers(values: Any, what: str) -> torch.Tensor:
     if isinstance(values, torch.Tensor):
         return values
-    return torch.tensor(integer_array(values, what))
+    return torch.tensor(integer_array(values, what), device="cpu")
 
 
 def _counts(values: Any, what: str) -> torch.Tensor:

@@ -83,7 +83,12 @@ def integer_array(values: Any, what: str) -> NDArray[np.int64]:
 def float_array(values: Any, what: str) -> NDArray[np.float32]:
     """Contiguous float32 on the host, possibly shared."""
     try:
-        tensor = torch.as_tensor(values).detach()
-        return tensor.to("cpu", torch.float32).contiguous().numpy()
+        tensor = (
+            values if isinstance(values, torch.Tensor) else torch.as_tensor(values, device="cpu")
+        )
+        return tensor.detach().to("cpu", torch.float32).contiguous().numpy()
     except (TypeError, ValueError, RuntimeError) as error:
+        on_device = isinstance(values, torch.Tensor) and not (values.is_cpu or values.is_meta)
+        if on_device and isinstance(error, RuntimeError):  # It is the device that has failed.
+            raise
         raise InvalidInput(f"{what} must be numbers: {error}") from None

@@ -5,9 +5,11 @@ describes a call is a contiguous NumPy array on the host, possibly read-only, an
 many tables: each *segment* has rows of one width, type and rule.
 
 Kernels trust their arguments; the server checks requests before it builds them. Arithmetic is
-FP32, sums run in the order given, and the same call always gives the same bits.
+FP32, and the same call always gives the same bits. Sums run in the order given, except that a GPU
+adds up a very popular row's gradients in fixed chunks.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -75,7 +77,7 @@ class RowGradients(NamedTuple):
     starts: NDArray[np.int64]
     sources: NDArray[np.int64]  # Any alignment.
     weights: NDArray[np.float32]  # Parallel to the sources; empty if all are 1.
-    values: NDArray[np.float32]
+    values: Buffer
     scale: float
 
 
@@ -83,6 +85,13 @@ class Kernels(Protocol):
     """A device's row kernels, for one thread. Calls run in order; only host results are awaited."""
 
     device: str
+    is_host: bool  # Its buffers are NumPy arrays, so nothing is copied and no memory is reserved.
+
+    def reserve(self, words: int) -> None:
+        """Keep this much of the device's free memory for later calls of `empty`."""
+
+    def check(self) -> None:
+        """Raise if the device has failed for good. It does not wait for queued work."""
 
     def empty(self, words: int) -> Buffer:
         """Allocate on the device. Raises MemoryError if there is no room."""
@@ -93,8 +102,20 @@ class Kernels(Protocol):
     def upload(self, array: NDArray[np.float32]) -> Buffer:
         """Put an array on the device. It may be shared, so the caller must not use it again."""
 
+    def send(self, array: NDArray[np.float32]) -> Buffer:
+        """Like `upload`, for an array that the caller goes on reading, and that nobody changes."""
+
+    def join(self, buffers: Sequence[Buffer]) -> Buffer:
+        """A new buffer with the contents of these, one after another."""
+
     def download(self, buffer: Buffer) -> NDArray[np.float32]:
         """A buffer's contents on the host, possibly shared with it."""
+
+    def download_all(self, buffers: Sequence[Buffer]) -> list[NDArray[np.float32]]:
+        """The same for several, with one wait for them all."""
+
+    def pin(self, memory: memoryview) -> None:
+        """Let the device copy straight into this mapping from now on, if it can."""
 
     def prepare(self, dim: int, row_type: int, rule: int) -> None:
         """Compile what rows of this kind need, so that their first step does not wait."""
@@ -116,9 +137,10 @@ class Kernels(Protocol):
         gathered: NDArray[np.void],
         pooled: NDArray[np.void],
         bags: Bags,
-        out: NDArray[np.float32],
+        out: NDArray[Any],
+        wire_type: int = 0,
     ) -> None:
-        """Fill `out`, on the host, with FP32 weights.
+        """Fill `out`, on the host, with FP32 weights, or the bits of the nearest of `wire_type`.
 
         A `gathered` segment gives the rows at `addresses[first : first + count]`. A `pooled`
         segment gives the weighted sums of bags `first` to `first + count`. Together the segments

@@ -47,12 +47,18 @@ def receive(stream: socket.socket, size: int) -> bytes:
     if len(first) == size:
         return first
     data, left = blank_bytes(size)
-    left[: len(first)], left = first, left[len(first) :]
+    left[: len(first)] = first
+    receive_into(stream, left[len(first) :])
+    return data
+
+
+def receive_into(stream: socket.socket, memory: memoryview) -> memoryview:
+    left = memory
     while left:
         if not (count := stream.recv_into(left)):
             raise ConnectionResetError("the connection was closed")
         left = left[count:]
-    return data
+    return memory
 
 
 def send(stream: socket.socket, head: bytes, body: Frame = b"", files: Sequence[int] = ()) -> None:

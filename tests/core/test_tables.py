@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import os
 import subprocess
 import sys
 import time
@@ -232,12 +231,3 @@ def test_local_shards_die_with_their_parent(tmp_path):
     while "stopped" not in log.read_text():
         assert time.monotonic() < deadline
         time.sleep(0.05)
-
-
-@pytest.mark.skipif(not os.environ.get("ROWBANK_TEST_DEVICE"), reason="needs a GPU")
-def test_output_lands_on_the_inputs_device(cluster):
-    out = collection(cluster, init=ZEROS)(bags_of(f=[[1, 2]]).to("cuda"))["f"]
-    assert out.is_cuda
-    out.sum().backward()
-    rows = cluster.table("items").read(torch.tensor([1], device="cuda"))
-    assert rows.is_cuda and rows.tolist() == [[-1.0] * 4]

@@ -72,7 +72,7 @@ def real_launches(kind):
         rows = Rows(rng, [Table(*kind, rows=count)])
         store = rows.store(REFERENCE)
         lookup = random_lookup(rng, rows, gather=count, bags=count, weighted=weighted)
-        update = random_update(rng, rows, hyper(), weighted=weighted, aligned=aligned, scale=count)
+        update = random_update(rng, rows, hyper(), 300, weighted, aligned, scale=count)
         lookup.gathered.flags.writeable = lookup.pooled.flags.writeable = True
         for segments in (lookup.gathered, lookup.pooled):
             segments["out"] += not aligned

@@ -59,5 +59,5 @@ def test_division_and_square_roots_are_correctly_rounded(report):
 
 
 def test_prepare_compiles_exactly_what_calls_use(report):
-    assert len(report["prepared"]) == 7  # The copy, and both alignments of the other three.
+    assert len(report["prepared"]) == 8  # The copy, the other three in both alignments, and chunks.
     assert set(report["used"]) == set(report["prepared"])

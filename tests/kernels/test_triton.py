@@ -1,5 +1,6 @@
 """What is particular to Triton: launches, tiles and pinned memory."""
 
+import ctypes
 import warnings
 from types import SimpleNamespace
 
@@ -7,9 +8,13 @@ import numpy as np
 import pytest
 import torch
 
+from rowbank_kernels.cpu.backend import CpuKernels
 from rowbank_kernels.layout import RowType, Rule
 from rowbank_kernels.triton import TritonKernels
-from rowbank_kernels.triton.memory import DeviceMemory, registered_empty
+from rowbank_kernels.triton.lookup import pool_kernel
+from rowbank_kernels.triton.memory import DeviceMemory
+from rowbank_kernels.triton.pinned import PinnedBlocks, PinnedMappings, registered_empty
+from rowbank_kernels.triton.popular import chunked
 from rowbank_kernels.triton.tiles import GPU_TILE_SIZE
 from tests.kernels.cases import (
     ON_GPU,
@@ -17,6 +22,7 @@ from tests.kernels.cases import (
     TOLERANCE,
     Rows,
     Table,
+    assert_same_bits,
     check_update,
     frozen,
     given_update,
@@ -40,7 +46,7 @@ def test_launches_and_uploads_do_not_grow_with_segments(triton_kernels, monkeypa
     updates = triton_kernels.plan.update(store, *random_update(rng, rows, hyper()))
 
     # Widths 33 and 64 share a block, and only an update tells rules apart.
-    assert (len(lookups), len(updates), len(uploads)) == (3 + 3, 4, 2)
+    assert (len(lookups), len(updates), len(uploads)) == (3 + 3, 4, 3)  # The gradients go apart.
 
 
 @pytest.mark.parametrize(
@@ -96,13 +102,73 @@ def test_a_cpu_without_the_interpreter_is_refused(monkeypatch):
         TritonKernels("cpu")
 
 
-def test_registered_memory_is_exact_and_outlives_its_views(monkeypatch):
-    pinned = {}
-    runtime = SimpleNamespace(
-        cudaHostRegister=lambda address, size, flags: pinned.update({address: size}) or 0,
-        cudaHostUnregister=pinned.pop,
-    )
+@pytest.fixture
+def runtime(monkeypatch):
+    """CUDA's calls for pinning memory, which only keep a record."""
+
+    def register(address, size, flags):
+        runtime.calls += 1
+        runtime.pinned[address] = size
+        return 0
+
+    runtime = SimpleNamespace(pinned={}, calls=0, cudaHostRegister=register)
+    runtime.cudaHostUnregister = runtime.pinned.pop
     monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    return runtime
+
+
+def test_a_large_buffer_is_registered_once_and_lent_to_one_at_a_time(runtime):
+    blocks = PinnedBlocks()
+    for words in (40_000_000, 39_000_000, 41_000_000):
+        view = blocks.lend(words)[10:]
+        assert (len(view), runtime.calls) == (words - 10, 1)
+        del view
+    view = blocks.lend(40_000_000)[10:]
+    assert not np.may_share_memory(view, blocks.lend(40_000_000)) and runtime.calls == 2
+
+
+def test_a_clients_memory_is_pinned_once_until_it_goes(runtime):
+    mappings, memory = PinnedMappings(), memoryview((ctypes.c_ubyte * 8192)()).cast("B")
+    for size in (100, 5000):
+        mappings.pin(memory[:size])
+    assert (list(runtime.pinned.values()), runtime.calls) == ([8192], 1)
+    del memory
+    assert not runtime.pinned
+
+
+@pytest.mark.parametrize("aligned", [True, False])
+def test_a_popular_rows_gradients_are_summed_in_chunks(triton_kernels, aligned):
+    rng = np.random.default_rng(55)
+    rows = Rows(rng, [Table(8, rows=3), Table(4, rows=0), Table(7 + aligned, RowType.FP16, rows=2)])
+    update = random_update(rng, rows, hyper(lr=0.01), most=1, weighted=True, aligned=aligned)
+    starts = np.cumsum([2, 1, 5000, 128, 129, 3])
+    terms = {
+        "starts": starts,
+        "sources": rng.choice(update.gradients.sources, starts[-1]),
+        "weights": rng.normal(size=starts[-1]).astype(np.float32),
+    }
+    update = update._replace(gradients=update.gradients._replace(**terms))
+    *sums, _, _ = triton_kernels.plan.update(rows.store(triton_kernels), *update)
+    longest = chunked(update.segments, update.gradients)
+    assert [launch.kernel for launch in sums] == [pool_kernel]
+    assert (longest.rows.lengths.tolist(), longest.chunks.lengths.max()) == ([1, 71, 128, 3, 3], 71)
+    assert_same_bits(update.run(triton_kernels, rows), update.run(triton_kernels, rows))
+    check_update(triton_kernels, rows, update)
+
+
+@pytest.mark.parametrize("wire_type", [RowType.FP16, RowType.BF16])
+def test_a_reply_is_narrowed_as_the_host_would(triton_kernels, wire_type):
+    rng = np.random.default_rng(56)
+    rows = Rows(rng, [Table(7)])
+    rows.set_weights(0, rows.weights(0) * 10.0 ** rng.integers(-9, 6, (6, 7)))
+    lookup, outs = random_lookup(rng, rows, gather=9), np.zeros((2, 63), np.uint16)
+    for kernels, out in zip((triton_kernels, CpuKernels()), outs):
+        kernels.lookup(rows.store(kernels), *lookup[:4], out, wire_type)
+    assert outs[0].any() and np.array_equal(*outs)
+
+
+def test_registered_memory_is_exact_and_outlives_its_views(runtime):
+    pinned = runtime.pinned
     array = registered_empty(5000)
     assert pinned == {array.ctypes.data: 20000}
     view = array[10:].view(np.int32)

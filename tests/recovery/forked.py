@@ -8,7 +8,7 @@ import os
 import socket
 import sys
 
-from tests.servers import Server
+from tests.servers import DOUBLES, Server
 
 CONTEXT = multiprocessing.get_context("forkserver")
 _IMPORTS = [
@@ -77,4 +77,8 @@ def _serve(flags, lifeline, prepare):
         prepare()
     flags["parent_fd"] = lifeline.fileno()
     sys.argv[1:] = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+    if DOUBLES:
+        from tests.devices.strict import install
+
+        install()
     main()

@@ -118,7 +118,8 @@ class TableHandle:
         return self._scan(batch_size)
 
     def _scan(self, batch_size: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        ids, rows = torch.empty(0, dtype=torch.int64), torch.empty(0, self._bound.spec.dim)
+        ids = torch.empty(0, dtype=torch.int64, device="cpu")
+        rows = ids.new_empty(0, self._bound.spec.dim, dtype=torch.float32)
         with Snapshot(self._catalog, [self.name]) as snapshot:
             for block in snapshot.blocks(self.name):
                 assert block.history is not None

@@ -94,7 +94,7 @@ class TableArray:
         if not self.state:
             return self._handle.read(ids).to(self.dtype)
         self.bound.check_ids(ids)
-        values = torch.zeros(len(ids), *self.row_shape)
+        values = torch.zeros(len(ids), *self.row_shape, device="cpu")
         for block in self._stored():
             _, own, theirs = np.intersect1d(ids, block.ids, True, return_indices=True)
             values.numpy()[own] = block.state[self.state][theirs].reshape(-1, *self.row_shape)
@@ -102,7 +102,7 @@ class TableArray:
 
     def read_all(self) -> torch.Tensor:
         self.check_fetch(self.shape[0])
-        values = torch.zeros(self.shape, dtype=self.dtype)
+        values = torch.zeros(self.shape, dtype=self.dtype, device="cpu")
         if self.state:
             for block in self._stored():
                 values.numpy()[block.ids] = block.state[self.state].reshape(-1, *self.row_shape)

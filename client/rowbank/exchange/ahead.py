@@ -17,8 +17,8 @@ from .lookup import Lookup, Request, learns_weights
 def _copy(inputs: Inputs) -> Inputs:
     """Copy a batch, since loaders may reuse their buffers."""
     weights = inputs.weights
-    if weights is not None:
-        weights = weights.detach().clone().requires_grad_(weights.requires_grad)
+    if weights is not None:  # To the host, since no other thread may read the caller's stream.
+        weights = weights.detach().to("cpu", copy=True).requires_grad_(weights.requires_grad)
     inverse = inputs.inverse and (inputs.inverse[0], inputs.inverse[1].copy())
     return replace(inputs, values=inputs.values.copy(), weights=weights, inverse=inverse)
 
@@ -79,6 +79,8 @@ class Ahead:
             return None
         if lookup.learns_weights:
             lookup = lookup.reweighed(request.inputs)
+        if lookup.device != request.inputs.device:
+            lookup.device, out = request.inputs.device, None
         return lookup, lookup.gather() if out is None else out
 
     def _start(self, make: Callable[[Request], Lookup]) -> None:
@@ -95,7 +97,8 @@ class Ahead:
         try:
             lookup.send()
             if gather and not lookup.learns_weights:
-                self._out = lookup.gather()
+                # A GPU pools on the caller's own stream, so from here its replies only start.
+                self._out = None if lookup.upload() else lookup.gather()
             elif gather:
                 lookup.replies()
             else:

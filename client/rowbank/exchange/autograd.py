@@ -8,16 +8,10 @@ only to a private leaf, so the engine runs it in a full `backward()` and never f
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.autograd import forward_ad
 
 from rowbank_proto.errors import Error, InvalidInput
-
-from ..checks import float_array
-
-HostGradient = NDArray[np.float32]
 
 
 def _take(ctx: Any) -> Any:
@@ -68,8 +62,7 @@ class _Output(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         for_weights = None
         if ctx.weights:
-            host = float_array(gradients[0], "a gradient").reshape(-1)
-            for_weights = torch.from_numpy(_take(ctx)(host)).to(*ctx.weights)
+            for_weights = _take(ctx)(gradients[0].detach()).to(*ctx.weights)
             if torch.is_grad_enabled():  # That is, under create_graph=True.
                 # It depends on the rows even where the output's gradient is a constant.
                 leaf = torch.empty(0, device="cpu", requires_grad=True)
@@ -81,7 +74,7 @@ def attach(
     out: torch.Tensor,
     deliver: Callable[[torch.Tensor], None] | None,
     weights: torch.Tensor | None,
-    weigh: Callable[[HostGradient], HostGradient] | None,
+    weigh: Callable[[torch.Tensor], torch.Tensor] | None,
 ) -> torch.Tensor:
     """`deliver` takes the output's gradient, and `weigh` turns it into that of `weights`."""
     if torch._C._are_functorch_transforms_active():

@@ -12,12 +12,15 @@ from rowbank_proto.arrays import ROWS_FORM, value_type, vector_counts
 from rowbank_proto.framing import Blank, Frame, finish, frame
 from rowbank_proto.v1 import shard_pb2 as pb
 
+from ..checks import float_array
 from ..net.connection import Connection
 from ..net.link import Link
 from ..net.workers import Later, results
+from .conveyor import conveyor_to
 from .messages import Share, messages_of
 
 if TYPE_CHECKING:
+    from .on_device import DeviceGradient, Reduced
     from .route import Route
 
 _THREADED_VALUES = 1 << 18  # With this much gradient for each shard, a thread for each pays.
@@ -28,10 +31,27 @@ class Contribution(NamedTuple):
 
     order: int  # The module call's place among all calls.
     route: "Route"
-    gradient: NDArray[np.float32]
+    gradient: "NDArray[np.float32] | DeviceGradient"
     unscale: float = 1.0  # From a GradScaler; applies before element-wise clipping.
     clip: float = 1.0  # From clip_grad_norm_; applies after it.
     split: dict[Link, NDArray[np.float32]] | None = None  # Each shard's values, if known already.
+    reduced: "Reduced | None" = None  # The same, if they are on their way from the device.
+
+
+def kept(gradient: torch.Tensor) -> "NDArray[np.float32] | DeviceGradient":
+    """An output's gradient, flat. On the host it may share the tensor's memory."""
+    from .on_device import DeviceGradient
+
+    if conveyor := conveyor_to(gradient.device):
+        return DeviceGradient(conveyor, gradient)
+    return float_array(gradient, "a gradient").reshape(-1)
+
+
+def is_shared(held: "NDArray[np.float32] | DeviceGradient", gradient: torch.Tensor) -> bool:
+    """If so it must be copied, since the tensor may change: it can be a parameter's `grad` too."""
+    return (
+        isinstance(held, np.ndarray) and gradient.is_cpu and held.ctypes.data == gradient.data_ptr()
+    )
 
 
 class StepGradients:
@@ -43,6 +63,12 @@ class StepGradients:
         self._hypers = [c.route.layout.hyper() for c in self._contributions]
         self._prepared: dict[int, tuple[NDArray[np.float32], float, NDArray[np.float32]]] = {}
         self._ready: dict[Link, list[Frame]] = {}
+        # Gradients on a device start for the host now, on the caller's stream.
+        self.reduced = {
+            at: own.reduced or own.gradient.reduce(own.route, *self._factors(at))
+            for at, own in enumerate(self._contributions)
+            if not isinstance(own.gradient, np.ndarray)
+        }
 
     def frame_now(self, connection: Connection) -> dict[Link, NDArray[np.float32]]:
         """Frame every shard's values, and return them. The given gradients may then change."""
@@ -125,7 +151,7 @@ class StepGradients:
         sums = {}
         for name, segments in found.items():
             distinct = torch.cat([segment[0] for segment in segments]).unique()
-            total = torch.zeros(len(distinct), segments[0][3], dtype=torch.float32)
+            total = torch.zeros(len(distinct), segments[0][3], dtype=torch.float32, device="cpu")
             for ids, rows, column, _ in segments:
                 own = total[:, column : column + rows.shape[1]]
                 own.index_add_(0, torch.searchsorted(distinct, ids), rows)
@@ -151,20 +177,36 @@ class StepGradients:
             if split is not None:
                 out[:] = split[link]
                 continue
+            if at in self.reduced:
+                self._await_device()
+                self.reduced[at].fill(link, out)
+                continue
             if at not in self._prepared:
                 self._prepared[at] = self._prepare(at)
             route.split(link, *self._prepared[at], out)
 
     def _prepare(self, at: int) -> tuple[NDArray[np.float32], float, NDArray[np.float32]]:
         """The bags' gradient, with the scale and the lanes' bounds that it still needs."""
-        _, route, gradient, unscale, clip, _ = self._contributions[at]
-        layout, scale = route.layout, self._scale * unscale * clip
-        bounds = self._hypers[at][layout.table_of_feature, -1].astype(np.float32)
-        bounds *= clip or 1  # Scaling after a clamp equals clamping to scaled bounds.
+        route, gradient = self._contributions[at][1:3]
+        assert isinstance(gradient, np.ndarray)
         if route.shape.expansion is None:
-            return gradient, scale, bounds[layout.feature_of_lane]
-        unbounded = np.full(len(layout.lanes), np.inf, np.float32)
+            return gradient, *self._factors(at)
+        scale, bounds = self._factors(at, by_lane=False)
+        unbounded = np.full(len(route.lanes), np.inf, np.float32)
         return route.collapse(gradient, scale, bounds), 1.0, unbounded
+
+    def _factors(self, at: int, by_lane: bool = True) -> tuple[float, NDArray[np.float32]]:
+        """A contribution's scale, and the bound of each of its lanes or features."""
+        own = self._contributions[at]
+        layout = own.route.layout
+        bounds = self._hypers[at][layout.table_of_feature, -1].astype(np.float32)
+        bounds *= own.clip or 1  # Scaling after a clamp equals clamping to scaled bounds.
+        scale = self._scale * own.unscale * own.clip
+        return scale, bounds[layout.feature_of_lane] if by_lane else bounds
+
+    def _await_device(self) -> None:
+        """The copies end in the order in which they began, so one wait serves for them all."""
+        max((own.values for own in self.reduced.values()), key=lambda own: own.number).array()
 
 
 def _join(shares: list[Share]) -> Share:

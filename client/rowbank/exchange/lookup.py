@@ -2,7 +2,8 @@
 
 import copy
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -13,13 +14,18 @@ from rowbank_proto.errors import Error
 from rowbank_proto.framing import frame, reply_bytes, unpack
 from rowbank_proto.v1 import shard_pb2 as pb
 
+from ..checks import float_array
 from ..job.job import Job
 from ..net.link import Link, Reply
 from ..net.workers import Later, Task
+from .conveyor import conveyor_to
 from .inputs import Inputs
 from .layout import Layout
 from .messages import ShareMessage, messages_of
 from .phases import phase
+
+if TYPE_CHECKING:
+    from .on_device import DeviceOutput
 
 Vectors = NDArray[np.float32]
 
@@ -39,7 +45,7 @@ class Lookup:
         self._job, self.training = job, training
         self._wire_type = job.connection.options.wire_type
         inputs = request.inputs
-        self._pinned = inputs.device.type == "cuda"
+        self.device = inputs.device  # Of the output.
         self.learns_weights = learns_weights(inputs)
         with phase("input_distribution"):
             shape = shape_of(layout, inputs, request.blocks)
@@ -50,6 +56,7 @@ class Lookup:
                 trained = (layout.training or layout, inputs, shape.only(layout.trained))
                 self.gradient_route = Route(*trained, *sizes)
         self._replies: dict[Link, Task[Vectors]] = {}
+        self._uploaded: DeviceOutput | None = None
         self._sequences: dict[Link, int] = {}
 
     def send(self) -> None:
@@ -60,7 +67,7 @@ class Lookup:
             first = self._start(link, messages[0]) if messages else None
             read = functools.partial(self._read, link, messages, first, earlier.get(link))
             replies[link] = workers.submit(read) if len(messages) > 1 else Later(read)
-        self._replies = replies
+        self._replies, self._uploaded = replies, None
 
     def replies(self) -> dict[Link, Vectors]:
         return {link: reply.result() for link, reply in self._replies.items()}
@@ -70,6 +77,7 @@ class Lookup:
         lookup = copy.copy(self)
         lookup.route = self.route.reweighed(inputs)
         lookup.gradient_route = self.gradient_route.reweighed(inputs)
+        lookup._uploaded = None
         lookup._replies = {
             link: Task[Vectors]().run(reply.copy) for link, reply in self.replies().items()
         }
@@ -81,12 +89,36 @@ class Lookup:
             if not reply.flags.writeable:
                 self._replies[link] = Task[Vectors]().run(reply.copy)
 
-    def gather(self) -> torch.Tensor:
-        """A new output on the host. Merges each reply while the later ones are on their way."""
-        route = self.route
-        out = torch.empty(
-            route.shape.output, dtype=torch.float32, device="cpu", pin_memory=self._pinned
+    def upload(self) -> "DeviceOutput | None":
+        """Start the replies towards the output's device, if it pools them. Any thread may."""
+        from .on_device import DeviceOutput
+
+        if not (conveyor := conveyor_to(self.device)):
+            return None
+        if not self._uploaded or self._uploaded.device != self.device:
+            with phase("lookup"):
+                replies = self.replies()
+            with phase("output_gathering"):
+                self._uploaded = DeviceOutput(conveyor, self.route, replies)
+        return self._uploaded
+
+    def weigher(self) -> Callable[[torch.Tensor], torch.Tensor]:
+        """What turns the output's gradient into that of the learned per-sample weights."""
+        if uploaded := self.upload():
+            return uploaded.weight_gradients
+        route, replies = self.route, self.replies()
+        return lambda gradient: torch.from_numpy(
+            route.weight_gradients(replies, float_array(gradient, "a gradient").reshape(-1))
         )
+
+    def gather(self) -> torch.Tensor:
+        """A new output, which is on the host unless its device has pooled it."""
+        if uploaded := self.upload():
+            with phase("output_gathering"):
+                return uploaded.compute()
+        # Each reply is merged while the later ones are on their way.
+        route = self.route
+        out = torch.empty(route.shape.output, dtype=torch.float32, device="cpu")
         flat = out.numpy().reshape(-1)
         bags = flat if route.shape.expansion is None else np.empty(route.shape.size, np.float32)
         for link, future in self._replies.items():

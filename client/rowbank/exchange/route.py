@@ -4,6 +4,7 @@ Importing this loads Numba, so a lookup does it on first use, and `import rowban
 """
 
 import copy
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from ..net.link import Link
 from .inputs import Inputs
 from .layout import Layout
 from .messages import Share
+from .sums import Sums, sums_of
 
 Floats = NDArray[np.float32]
 
@@ -113,6 +115,11 @@ class Route:
             bucketize.emit(lanes, own, counts, ids, distinct, self.origins, self.weights, *wire)
             values = int(own["vectors"] @ dims[span])
             self.shares[link] = Share(wire_segments[span], *wire, dims[span], values)  # type: ignore[call-arg]
+
+    @cached_property
+    def sums(self) -> list[Sums]:
+        """What `merge` and `split` do, for a trainer that does it on its GPU."""
+        return sums_of(self)
 
     def reweighed(self, inputs: Inputs) -> "Route":
         """A copy with other weights. The shards must pool nothing, so that no weights travel."""

@@ -16,14 +16,13 @@ from numpy.typing import NDArray
 from rowbank_proto.errors import Error, NonFiniteGradient
 from rowbank_proto.v1 import shard_pb2 as pb
 
-from ..checks import float_array
 from ..job.session import Outcome, stating_fate
 from ..job.step import Phase
 from ..net.workers import Task
 from ..tables.bound import BoundTable
 from ..tables.catalog import Catalog
 from .autograd import after_backward
-from .gradients import Contribution, StepGradients
+from .gradients import Contribution, StepGradients, is_shared, kept
 from .inputs import Inputs
 from .layout import Feature, Layout
 from .lookup import Lookup, Request
@@ -129,11 +128,14 @@ class Trainer:
         if backward is None:
             backward = self._backwards[task] = _Backward(task)
             after_backward(functools.partial(self._end_backward, backward))
-        array = float_array(gradient, "a gradient").reshape(-1)
-        contribution = Contribution(order, route, array)
-        # The tensor may change, even before backward ends: it can be a parameter's `grad` too.
-        if array.ctypes.data == gradient.data_ptr():
+        contribution = Contribution(order, route, kept(gradient))
+        if is_shared(contribution.gradient, gradient):
             contribution = self._keep(backward, module, contribution)
+        elif module.fused and not isinstance(contribution.gradient, np.ndarray):
+            with contextlib.suppress(Error):  # It is raised again as backward ends.
+                # The values cross to the host while the rest of backward runs.
+                reduced = StepGradients([contribution], self.rank_weight).reduced[0]
+                contribution = contribution._replace(reduced=reduced)
         backward.calls.append((module, contribution))
 
     def inspect(self, modules: Modules) -> Outcome:
@@ -215,7 +217,7 @@ class Trainer:
                 split = gradients.frame_now(self.job.connection)
                 backward.framed = gradients
                 return own._replace(gradient=np.empty(0, np.float32), split=split)
-        return own._replace(gradient=own.gradient.copy())
+        return own._replace(gradient=np.array(own.gradient))
 
     def _end_backward(self, backward: _Backward) -> None:
         calls, framed = backward.calls, backward.framed

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from rowbank_proto.errors import InvalidInput
 
-from ..checks import float_array, integer_array
-from ..exchange.gradients import Contribution
+from ..checks import integer_array
+from ..exchange.gradients import Contribution, kept
 from ..exchange.inputs import Inputs, offsets_of
 from ..exchange.lookup import Request
 from .graph import attach, attach_rows, trains
@@ -74,16 +74,22 @@ class JointLookup:
         ids, lengths = [], []
         for use, own, edges in calls:
             if edges is not None and use.padding is not None:
-                kept = own != use.padding
-                own, edges = own[kept], offsets_of(kept)[edges]  # type: ignore[arg-type]
-                weights = None if weights is None else weights[torch.from_numpy(kept)]
+                real = own != use.padding
+                own, edges = own[real], offsets_of(real)[edges]  # type: ignore[arg-type]
+                weights = (
+                    None if weights is None else weights[torch.from_numpy(real).to(weights.device)]
+                )
             ids.append(own)
             lengths.append(np.ones(len(own), np.int64) if edges is None else np.diff(edges))
         keys, strides = tuple(one.key for one in self._wanted), np.array(list(map(len, lengths)))
-        offsets, host = offsets_of(np.concatenate(lengths)), torch.device("cpu")
-        inputs = Inputs(keys, np.concatenate(ids), offsets, strides, host, weights)
+        offsets, devices = (
+            offsets_of(np.concatenate(lengths)),
+            {c.use.table.parameter.device for c in calls},
+        )
+        device = devices.pop() if len(devices) == 1 else torch.device("cpu")
+        inputs = Inputs(keys, np.concatenate(ids), offsets, strides, device, weights)
         self._lookup, out = self._follower.look_up(self._wanted, Request(inputs, blocks=True))
-        self._out, self._changes = out.numpy(), self._follower.trainer.job.changes
+        self._out, self._changes = out, self._follower.trainer.job.changes
         self._starts = self._lookup.route.shape.starts.tolist()
         self._order = next(self._follower.trainer.calls)
         self._delivered: tuple[int, Delivered] | None = None
@@ -97,7 +103,9 @@ class JointLookup:
         (use, values, edges), start = self.calls[at], self._starts[at]
         shape = (*(ids.shape if edges is None else [len(edges) - 1]), use.table.dim)
         span = slice(start, start + (len(values) if edges is None else shape[0]) * shape[-1])
-        out = torch.from_numpy(self._out[span].reshape(shape))
+        out = self._out[span].view(shape)
+        # Each output is a tensor of its own, so that changing one in place is no change to another.
+        out = torch.from_numpy(out.numpy()) if out.is_cpu else out.clone()
         if self._wanted[at].trains:
             padded = None if edges is not None or use.padding is None else values == use.padding
             out = attach(
@@ -110,22 +118,29 @@ class JointLookup:
         task, ledger = torch._C._current_graph_task_id(), self._follower.ledger
         route = self._lookup.gradient_route
         if self._delivered is None or self._delivered[0] != task:
-            buffer = np.zeros(route.shape.size, np.float32)
+            buffer = kept(self._out.new_zeros(route.shape.size))
             self._delivered = task, Delivered(Contribution(self._order, route, buffer))
         delivered, table = self._delivered[1], self._wanted[at].table
-        block = delivered.contribution.gradient[span].reshape(-1, table.dim)
-        block[:] = float_array(gradient, "a gradient").reshape(block.shape)
+        buffer = delivered.contribution.gradient
+        whole = torch.from_numpy(buffer) if isinstance(buffer, np.ndarray) else buffer.tensor
+        block = whole[span].view(-1, table.dim)
+        block.copy_(gradient.detach().reshape(block.shape))
         if padded is not None:
-            block[padded] = 0
+            block.masked_fill_(
+                torch.from_numpy(padded).to(block.device, non_blocking=True)[:, None], 0
+            )
         delivered.features.add(route.layout.names.index(self._wanted[at].key))
         delivered.tables.add(table.name)
         ledger.add(delivered)
 
 
+def output_device(table: FollowedTable, ids: torch.Tensor) -> torch.device:
+    """The parameter's, unless only the ids have left the host."""
+    return ids.device if table.parameter.is_cpu else table.parameter.device
+
+
 def placed(out: torch.Tensor, table: FollowedTable, ids: torch.Tensor) -> torch.Tensor:
-    """In the parameter's type, and on its device unless only the ids have left the host."""
-    device = ids.device if table.parameter.is_cpu else table.parameter.device
-    return out.to(device, table.parameter.dtype)
+    return out.to(output_device(table, ids), table.parameter.dtype)
 
 
 def host_ids(table: FollowedTable, ids: Any) -> NDArray[np.int64]:

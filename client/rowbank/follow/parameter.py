@@ -125,7 +125,7 @@ class RemoteParameter(RemoteTensor, nn.Parameter):
                 return func(_shaped(first._table.shape, first.dtype), *args[1:], **kwargs)
             if name == "view_as" and _torch_caller(_MARKING):
                 # torch hangs its hook on this, and would step the table a second time.
-                return torch.zeros((), requires_grad=True).view(())
+                return torch.zeros((), device="cpu", requires_grad=True).view(())
             if name in _OWN or is_metadata(func, name) or _torch_caller():
                 with native():
                     return func(*args, **kwargs)

@@ -238,8 +238,8 @@ def _select(table: FollowedTable, index: Any) -> tuple[NDArray[np.int64] | None,
         return np.arange(chosen.start, chosen.stop, chosen.step), slice(None)
     if index is None or index is ...:
         return None, index
-    if torch.as_tensor(index).dtype in (torch.bool, torch.uint8):
-        mask = torch.as_tensor(index)
+    mask = index if isinstance(index, torch.Tensor) else torch.as_tensor(index, device="cpu")
+    if mask.dtype in (torch.bool, torch.uint8):
         return _select(table, mask.nonzero()[:, 0]) if mask.shape == (rows,) else (None, index)
     given = integer_array(index, f"an index into table {table.name!r}")
     if table.bound.spec.num_embeddings:

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..checks import float_array, integer_array
-from ..exchange.gradients import Contribution
+from ..checks import integer_array
+from ..exchange.gradients import Contribution, is_shared, kept
 from ..exchange.inputs import read_batch
 from ..exchange.lookup import Request
 from ..tracing import is_tracing
 from .foresight import Foresight
 from .graph import attach, trains
 from .ledger import Delivered
-from .lookups import Bagged, TableCall, bagged, placed
+from .lookups import Bagged, TableCall, bagged, output_device, placed
 from .table import FollowedTable, Wanted
 
 
@@ -64,6 +64,7 @@ def forward(self: Any, features: Any) -> Any:
     if wanted is None:
         return type(self).forward(self, features)
     follower, inputs = wanted[0].table.follower, read_batch(features)
+    inputs = replace(inputs, device=output_device(wanted[0].table, features.values()))
     if not self.is_weighted():
         inputs = replace(inputs, weights=None)
     lookup, out = follower.look_up(wanted, Request(inputs))
@@ -71,9 +72,8 @@ def forward(self: Any, features: Any) -> Any:
     tables = list(dict.fromkeys(one.table for one in wanted if one.trains))
 
     def deliver(gradient: torch.Tensor) -> None:
-        array = float_array(gradient, "a gradient").reshape(-1)
-        # The tensor may change, even before backward ends: it can be a parameter's `grad` too.
-        array = array.copy() if array.ctypes.data == gradient.data_ptr() else array
+        array = kept(gradient)
+        array = np.array(array) if is_shared(array, gradient) else array
         every = set(range(len(route.layout.features)))
         names = {table.name for table in tables}
         follower.ledger.add(Delivered(Contribution(order, route, array), every, names))

@@ -18,6 +18,7 @@ from ..direct.views import TableView
 from ..exchange import autograd
 from ..exchange.ahead import Ahead
 from ..exchange.gradients import StepGradients
+from ..exchange.inputs import Inputs
 from ..exchange.layout import Feature, Layout
 from ..exchange.lookup import Lookup, Request
 from ..exchange.scaling import watch_scalers
@@ -114,6 +115,8 @@ class RemoteModule(nn.Module):
         self._layouts: dict[tuple[tuple[str, ...] | None, frozenset[BoundTable]], Layout] = {}
         self._ahead: list[Ahead] = []  # For the current batch of rb.prefetch.
         self._selections: dict[tuple[str, ...] | None, None] = {}  # Used in that batch.
+        self._moved_to: torch.device | None = None  # By `to`. Otherwise outputs follow inputs.
+        self._last_device: torch.device | None = None  # Of the last output.
         _alive.add(self)
         if fused:
             watch_scalers()
@@ -131,7 +134,10 @@ class RemoteModule(nn.Module):
         found = StepGradients(self.pending.contributions).by_table()
         sums = {}
         for table in self._trained_tables():
-            empty = (torch.empty(0, dtype=torch.int64), torch.empty(0, table.spec.dim))
+            empty = (
+                torch.empty(0, dtype=torch.int64, device="cpu"),
+                torch.empty(0, table.spec.dim, device="cpu"),
+            )
             sums[table.name] = found.get(table.name, empty)
         return sums
 
@@ -152,6 +158,15 @@ class RemoteModule(nn.Module):
 
     def __prepare_scriptable__(self) -> NoReturn:
         refuse_export(self._tables[0].name, "torch.jit.script")
+
+    def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        device = fn(torch.empty(0, device=self._moved_to or "cpu")).device
+        self._moved_to = None if device.type in ("cpu", "meta") else device
+        return super()._apply(fn, *args, **kwargs)
+
+    def _placed(self, inputs: Inputs) -> Inputs:
+        """The inputs, with the device on which their output belongs."""
+        return replace(inputs, device=self._moved_to) if self._moved_to else inputs
 
     def _refuse_tracing(self) -> None:
         refuse_tracing(self._tables[0].name)
@@ -203,7 +218,12 @@ class RemoteModule(nn.Module):
             return None
         ids, rows = found
         return torch.sparse_coo_tensor(
-            ids[None], rows.to(array.dtype), array.shape, is_coalesced=True, check_invariants=True
+            ids[None],
+            rows.to(array.dtype),
+            array.shape,
+            device="cpu",
+            is_coalesced=True,
+            check_invariants=True,
         )
 
     def extra_repr(self) -> str:
@@ -324,6 +344,8 @@ class RemoteModule(nn.Module):
         grad_mode = torch.is_grad_enabled()
         self._before_lookup(request, grad_mode)
         make = functools.partial(self._make_lookup, grad_mode=grad_mode)
+        if self._last_device:  # The loop may move the batch there before it calls the module.
+            request = request._replace(inputs=replace(request.inputs, device=self._last_device))
         return Ahead(self._trainer.job, request, make, exact)
 
     def _before_lookup(self, request: Request, grad_mode: bool) -> bool:
@@ -342,6 +364,7 @@ class RemoteModule(nn.Module):
 
     def _look_up(self, request: Request) -> tuple[Layout, Lookup, torch.Tensor]:
         trainer, inputs = self._trainer, request.inputs
+        self._last_device = inputs.device
         autograd.refuse_tangent(inputs.weights)
         self._unapplied.before_lookup()
         if check := self._first_check:
@@ -363,7 +386,7 @@ class RemoteModule(nn.Module):
             if self.fused and autograd.in_backward():
                 deliver = _refuse  # type: ignore[assignment]
         if lookup.learns_weights and torch.is_grad_enabled():
-            weigh = functools.partial(lookup.route.weight_gradients, lookup.replies())
+            weigh = lookup.weigher()
         if deliver or weigh:
             out = autograd.attach(out, deliver, inputs.weights, weigh)
         return lookup.route.layout, lookup, out

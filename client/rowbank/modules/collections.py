@@ -108,7 +108,7 @@ class EmbeddingBagCollection(_Collection):
         return self._pool(batch, self._request(batch, features))
 
     def _request(self, batch: Any, features: Sequence[str] | None = None) -> Request:
-        inputs = read_batch(batch)
+        inputs = self._placed(read_batch(batch))
         if self._is_weighted and inputs.weights is None:
             raise InvalidInput(f"features {list(inputs.keys[:8])} need weights, and have none")
         if self._is_weighted is False:
@@ -167,14 +167,16 @@ class EmbeddingCollection(_Collection):
         selection = selection_of(features)
         inputs = self._sequences(batch, selection)
         rows = self._rows(inputs, selection)
-        lengths = torch.from_numpy(np.diff(inputs.offsets)).to(inputs.device, batch.lengths().dtype)
+        lengths = torch.from_numpy(np.diff(inputs.offsets)).to(
+            inputs.device, batch.lengths().dtype, non_blocking=True
+        )
         bag_edges, id_edges = offsets_of(inputs.strides), inputs.id_edges()
         torchrec, outputs = _torchrec_types(batch), {}
         kind = torchrec.JaggedTensor if torchrec else JaggedOutput
         for name, (place, values) in rows.items():
             ids = None
             if self._need_indices:
-                own = torch.tensor(inputs.values[id_edges[place] : id_edges[place + 1]])
+                own = torch.from_numpy(inputs.values[id_edges[place] : id_edges[place + 1]].copy())
                 ids = own.to(inputs.device, batch.values().dtype)
             own_lengths = lengths[bag_edges[place] : bag_edges[place + 1]]
             outputs[name] = kind(values=values, lengths=own_lengths, weights=ids)
@@ -191,7 +193,7 @@ class EmbeddingCollection(_Collection):
 
     def _sequences(self, batch: Any, selection: tuple[str, ...] | None) -> Inputs:
         """Read and expand a batch. That costs nothing on the wire, where ids are distinct."""
-        inputs = read_batch(batch)
+        inputs = self._placed(read_batch(batch))
         if inputs.inverse:
             for feature in self._features:
                 if selection is None or feature.key in selection or feature.name in selection:

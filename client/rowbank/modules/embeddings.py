@@ -74,7 +74,8 @@ class _Single(RemoteModule):
 
     def _inputs(self, input: torch.Tensor, ids: Any, offsets: Any, weights: Any = None) -> Inputs:
         strides = np.array([len(offsets) - 1])
-        return Inputs((self.name,), ids.reshape(-1), offsets, strides, input.device, weights)
+        inputs = Inputs((self.name,), ids.reshape(-1), offsets, strides, input.device, weights)
+        return self._placed(inputs)
 
 
 class Embedding(_Single):

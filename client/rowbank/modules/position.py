@@ -90,7 +90,7 @@ class PositionWeighted(nn.Module):
         return self.bags
 
     def _request(self, batch: Any, features: Sequence[str] | None = None) -> Request:
-        inputs = read_batch(batch)
+        inputs = self.bags._placed(read_batch(batch))
         check_lengths(inputs, self.max_lengths)
         return Request(replace(inputs, weights=self._weights(inputs)), selection_of(features))
 

@@ -38,7 +38,7 @@ class OptimizerWithRemoteState(torch.optim.Optimizer):
             saved["param_groups"][index]["optimizer"] = type(table.optimizer()).__name__
             found = TableHandle(self._trainer_of(table), table)._find()
             if arrays := self._arrays(table):
-                step = torch.tensor(found.step - found.table.optimizer_start)
+                step = torch.tensor(found.step - found.table.optimizer_start, device="cpu")
                 saved["state"][index] = {"step": step}
                 saved["state"][index] |= {name: TableView(a) for name, a in arrays.items()}
         return saved

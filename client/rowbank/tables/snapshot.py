@@ -268,7 +268,7 @@ def _blank(record: table_pb2.Table, ids: NDArray[np.int64], make: Callable[..., 
     spec, widths = record.spec, state_widths(record.spec, column_slices(record))
     return RowBlock(
         ids,
-        torch.empty(len(ids), spec.dim, dtype=ROW_TYPES[spec.row_type]),
+        torch.empty(len(ids), spec.dim, dtype=ROW_TYPES[spec.row_type], device="cpu"),
         {name: make((len(ids), width), np.float32) for name, width in widths.items()},
         make(len(ids), HISTORY),
     )

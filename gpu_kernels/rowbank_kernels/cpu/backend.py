@@ -1,7 +1,7 @@
 """The Kernels interface on the CPU."""
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..interface import Bags, Buffer, RowGradients, Store
 from ..layout import MAX_DIM, RowType, Rule
-from . import rows, update
+from . import rows, update, wire
 from .crew import Crew
 
 # FP32 rows of these widths get kernels of their own, whose loops unroll. The rest share one set.
@@ -37,12 +37,21 @@ def aligned_empty(words: int) -> NDArray[np.float32]:
 
 
 class CpuKernels:
-    device = "cpu"
+    device, is_host = "cpu", True
 
     def __init__(self, threads: int = 1) -> None:
         self._crew = Crew(threads)
         sizes = (update.BLOCK_WORDS, MAX_DIM)
         self._spaces = [[aligned_empty(size) for size in sizes] for _ in range(threads)]
+
+    def reserve(self, words: int) -> None:
+        """The host's memory is not reserved."""
+
+    def check(self) -> None:
+        """The host cannot fail and leave this process running."""
+
+    def pin(self, memory: memoryview) -> None:
+        """These kernels write to any memory."""
 
     def empty(self, words: int) -> Buffer:
         return aligned_empty(words)
@@ -53,8 +62,17 @@ class CpuKernels:
     def upload(self, array: NDArray[np.float32]) -> Buffer:
         return array
 
+    def send(self, array: NDArray[np.float32]) -> Buffer:
+        return array
+
+    def join(self, buffers: Sequence[Buffer]) -> Buffer:
+        return np.concatenate(buffers)
+
     def download(self, buffer: Buffer) -> NDArray[np.float32]:
         return np.asarray(buffer)
+
+    def download_all(self, buffers: Sequence[Buffer]) -> list[NDArray[np.float32]]:
+        return list(map(self.download, buffers))
 
     def prepare(self, dim: int, row_type: int, rule: int) -> None:
         width = int(_WIDTH[row_type, dim])
@@ -70,17 +88,22 @@ class CpuKernels:
         gathered: NDArray[np.void],
         pooled: NDArray[np.void],
         bags: Bags,
-        out: NDArray[np.float32],
+        out: NDArray[Any],
+        wire_type: int = 0,
     ) -> None:
+        wide = np.empty(len(out), np.float32) if wire_type else out
+
         def work(_: int, part: NDArray[np.void]) -> None:
             for form, some in enumerate((part[: len(gathered)], part[len(gathered) :])):
                 for width, _, own in _by_kernel(some, rules=False) if len(some) else ():
                     kernel = rows.lookup_kernels(width)[form]
-                    kernel(*store, addresses, some[own], *(bags if form else ()), out)
+                    kernel(*store, addresses, some[own], *(bags if form else ()), wide)
 
         both = np.concatenate([gathered, pooled]) if len(gathered) and len(pooled) else None
         either = gathered if len(gathered) else pooled
         self._crew.share(either if both is None else both, len(addresses), work)
+        if wire_type:
+            wire.narrow(wide, wire_type, out)
 
     def update(
         self,

@@ -120,3 +120,13 @@ def squared_norm(
             for column in range(dim):
                 result += np.float64(gradient[column]) ** 2
     return result
+
+
+@kernel
+def sum_gradients(
+    dims: I64, places: I64, starts: I64, sources: I64, weights: F32, values: F32, out: OutF32
+) -> None:
+    """Put the sum of each row's gradients at its place in `out`."""
+    for row in range(len(dims)):
+        begin, end, one = starts[row], starts[row + 1], np.float32(1)
+        _sum(values, sources, weights, begin, end, dims[row], one, out[places[row] :])

@@ -1,4 +1,4 @@
-"""The `Kernels` interface, one row at a time, in float64."""
+"""The arithmetic of the `Kernels` interface, one row at a time, in float64."""
 
 from types import SimpleNamespace
 

@@ -1,6 +1,7 @@
 """The `Kernels` interface on a GPU, or on Triton's interpreter."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from .tiles import GPU_TILE_SIZE, INTERPRETER_TILE_SIZE
 
 # Triton reads TRITON_INTERPRET when a kernel is defined, so ask a kernel and not the environment.
 INTERPRETED = not isinstance(copy_kernel, triton.JITFunction)
+_WIRE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class TritonKernels:
@@ -28,6 +30,8 @@ class TritonKernels:
     To time the kernels without the copies, get launches from `plan` and pass them to `run`.
     """
 
+    is_host = False
+
     def __init__(self, device: str, tile_size: int | None = None) -> None:
         if torch.device(device).type != "cuda" and not INTERPRETED:
             raise ValueError(
@@ -39,6 +43,15 @@ class TritonKernels:
         default_size = INTERPRETER_TILE_SIZE if INTERPRETED else GPU_TILE_SIZE
         self.plan = LaunchPlanner(self._memory, tile_size or default_size)
 
+    def reserve(self, words: int) -> None:
+        self._memory.reserve(words)
+
+    def check(self) -> None:
+        self._memory.check()
+
+    def pin(self, memory: memoryview) -> None:
+        self._memory.pin(memory)
+
     def empty(self, words: int) -> Tensor:
         return self._memory.empty(words)
 
@@ -48,8 +61,19 @@ class TritonKernels:
     def upload(self, array: NDArray[np.float32]) -> Tensor:
         return self._memory.upload(array)
 
+    def send(self, array: NDArray[np.float32]) -> Tensor:
+        return self._memory.upload(array)
+
+    def join(self, buffers: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(buffers), out=self.empty(sum(map(len, buffers))))
+
     def download(self, buffer: Tensor) -> NDArray[np.float32]:
-        return self._memory.download(buffer)
+        return self.download_all([buffer])[0]
+
+    def download_all(self, buffers: Sequence[Tensor]) -> list[NDArray[np.float32]]:
+        outs = [self.host_empty(len(buffer)) for buffer in buffers]
+        self._memory.fetch(buffers, outs)
+        return outs
 
     def prepare(self, dim: int, row_type: int, rule: int) -> None:
         # Real launches, because compiling alone neither loads the code nor builds its launcher.
@@ -73,13 +97,17 @@ class TritonKernels:
         gathered: NDArray[np.void],
         pooled: NDArray[np.void],
         bags: Bags,
-        out: NDArray[np.float32],
+        out: NDArray[Any],
+        wire_type: int = 0,
     ) -> None:
         if len(out) == 0:
             return
         results = self.empty(len(out))
         self.run(self.plan.lookup(store, addresses, gathered, pooled, bags, results))
-        self._memory.fetch(results, out)
+        if wire_type:
+            narrow = self.empty((len(out) + 1) // 2).view(_WIRE_TYPES[wire_type])[: len(out)]
+            results, out = narrow.copy_(results).view(torch.int16), out.view(np.int16)
+        self._memory.fetch([results], [out])
 
     def update(
         self,

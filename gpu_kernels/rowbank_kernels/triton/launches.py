@@ -16,6 +16,7 @@ from ..layout import STATE, Rule, padded, record_words
 from .copy import copy_kernel
 from .lookup import gather_kernel, pool_kernel
 from .memory import DeviceMemory
+from .popular import chunked
 from .rules import FORMULAS
 from .tiles import TileShape, block_widths, cut, tile_shape
 from .update import update_kernel
@@ -85,7 +86,7 @@ class LaunchPlanner:
             Launch(gather_kernel, len(g.owners), (*own, *for_gathers), g.constants)
             for g, own in zip(gathers, tiles)
         ] + [
-            Launch(pool_kernel, len(g.owners), (*own, *for_pools), g.constants)
+            Launch(pool_kernel, len(g.owners), (*own, *for_pools), g.constants | {"PADDED": True})
             for g, own in zip(pools, tiles[len(gathers) :])
         ]
 
@@ -98,18 +99,30 @@ class LaunchPlanner:
         gradients: RowGradients,
         noise: NDArray[np.uint32],
     ) -> list[Launch]:
-        groups = list(self._groups(segments, _aligned_sources(segments, gradients), by_rule=True))
+        aligned = _aligned_sources(segments, gradients)
+        groups = list(self._groups(segments, aligned, by_rule=True))
         if not groups:
             return []
-        starts, sources, weights, values, scale = gradients
-        arrays, tiles = self._upload(
-            [addresses, starts, sources, weights, values, noise.view(np.int32)],
-            [(g.owners, g.table, hyper[g.members].view(np.float32)) for g in groups],
+        rows, sources, chunks, popular, words = chunked(segments, gradients)
+        pools = list(self._groups(popular, aligned, by_rule=False)) if words else []
+        (at, starts, lengths, factors, terms, bits, *bags), tiles = self._upload(
+            [addresses, *rows, sources, noise.view(np.int32), *chunks[:2]],
+            [(g.owners, g.table, hyper[g.members].view(np.float32)) for g in groups]
+            + [(g.owners, g.table) for g in pools],
         )
-        shared = (*store, *arrays, int(len(weights) > 0), float(scale))
+        values, partials = gradients.values, self._memory.empty(max(words, 4))
+        if isinstance(values, np.ndarray):
+            values = self._memory.upload(values)
+        weighted, scale = int(len(rows.weights) > 0), float(gradients.scale)
+        for_pools = (values, values, terms, *bags, factors, weighted, partials)
+        shared = (*store, at, starts, lengths, terms, factors, bits, values, partials)
         return [
-            Launch(update_kernel, len(g.owners), (*own, *shared), g.constants | _formula(g.rule))
+            Launch(pool_kernel, len(g.owners), (*own, *for_pools), _padded_if_aligned(g.constants))
+            for g, own in zip(pools, tiles[len(groups) :])
+        ] + [
+            Launch(update_kernel, len(g.owners), (*own, *shared, weighted, scale), constants)
             for g, own in zip(groups, tiles)
+            for constants in [g.constants | _formula(g.rule)]
         ]
 
     def rehearsal(self, dim: int, row_type: int, rule: int) -> list[Launch]:
@@ -125,7 +138,9 @@ class LaunchPlanner:
         launches = self.copy(store.arena, zero, store.scratch, zero, zero + words)
         for shift in (0, 1):  # Aligned if the width allows it, then not.
             segment = np.array([(dim, row_type, rule, 0, 1, shift)], KERNEL_SEGMENT)
-            gradients = RowGradients(np.arange(2), zero + shift, no_weights, values, 1.0)
+            gradients = RowGradients(
+                np.array([0, 256]), np.full(256, shift), no_weights, values, 1.0
+            )
             launches += self.lookup(store, zero, segment, segment, bags, out)
             launches += self.update(store, zero, segment, hyper, gradients, noise)
         return launches
@@ -166,6 +181,10 @@ def _constants(shape: TileShape) -> dict[str, Any]:
         # the same way in every variant of a kernel and in the interpreter.
         "enable_fp_fusion": False,
     }
+
+
+def _padded_if_aligned(constants: dict[str, Any]) -> dict[str, Any]:
+    return constants | {"PADDED": constants["ALIGNED"]}
 
 
 def _formula(rule: Rule) -> dict[str, Any]:

@@ -59,13 +59,24 @@ def pool_kernel(
     BLOCK: tl.constexpr,
     ROW_TYPE: tl.constexpr,
     ALIGNED: tl.constexpr,
+    PADDED: tl.constexpr,  # The rows are laid out as records are. Gradients need not be.
 ) -> None:
     _, dim, bag, exists, at = find_tile(owners, segments, ROWS)
     column = tl.arange(0, BLOCK)[None, :]
     start = tl.load(starts + bag, exists, other=0)
     length = tl.load(lengths + bag, exists, other=0)
-    inside = column < weight_columns(dim, ROW_TYPE)
+    inside = column < (weight_columns(dim, ROW_TYPE) if PADDED else dim)
     total = sum_rows(
-        arena, scratch, addresses, factors, weighted, start, length, column, inside, ROW_TYPE, True
+        arena,
+        scratch,
+        addresses,
+        factors,
+        weighted,
+        start,
+        length,
+        column,
+        inside,
+        ROW_TYPE,
+        PADDED,
     )
     _write(out, at, exists, column, dim, total, ALIGNED)

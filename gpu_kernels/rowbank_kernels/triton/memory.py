@@ -1,7 +1,5 @@
-"""Device and pinned memory, and the copies between them."""
+"""Device memory, and the copies to and from it."""
 
-import mmap
-import weakref
 from collections import deque
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -13,11 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..layout import padded
+from .pinned import PinnedBlocks, PinnedMappings
 
 # Torch's pinned allocator is quick because it caches, but it rounds sizes up to a power of two and
-# never gives them back. From this size on, exactly what was asked for is pinned instead.
+# never gives them back. From this size on, `PinnedBlocks` serves instead.
 _REGISTER_FROM_BYTES = 128 << 20
-_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device.
+# Torch serves buffers of up to 1 MiB from a pool of their own.
+_SMALL_WORDS, _SMALL_BUFFERS = 1 << 18, 32
 
 _TORCH_TYPES = {
     np.dtype(np.float32): torch.float32,
@@ -27,17 +27,33 @@ _TORCH_TYPES = {
 
 
 class DeviceMemory:
-    """Allocates and copies on the device's current stream. Only `fetch` and `download` wait."""
+    """Allocates and copies on the device's current stream. Only `fetch` waits."""
 
     def __init__(self, device: str) -> None:
         self._device = torch.device(device)
         self._gpu = self._device.type == "cuda"
         # Torch cannot keep a NumPy array alive for a copy that is still under way.
         self._uploading: deque[tuple[torch.cuda.Event, NDArray[np.float32]]] = deque()
+        self._blocks, self._mappings = PinnedBlocks(), PinnedMappings()
 
     def current(self) -> AbstractContextManager[Any]:
         """Make this the calling thread's device, which is where Triton launches."""
         return torch.cuda.device(self._device) if self._gpu else nullcontext()
+
+    def reserve(self, words: int) -> None:
+        """Torch keeps what is freed, and serves later requests from it."""
+        if self._gpu:
+            held = [self.empty(words), *(self.empty(_SMALL_WORDS) for _ in range(_SMALL_BUFFERS))]
+            del held
+
+    def check(self) -> None:
+        if self._gpu:
+            torch.cuda.current_stream(self._device).query()
+
+    def pin(self, memory: memoryview) -> None:
+        if self._gpu:
+            with self.current():
+                self._mappings.pin(memory)
 
     def empty(self, words: int) -> Tensor:
         try:
@@ -53,17 +69,12 @@ class DeviceMemory:
             return np.empty(words, np.float32)
         with self.current():
             if 4 * words >= _REGISTER_FROM_BYTES:
-                return registered_empty(words)
+                return self._blocks.lend(words)
             return self._staging(words).numpy()
 
     def upload(self, array: NDArray[np.float32]) -> Tensor:
-        # Torch warns about a read-only array, and a copy from pageable memory can wait for the
-        # device. That wait is accepted only where pinning a second copy would cost more.
-        if not array.flags.writeable or (
-            self._gpu
-            and array.nbytes < _REGISTER_FROM_BYTES
-            and not torch.from_numpy(array).is_pinned()
-        ):
+        # Torch warns about a read-only array, and a copy from pageable memory waits for the device.
+        if not array.flags.writeable or (self._gpu and not torch.from_numpy(array).is_pinned()):
             original, array = array, self.host_empty(len(array))
             array[:] = original
         buffer = self._send(torch.from_numpy(array))
@@ -82,14 +93,12 @@ class DeviceMemory:
         parts = self._send(staging).split(sizes)
         return [part.view(_TORCH_TYPES[array.dtype]) for part, array in zip(parts, arrays)]
 
-    def fetch(self, buffer: Tensor, out: NDArray[np.float32]) -> None:
-        torch.from_numpy(out).copy_(buffer)
-        self._release_uploaded()
-
-    def download(self, buffer: Tensor) -> NDArray[np.float32]:
-        out = self.host_empty(len(buffer))
-        self.fetch(buffer, out)
-        return out
+    def fetch(self, buffers: Sequence[Tensor], outs: Sequence[NDArray[Any]]) -> None:
+        for buffer, out in zip(buffers, outs):
+            torch.from_numpy(out).copy_(buffer, non_blocking=True)
+        if self._gpu and buffers:
+            torch.cuda.current_stream(self._device).synchronize()
+            self._release_uploaded()
 
     def _staging(self, words: int) -> Tensor:
         """Allocate pinned memory, which torch does not reuse until copies from it have finished."""
@@ -102,24 +111,3 @@ class DeviceMemory:
     def _release_uploaded(self) -> None:
         while self._uploading and self._uploading[0][0].query():
             self._uploading.popleft()
-
-
-def registered_empty(words: int) -> NDArray[np.float32]:
-    """Host memory that stays pinned until the array and all its views are gone."""
-    size = 4 * words
-    try:
-        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)  # CUDA pins whole pages.
-    except OSError as error:
-        raise MemoryError(f"the host has no room for {size:,} bytes") from error
-    array = np.frombuffer(pages, np.float32)
-    status = int(torch.cuda.cudart().cudaHostRegister(array.ctypes.data, size, _PORTABLE))
-    if status != 0:
-        raise MemoryError(f"cannot pin {size:,} bytes of host memory (CUDA error {status})")
-    # At exit, CUDA may be gone before the array is.
-    weakref.finalize(array, _unregister, array.ctypes.data, pages).atexit = False
-    return array
-
-
-def _unregister(address: int, pages: mmap.mmap) -> None:
-    """Holds `pages`, so that they are unmapped only after they are unpinned."""
-    torch.cuda.cudart().cudaHostUnregister(address)

@@ -83,7 +83,7 @@ def sum_rows(
 ) -> tl.tensor:
     """For each row of a tile, the weighted sum of `addresses[start : start + length]`, in order.
 
-    Only the columns `inside` are read. Unless `ALIGNED`, the addresses are any words of `arena`.
+    Only the columns `inside` are read. Unless `ALIGNED`, the addresses are any words.
     """
     total = tl.full((length.shape[0], column.shape[1]), 0.0, tl.float32)
     longest = tl.max(length)
@@ -95,7 +95,10 @@ def sum_rows(
                 more = done < length
                 address = tl.load(addresses + start + done, more, other=0)
                 factor = tl.load(factors + start + done, more & (weighted != 0), other=1.0)
-                row = locate(arena, scratch, address) if ALIGNED else arena + address
+                if ALIGNED:
+                    row = locate(arena, scratch, address)
+                else:
+                    row = tl.where(address >= 0, arena + address, scratch + ~address)
                 total += factor * load_weights(row, column, more & inside, ROW_TYPE)
                 done += 1
     return total

@@ -23,10 +23,12 @@ def update_kernel(
     scratch: tl.tensor,
     addresses: tl.tensor,
     starts: tl.tensor,
+    lengths: tl.tensor,
     sources: tl.tensor,
     factors: tl.tensor,
-    values: tl.tensor,
     noise: tl.tensor,
+    values: tl.tensor,
+    partials: tl.tensor,  # A negative source is the complement of a place in these.
     weighted: tl.tensor,
     scale: tl.tensor,
     ROWS: tl.constexpr,
@@ -58,10 +60,10 @@ def update_kernel(
     s = tl.load(state + VECTORS * stride, live, other=0.0) if SCALARS > 0 else 0.0
 
     start = tl.load(starts + row, live, other=0)
-    length = (tl.load(starts + row + 1, live, other=0) - start).to(tl.int32)
+    length = tl.load(lengths + row, live, other=0)
     inside = column < (stride if ALIGNED else dim)
     g = scale * sum_rows(
-        values, values, sources, factors, weighted, start, length, column, inside, FP32, ALIGNED
+        values, partials, sources, factors, weighted, start, length, column, inside, FP32, ALIGNED
     )
 
     w, a, b, c, s = FORMULA(w, g, a, b, c, s, hyper + segment * HYPER_FIELDS, dim)

@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 from rowbank_kernels.cpu.grouping import CheckedSegments
 from rowbank_kernels.cpu.jit import I32, OutI32, OutI64, kernel, writes
-from rowbank_kernels.cpu.wire import narrow
 from rowbank_kernels.interface import KERNEL_SEGMENT, Bags
 from rowbank_proto import limits
 from rowbank_proto.arrays import ROWS_FORM, STORED, value_type, vector_counts
@@ -43,6 +42,9 @@ def look_up(
         if size > limit:
             raise LimitExceeded(f"a lookup needs {size} bytes for its {what}; the limit is {limit}")
     groups, numbers, refresh = share.groups, share.keys.numbers, request.HasField("since")
+    distinct_bytes = 4 * int(cells["words"][groups.cells] @ groups.counts)
+    arrays_bytes = 6 * share.values + 32 * len(share.ids) + 16 * len(share.lengths)
+    store.device.check_room("a lookup", distinct_bytes, arrays_bytes)
     if reading := store.approach(share.keys, not refresh, request.training):
         drops = store.drops
         yield reading.run
@@ -63,10 +65,8 @@ def look_up(
         addresses = addresses[kept]
     arrays: list[Any] = [Blank(wire, share.values), changed, presence]
     reply, (vectors, _, _) = frame(pb.LookupReply(position=position), arrays, allocate=allocate)
-    out = np.empty(share.values, np.float32) if request.wire_type else vectors
-    store.kernels.lookup(lease.store, addresses, *describe_lookup(cells, share), out)
-    if request.wire_type:
-        narrow(out, request.wire_type, vectors)
+    described = describe_lookup(cells, share)
+    store.kernels.lookup(lease.store, addresses, *described, vectors, request.wire_type)
     return reply
 
 

@@ -102,6 +102,12 @@ def prepare_stage(state: ShardState, request: pb.StageRequest, data: bytes) -> C
     message = read_message(state.recent, request, payload, state.replaying)
     if not state.replaying:
         _check_message(state, request, message, data)
+    store = state.store
+    if len(message.values) and not store.kernels.is_host:
+        # They travel while the other ranks stage. Any that find no room go with the commit.
+        room = store.device.gradient_bytes - state.sent_bytes()
+        if message.values.nbytes <= room:
+            message = message._replace(sent=store.kernels.send(message.values))
 
     def change() -> None:
         writers.forget_old_epochs()

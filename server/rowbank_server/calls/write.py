@@ -82,6 +82,7 @@ def _check(
     table = f"table {owner.name!r}"
     if len(ids) > limits.MAX_IDS or 4 * len(ids) * cell["words"] > limits.MAX_LOOKUP_BYTES:
         raise LimitExceeded(f"{len(ids)} ids are too many for one write to {table}")
+    state.store.device.check_room("a write", 4 * len(ids) * int(cell["words"]), 32 * len(ids))
     segments = np.zeros(1, CHECKED_SEGMENT)
     segments["cell"], segments["ids"] = number, len(ids)
     check_ids(catalog, segments, ids)

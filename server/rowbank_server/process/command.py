@@ -82,11 +82,12 @@ def serve(
     data_dir: Annotated[Path, _option("This shard's own directory.")] = Path("rowbank-data"),
     hot_memory: Annotated[str, _option("For rows on the device.", "SIZE")] = "1GiB",
     warm_memory: Annotated[str, _option("For a tier in host memory below it.", "SIZE")] = "0",
+    work_memory: Annotated[str, _option("Of a GPU, for batches in flight.", "SIZE")] = "4GiB",
     device: Annotated[str, _option("auto, cpu, cuda or cuda:N.")] = "auto",
     kernels: Annotated[KernelChoice, _option("triton on a CPU is for tests.")] = KernelChoice.AUTO,
     threads: Annotated[
         int | None,
-        typer.Option(min=1, max=256, help="For CPU kernels; by default the cores, up to 8."),
+        typer.Option(min=1, max=256, help="To share a call; by default the cores, up to 8."),
     ] = None,
     durability: Annotated[Durability, _option("What a crash may lose.")] = Durability.LOG,
     log_size: Annotated[str, _option("Changes between recovery points.", "SIZE")] = "auto",
@@ -129,6 +130,7 @@ def serve(
             None if log_size == "auto" else _size(log_size, "--log-size", 1),
             host_label or socket.gethostname(),
             threads or default_threads(),
+            _size(work_memory, "--work-memory", 1 << 20),
         )
         endpoints = Endpoints(
             split_address(listen, "--listen"),

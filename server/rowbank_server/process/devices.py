@@ -26,7 +26,7 @@ def _count_gpus() -> int:
 
 
 def _check_triton() -> None:
-    """Refuse now: a table is logged before its kernels compile, so every restart would fail too."""
+    """Refuse now, since no table could be created."""
     if not find_spec("triton"):
         raise InvalidInput("the Triton kernels need the triton package; pip install triton")
     # Triton is not imported to ask it, since TRITON_INTERPRET must be set first.

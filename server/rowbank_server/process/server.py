@@ -9,7 +9,7 @@ import signal
 import time
 from concurrent.futures import TimeoutError as WorkerTimeout
 from dataclasses import dataclass
-from importlib.metadata import version
+from importlib import metadata
 from typing import TYPE_CHECKING
 
 import grpc
@@ -59,6 +59,13 @@ class Endpoints:
     stream_port: int | None = 0  # Of the fast path: 0 for any that is free, None for no fast path.
 
 
+def _version() -> str:
+    try:
+        return metadata.version("rowbank")
+    except metadata.PackageNotFoundError:  # It runs from a checkout.
+        return "unknown"
+
+
 class Server:
     def __init__(
         self, settings: Settings, endpoints: Endpoints, access: Access, device: str, kernels: str
@@ -72,7 +79,7 @@ class Server:
         info = pb.ShardInfo(
             revision=REVISION,
             protocol=PROTOCOL_VERSION,
-            version=version("rowbank"),
+            version=_version(),
             identity=self._directory.identity,
             host=settings.host,
             device=self._device,
@@ -155,8 +162,11 @@ class Server:
             kernels = load_kernels(self._device, self._kernels, settings.threads)
             shard = Shard(self._directory, settings, kernels)
         except MemoryError:
+            work = f" and --work-memory {format_size(settings.work_bytes)}" * (
+                self._device != "cpu"
+            )
             raise InvalidInput(
-                f"there is no room for --hot-memory {format_size(settings.hot_bytes)} on"
+                f"there is no room for --hot-memory {format_size(settings.hot_bytes)}{work} on"
                 f" {self._device} and --warm-memory {format_size(settings.warm_bytes)}"
             ) from None
         except OSError as error:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0  # A call waits this long for other ranks; then the client asks again.
+_LEAST_PINNED, _MOST_PINNED = 16 << 10, 64 << 20
 _NO_PAYLOAD = memoryview(b"")
 
 
@@ -69,7 +70,26 @@ class Service:
 
     def _guard(self, work: Callable[..., Any], *args: Any) -> Any:
         with self._working:
-            return self._judge(work, *args)
+            return self._judge(self._watch_device, work, *args)
+
+    def _watch_device(self, work: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return work(*args)
+        except Exception:
+            if shard := self.shard:
+                shard.device.check()
+            raise
+
+    def pinned(self, size: int) -> memoryview | None:
+        """Memory that the shard's GPU copies to and from directly, or None if it is no use."""
+        shard = self.shard
+        if shard is None or shard.kernels.is_host or not _LEAST_PINNED <= size <= _MOST_PINNED:
+            return None
+        with contextlib.suppress(
+            MemoryError, RuntimeError
+        ):  # The call itself will meet that error.
+            return shard.kernels.host_empty((size + 3) // 4).view("u1")[:size].data
+        return None
 
     def _judge(self, work: Callable[..., Any], *args: Any) -> Any:
         """Decide what a failure of table work means: a refusal, a retry, or the shard's end."""
@@ -110,7 +130,8 @@ class Service:
             self._admit(len(data))
             try:
                 # A client could change its memory after the checks, and steps keep their bytes.
-                data = bytes(data)
+                if transport == "shm" and isinstance(data, memoryview):
+                    data = self._own_copy(method, data)
                 request, payload = unframe(CALLS[method].request, data)
                 reply = self._guard(self._handle, method, request, payload, data, allocate)
                 while isinstance(reply, Unfinished):
@@ -121,6 +142,12 @@ class Service:
             reply = self._meet_ranks(method, request, reply)
             sent.append(reply if isinstance(reply, Frame) else reply.SerializeToString())
             return sent[0]
+
+    def _own_copy(self, method: str, data: memoryview) -> Frame:
+        if method == "Stage" and (copy := self.pinned(len(data))):
+            copy[:] = data
+            return copy
+        return bytes(data)
 
     def _meet_ranks(self, method: str, request: Any, reply: Any) -> Any:
         """Wake other ranks, or wait for them, from a thread other than the event loop's."""

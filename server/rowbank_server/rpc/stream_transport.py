@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from rowbank_proto import errors, streams
 from rowbank_proto.framing import Frame
 from rowbank_proto.limits import MAX_FRAME_BYTES, MAX_STREAMS
-from rowbank_proto.streams import INLINE, REPLY, REQUEST, STEP_CALLS, receive, send
+from rowbank_proto.streams import INLINE, REPLY, REQUEST, STEP_CALLS, receive, receive_into, send
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from .ports import resolve
@@ -114,7 +114,11 @@ class _Caller:
         room, lent = self._buffers.get(slot, memoryview(b"")), []
 
         def allocate(size: int) -> memoryview | None:
-            lent.append(room[:size] if size <= len(room) else None)
+            if size > len(room):
+                return self._service.pinned(size)
+            if shard := self._service.shard:
+                shard.kernels.pin(room)
+            lent.append(room[:size])
             return lent[-1]
 
         try:
@@ -145,7 +149,9 @@ class _Caller:
         if call >= len(STEP_CALLS) or (slot != INLINE and size > len(self._buffers.get(slot, b""))):
             raise errors.InvalidInput("the stream names a call or a buffer that does not exist")
         if slot == INLINE:
-            return STEP_CALLS[call], receive(self._stream, size), reply_slot
+            into = self._service.pinned(size) if STEP_CALLS[call] == "Stage" else None
+            data = receive_into(self._stream, into) if into else receive(self._stream, size)
+            return STEP_CALLS[call], data, reply_slot
         return STEP_CALLS[call], self._buffers.get(slot, b"")[:size], reply_slot
 
     def _read_head(self) -> tuple[bytes, list[int]]:

@@ -40,10 +40,12 @@ class Shard:
         self._journal = Journal(directory, settings, point, self._state)
         self._holds: dict[str, tuple[str, float]] = {}  # By namespace: a name and a deadline.
         self._snapshots: dict[str, ShardSnapshot] = {}
-        self._prepared: set[tuple[int, int, int]] = set()
         self.upkeep = Upkeep(self._journal)
         self._ticked = time.monotonic()
-        self._prepare_kernels(list(self._state.catalog.owners))
+        self.kernels, self.device = kernels, self._state.store.device
+        for local in self._state.catalog:
+            cells = self._state.catalog.cells[local.numbers]
+            self.device.prepare(local.name, cells[["dim", "row_type", "rule"]].tolist())
 
     def handle(
         self,
@@ -70,6 +72,7 @@ class Shard:
         return collect_stats(self._journal, {})
 
     def do_periodic(self) -> bool:
+        self.device.check()  # Queued work may have failed, with nobody waiting for it.
         now = time.monotonic()
         self._holds = {space: hold for space, hold in self._holds.items() if hold[1] > now}
         tick, self._ticked = min(now - self._ticked, _LONGEST_TICK_SECONDS), now
@@ -135,12 +138,6 @@ class Shard:
         name, deadline = self._holds.get(namespace, ("", 0.0))
         return name if deadline > time.monotonic() else ""
 
-    def _prepare_kernels(self, numbers: list[int]) -> None:
-        cells = self._state.catalog.cells[numbers]
-        for shape in set(cells[["dim", "row_type", "rule"]].tolist()) - self._prepared:
-            self._state.store.kernels.prepare(*shape)
-            self._prepared.add(shape)
-
     def _sessions(self, namespace: str) -> pb.Sessions:
         writers = self._state.writers.get(namespace, Writers())
         sessions = [session.describe() for session in writers.sessions.values()]
@@ -180,11 +177,7 @@ class Shard:
         return self._sessions(request.header.namespace)
 
     def _alter(self, request: pb.AlterRequest, _: memoryview, data: bytes) -> pb.Done:
-        done = self._change(Kind.ALTER, request, data)
-        tables = self._state.catalog.generations
-        created = (tables.get(creation.table.generation) for creation in request.create)
-        self._prepare_kernels([number for local in created if local for number in local.numbers])
-        return done
+        return self._change(Kind.ALTER, request, data)
 
     def _write(self, request: pb.WriteRequest, _: memoryview, data: bytes) -> pb.Done:
         return self._change(Kind.WRITE, request, data)

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from rowbank_kernels.cpu.crew import Crew
 from rowbank_kernels.interface import Kernels
 from rowbank_proto.arrays import STORED
 from rowbank_proto.errors import LimitExceeded
@@ -51,10 +50,8 @@ class ShardState:
 
     @classmethod
     def empty(cls, identity: str, kernels: Kernels, settings: Settings, live: Path) -> "ShardState":
-        catalog, budgets = ShardCatalog(identity), (settings.hot_bytes, settings.warm_bytes)
-        return cls(
-            catalog, RowStore(kernels, Crew(settings.threads), catalog.cells, *budgets, live)
-        )
+        catalog = ShardCatalog(identity)
+        return cls(catalog, RowStore(kernels, catalog.cells, settings, live))
 
     def position(self) -> pb.Position:
         return pb.Position(boot=len(self.boots), sequence=self.sequence)
@@ -62,6 +59,12 @@ class ShardState:
     def staged_bytes(self) -> int:
         sessions = (s for writers in self.writers.values() for s in writers.sessions.values())
         return sum(session.staged_bytes() for session in sessions if session.shares)
+
+    def sent_bytes(self) -> int:
+        """The gradients that await their commit on the device."""
+        sessions = (s for writers in self.writers.values() for s in writers.sessions.values())
+        messages = (m for s in sessions for share in s.shares.values() for m in share.messages)
+        return sum(message.values.nbytes for message in messages if message.sent is not None)
 
     def note_freed(self, entries: NDArray[np.void]) -> None:
         """Note that these entries' space on the disk can be had back."""

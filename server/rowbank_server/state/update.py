@@ -1,5 +1,6 @@
 """A step's gradients: checked when staged, merged when every rank is in, applied on commit."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +10,9 @@ from rowbank_kernels.cpu.grouping import contributions
 from rowbank_kernels.cpu.jit import I64, U16, OutI64, kernel
 from rowbank_kernels.cpu.rows import AHEAD
 from rowbank_kernels.cpu.simd import prefetch
-from rowbank_kernels.cpu.update import squared_norm
+from rowbank_kernels.cpu.update import squared_norm, sum_gradients
 from rowbank_kernels.cpu.wire import largest_pattern, widen
-from rowbank_kernels.interface import KERNEL_HYPER, KERNEL_SEGMENT, SKIP, RowGradients
+from rowbank_kernels.interface import KERNEL_HYPER, KERNEL_SEGMENT, SKIP, Buffer, RowGradients
 from rowbank_kernels.layout import MAX_DIM, STATE, Rule
 from rowbank_proto.arrays import HYPER_NAMES, STORED, WIRE_HYPER, starts_of, value_type
 from rowbank_proto.errors import InvalidInput
@@ -28,7 +29,6 @@ from .catalog import ShardCatalog
 from .checked_share import SHARE_TYPES, CheckedShare, check_sizes
 from .recent_shares import RecentShares
 
-_LEASE_WORDS = 64 << 20  # A larger update is applied in rounds, to bound the scratch buffer.
 _SAFE = 1e38
 # The rules for which a beta is the weight of a running mean, and so must be below 1.
 _AVERAGES = {
@@ -47,6 +47,7 @@ class StagedMessage(NamedTuple):
     values: NDArray[np.float32]
     hyper: NDArray[np.void]
     reach: float  # No sum of its gradients is larger; NaN if one of them is.
+    sent: Buffer | None = None  # The values, if they are on a device already.
 
 
 def read_message(
@@ -95,9 +96,10 @@ def _largest(values: NDArray[np.float32]) -> float:
     return float(np.uint32(largest_pattern(values.view(np.uint32))).view(np.float32))
 
 
-def _join(messages: list[StagedMessage]) -> StagedMessage:
+def _join(messages: list[StagedMessage]) -> tuple[CheckedShare, NDArray[np.void]]:
+    """The messages' shares as one, and their hyper-parameters."""
     if len(messages) == 1:
-        return messages[0]
+        return messages[0].share, messages[0].hyper
     shares = [message.share for message in messages]
     segments = np.concatenate([share.segments for share in shares])
     sizes = [len(share.segments) for share in shares]
@@ -111,13 +113,11 @@ def _join(messages: list[StagedMessage]) -> StagedMessage:
     if any(len(share.weights) for share in shares):
         each = [w.weights if len(w.weights) else np.ones(len(w.ids), np.float32) for w in shares]
         weights = np.concatenate(each)
-    values = np.concatenate([message.values for message in messages])
     ids = np.concatenate([share.ids for share in shares])
     lengths = np.concatenate([share.lengths for share in shares])
     hyper = np.concatenate([message.hyper for message in messages])
-    reach = sum(message.reach for message in messages)
-    joined = CheckedShare(segments, ids, lengths, weights, len(values), shares[0].crew)
-    return StagedMessage(joined, values, hyper, reach)
+    values = sum(share.values for share in shares)
+    return CheckedShare(segments, ids, lengths, weights, values, shares[0].crew), hyper
 
 
 class Update:
@@ -125,30 +125,35 @@ class Update:
 
     def __init__(self, catalog: ShardCatalog, messages: list[StagedMessage]) -> None:
         self._catalog, self._messages = catalog, messages
+        self._is_prepared = False
         self._reach = sum(message.reach for message in messages)
 
     def prepare(self) -> None:
         """Find each row's gradients. A verdict seldom needs them, so it need not wait for this."""
-        if not self._messages:
+        if self._is_prepared:
             return
-        share, values, hyper, _ = _join(self._messages)
+        share, hyper = _join(self._messages)
         self._groups = groups = share.groups
         self._keys = share.keys
-        terms = contributions(groups, share.lengths, share.weights, share.crew)
-        self._gradients = RowGradients(*terms, values, 1.0)
+        self._terms = contributions(groups, share.lengths, share.weights, share.crew)
         self._hyper = hyper[groups.leaders]
         self._segments = segments = np.zeros(len(groups.cells), KERNEL_SEGMENT)
         for name in ("dim", "row_type", "rule"):
             segments[name] = self._catalog.cells[name][groups.cells]
         segments["first"], segments["count"] = starts_of(groups.counts), groups.counts
-        self._messages = []
+        self._is_prepared = True
+
+    @cached_property
+    def _values(self) -> NDArray[np.float32]:
+        parts = [message.values for message in self._messages]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def judge(self, want_norm: bool) -> tuple[list[str], float]:
         """The tables whose summed gradient is not finite and, if wanted, its squared norm."""
         if self._reach < _SAFE and not want_norm:
             return [], 0.0
         self.prepare()
-        sums = (*self._gradients[:4], np.empty(MAX_DIM, np.float32))
+        sums = (*self._terms, self._values, np.empty(MAX_DIM, np.float32))
         norm = squared_norm(self._segments, *sums)
         if np.isfinite(norm):
             return [], norm
@@ -176,8 +181,10 @@ class Update:
         expiring = bool(cells["horizon"][groups.cells].any())
         words = cells["words"][groups.cells]
         most = len(all_numbers) + 1
-        if words @ groups.counts > _LEASE_WORDS:
-            most = _LEASE_WORDS // int(words.max())
+        values, round_words = self._values_for(store), store.device.round_words
+        # A row also takes a few words of addresses and lengths.
+        if words @ groups.counts + 8 * len(all_numbers) > round_words:
+            most = max(round_words // int(words.max() + 8), 1)
         for start in range(0, len(all_numbers), most):
             numbers, ids = all_numbers[start : start + most], groups.ids[start : start + most]
             keys, leased = self._keys, segments
@@ -192,10 +199,39 @@ class Update:
             _stamp_all(store, lease, numbers, sequence)
             noise = np.empty(len(ids) if segments["row_type"].any() else 0, np.uint32)
             fill_noise(cells, numbers, ids[: len(noise)], noise)
-            starts = self._gradients.starts[start : start + len(ids) + 1]
-            gradients = self._gradients._replace(starts=starts, scale=scale)
+            starts = self._terms[0][start : start + len(ids) + 1]
+            gradients = RowGradients(starts, *self._terms[1:], values, scale)
+            if values is None:
+                gradients = self._summed_on_host(store, cells["dim"][numbers], gradients)
             store.kernels.update(lease.store, lease.addresses, leased, hyper, gradients, noise)
         self._catalog.expire(groups.cells)
+
+    def _values_for(self, store: RowStore) -> Buffer | None:
+        """All the gradients on the device, or None if they are too many for it.
+
+        That depends on the step alone, so the order of its sums does too.
+        """
+        kernels, messages, terms = store.kernels, self._messages, len(self._terms[1])
+        if kernels.is_host:
+            return self._values
+        size = sum(message.values.nbytes for message in messages)
+        partial_sums = terms * int(self._segments["dim"].max(initial=0)) // 16
+        if max(size, 8 * terms, partial_sums) > store.device.gradient_bytes:
+            return None
+        parts = [
+            kernels.send(m.values) if m.sent is None else m.sent for m in messages if len(m.values)
+        ]
+        return parts[0] if len(parts) == 1 else kernels.join(parts or [kernels.empty(4)])
+
+    def _summed_on_host(
+        self, store: RowStore, dims: NDArray[np.int64], gradients: RowGradients
+    ) -> RowGradients:
+        """One gradient for each row of a round, which takes no more room than its rows do."""
+        sizes = (dims + 3) & ~3
+        places, sums = starts_of(sizes), store.kernels.host_empty(int(sizes.sum()))
+        sum_gradients(dims, places, *gradients[:3], self._values, sums)
+        terms = (np.arange(len(dims) + 1), places, np.empty(0, np.float32))
+        return RowGradients(*terms, store.kernels.upload(sums), gradients.scale)
 
 
 def kernel_hyper(

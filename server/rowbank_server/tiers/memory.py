@@ -21,18 +21,33 @@ _SAMPLE = 4096  # Slots that stand for the tier when choosing whom to evict.
 HOST = CpuKernels()  # For rows that are in host memory already.
 
 
-def export(
+Gathered = tuple[NDArray[np.void], Buffer]  # Like `Rows`, but still on the device.
+
+
+def gather(
     kernels: Kernels,
     cells: NDArray[np.void],
     buffer: Buffer,
     entries: NDArray[np.void],
     grain: int = GRAIN,
-) -> Rows:
-    """Copy records from a device buffer to the host. Takes over `entries`."""
+) -> Gathered:
+    """Pack records into a new buffer, without waiting for the device. Takes over `entries`."""
     source, words = addresses_of(entries, grain), record_sizes(cells, entries)
     target = kernels.empty(pack(entries, words))
     kernels.copy(buffer, source, target, addresses_of(entries), words)
-    return Rows(entries, kernels.download(target))
+    return entries, target
+
+
+def bring_home(kernels: Kernels, parts: list[Gathered]) -> list[Rows]:
+    """Copy to the host those parts that have any rows, with one wait for the device."""
+    parts = [part for part in parts if len(part[0])]
+    arrays = kernels.download_all([buffer for _, buffer in parts])
+    return [Rows(entries, data) for (entries, _), data in zip(parts, arrays)]
+
+
+def export(rows: Rows, cells: NDArray[np.void], which: NDArray[np.int64]) -> Rows:
+    """A packed copy of some rows on the host."""
+    return Rows(*gather(HOST, cells, rows.data, take(rows.entries, which)))
 
 
 class MemoryTier:
@@ -53,9 +68,13 @@ class MemoryTier:
     def cost(self, words: NDArray[np.int64]) -> NDArray[np.int64]:
         return self.arena.rounded(words) + self.overhead
 
-    def read(self, slots: NDArray[np.int64]) -> Rows:
+    def gather(self, slots: NDArray[np.int64]) -> Gathered:
         entries = take(self.index.slots, slots)
-        return export(self.kernels, self._cells, self.arena.buffer, entries, self.arena.grain)
+        return gather(self.kernels, self._cells, self.arena.buffer, entries, self.arena.grain)
+
+    def read(self, slots: NDArray[np.int64]) -> Rows:
+        entries, buffer = self.gather(slots)
+        return Rows(entries, self.kernels.download(buffer))
 
     def remove(self, slots: NDArray[np.int64]) -> None:
         entries = take(self.index.slots, slots)
@@ -69,7 +88,7 @@ class MemoryTier:
         """Offer new rows, whose records are in `buffer`. Returns those evicted or turned away."""
         words = record_sizes(self._cells, guests)
         costs = self.cost(words)
-        chosen, leaving = np.arange(len(guests)), list[Rows]()
+        chosen, leaving = np.arange(len(guests)), list[Gathered]()
         if costs.sum() > self.arena.words - self.used:
             chosen, leaving = self._make_room(guests, costs, tick)
         addresses = self.arena.allocate(words[chosen])
@@ -93,15 +112,15 @@ class MemoryTier:
         if len(chosen) < len(guests):
             refused = np.ones(len(guests), bool)
             refused[chosen] = False
-            leaving.append(export(self.kernels, self._cells, buffer, take(guests, refused)))
-        return leaving
+            leaving.append(gather(self.kernels, self._cells, buffer, take(guests, refused)))
+        return bring_home(self.kernels, leaving)
 
     def _is_pinned(self, entries: NDArray[np.void]) -> NDArray[np.bool_]:
         return self._cells["resident"][entries["cell"]] & entries["flags"] & STORED > 0
 
     def _make_room(
         self, guests: NDArray[np.void], costs: NDArray[np.int64], tick: int
-    ) -> tuple[NDArray[np.int64], list[Rows]]:
+    ) -> tuple[NDArray[np.int64], list[Gathered]]:
         """Evict for the guests that deserve a place, and say which of them now fit."""
         capacity = self.arena.words
         worth = np.where(self._is_pinned(guests), 256, guests["uses"].astype(np.int16))
@@ -133,13 +152,13 @@ class MemoryTier:
         uses = np.sort(sample["uses"][(sample["cell"] > 0) & ~self._is_pinned(sample)])
         return uses if len(uses) else np.zeros(1, np.uint8)
 
-    def _evict(self, words: int, most_uses: int, tick: int) -> Rows:
+    def _evict(self, words: int, most_uses: int, tick: int) -> Gathered:
         slots = self.index.slots
         found = np.empty(min(words // GRAIN + 1, len(slots)), np.int64)
         rule = (tick, most_uses, self.overhead, words)
         count = pick_victims(slots, self._cells, *rule, *walk(slots, self._random), found)
         self.evictions += count
-        rows = self.read(found[:count])
+        rows = self.gather(found[:count])
         self.remove(found[:count])
         return rows
 

@@ -24,9 +24,11 @@ from rowbank_kernels.layout import MAX_DIM
 from rowbank_proto.arrays import STORED
 
 from ..faults import indivisible
+from ..settings import Settings
 from .captures import Capture
 from .cold import ColdTier, Reading, fill
 from .departures import Departures
+from .device import Device
 from .entries import (
     DIRTY,
     ENTRY,
@@ -44,7 +46,7 @@ from .entries import (
 from .index import Filter, visit
 from .initial import fill_initial
 from .lease import Keys, Lease
-from .memory import HOST, MemoryTier, export
+from .memory import HOST, MemoryTier, bring_home, export, gather
 from .stripes import Stripes
 
 # Use counts halve after this many hits for each hot row. Misses count a quarter, so that a long
@@ -67,15 +69,15 @@ class RowStore:
     def __init__(
         self,
         kernels: Kernels,
-        crew: Crew,
         cells: NDArray[np.void],
-        hot_bytes: int,
-        warm_bytes: int,
+        settings: Settings,
         path: Path,
     ) -> None:
-        self.kernels, self.crew = kernels, crew
+        hot_bytes, warm_bytes = settings.hot_bytes, settings.warm_bytes
+        self.kernels, self.crew = kernels, Crew(settings.threads)
         self.cells = cells
         self.hot = MemoryTier(kernels, kernels.empty(max(hot_bytes // 4, GRAIN)), hot_bytes, cells)
+        self.device = Device(kernels, settings.work_bytes)  # After the hot tier has its memory.
         self.warm = None
         if warm_bytes:
             buffer = kernels.host_empty(max(warm_bytes // 4, GRAIN))
@@ -188,10 +190,7 @@ class RowStore:
 
         def read(owed: NDArray[np.int64]) -> list[Rows]:
             own = places[owed]
-            parts = [self.hot.read(own[own >= 0])]
-            if len(guests := take(lease.guests, ~own[own < 0])):
-                parts.append(export(self.kernels, self.cells, lease.store.scratch, guests))
-            return [rows for rows in parts if len(rows.entries)]
+            return self._export(lease, own[own >= 0], take(lease.guests, ~own[own < 0]))
 
         for capture in self.captures:
             capture.offer(entries, read)
@@ -241,9 +240,8 @@ class RowStore:
         """End a lease by moving its rows straight to RocksDB, unless they are stored and hot."""
         slots = lease.places[lease.places >= 0]
         slots = slots[lease.hot["flags"][slots] & STORED == 0]
-        leaving = [self.hot.read(slots[lease.hot["flags"][slots] & DIRTY > 0])]
-        if len(guests := take(lease.guests, lease.guests["flags"] & DIRTY > 0)):
-            leaving.append(export(self.kernels, self.cells, lease.store.scratch, guests))
+        guests = take(lease.guests, lease.guests["flags"] & DIRTY > 0)
+        leaving = self._export(lease, slots[lease.hot["flags"][slots] & DIRTY > 0], guests)
         with indivisible():
             self.unsettled = None
             self.hot.remove(slots)
@@ -261,7 +259,7 @@ class RowStore:
     def restore(self, rows: Rows) -> None:
         """Take rows that no memory tier has."""
         self.stripes.note(rows.entries)
-        self._spill(self.hot.admit(rows.entries, self.kernels.upload(rows.data), 0))
+        self._spill(self.hot.admit(rows.entries, self.kernels.send(rows.data), 0))
 
     def drop(self, wanted: NDArray[np.bool_]) -> None:
         """Forget the wanted cells' rows, in every tier."""
@@ -312,6 +310,13 @@ class RowStore:
             fill(rows, words, found, self.warm.read(slots[found]))
         return rows, slots[found]
 
+    def _export(
+        self, lease: Lease, slots: NDArray[np.int64], guests: NDArray[np.void]
+    ) -> list[Rows]:
+        """Copy some of a lease's hot rows, and some of its guests, to the host."""
+        own = gather(self.kernels, self.cells, lease.store.scratch, guests)
+        return bring_home(self.kernels, [self.hot.gather(slots), own])
+
     def _spill(self, leaving: list[Rows]) -> None:
         for rows in leaving:
             rows.entries["tick"] = 0
@@ -321,8 +326,7 @@ class RowStore:
     def _leave_memory(self, rows: Rows) -> None:
         dirty = np.flatnonzero(rows.entries["flags"] & DIRTY)
         if len(dirty):
-            read = functools.partial(export, HOST, self.cells, rows.data)
-            self._offer(rows.entries, dirty, lambda own: read(take(rows.entries, own)))
+            self._offer(rows.entries, dirty, functools.partial(export, rows, self.cells))
             entries = take(rows.entries, dirty)
             self._note_departures(entries)
             self.cold.write(Rows(entries, rows.data), self.era)
