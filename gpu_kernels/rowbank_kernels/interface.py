@@ -87,6 +87,9 @@ class Kernels(Protocol):
     device: str
     is_host: bool  # Its buffers are NumPy arrays, so nothing is copied and no memory is reserved.
 
+    def free_bytes(self) -> int:
+        """How much of the device's memory nobody has taken."""
+
     def reserve(self, words: int) -> None:
         """Keep this much of the device's free memory for later calls of `empty`."""
 

@@ -20,4 +20,4 @@ class Settings:
     log_bytes: int | None = None  # Between recovery points; by default it follows the tiers' size.
     host: str = ""
     threads: int = 1  # That share the work of one call.
-    work_bytes: int = 4 << 30  # Of a GPU, beside the hot tier: for guests, replies and gradients.
+    work_bytes: int | None = None  # Of a GPU, for batches in flight; None chooses it.

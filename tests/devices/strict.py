@@ -52,6 +52,9 @@ class StrictKernels:
         self._pinned = {}  # Sizes, by address.
         self._folder = folder
 
+    def free_bytes(self):
+        return self._capacity - self._used
+
     def reserve(self, words):
         if self._greedy:
             self._capacity = self._used + 4 * words

@@ -8,6 +8,7 @@ import torch
 
 import rowbank as rb
 from rowbank_proto.v1 import shard_pb2 as pb
+from rowbank_server.tiers.device import Device
 from tests.core.common import random_batch, total, train_on
 from tests.devices.strict import LOST, StrictKernels
 from tests.direct import Direct
@@ -92,6 +93,14 @@ def test_the_reserved_memory_is_enough_for_every_batch_that_is_let_in(servers, c
     with pytest.raises(rb.Error, match="a lookup may need .* --work-memory"):
         cluster.table("t").read(torch.arange(20_000))
     assert "out of memory" not in small.log
+
+
+@pytest.mark.parametrize(("free", "reserved"), [(80 << 30, 4 << 30), (6 << 30, 3 << 29)])
+def test_by_default_a_small_device_is_mostly_left_to_others(free, reserved):
+    kernels = StrictKernels(greedy_neighbour=True)
+    kernels._capacity = free
+    Device(kernels, None)
+    assert kernels.free_bytes() == reserved
 
 
 @pytest.mark.parametrize("busy", [True, False])

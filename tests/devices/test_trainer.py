@@ -70,7 +70,10 @@ def test_it_trains_as_on_the_host_and_repeats_its_bits(
             out = bags(batch).values()
             assert out.device == torch.device(where)
             out.mul_(2).sin().sum().backward()
-            seen += [out.detach().cpu(), *([batch.weights_or_none().grad] if kind == "learned" else [])]
+            seen += [
+                out.detach().cpu(),
+                *([batch.weights_or_none().grad] if kind == "learned" else []),
+            ]
             if optimizer:
                 rb.optim.clip_grad_norm_(bags, 5.0)
                 optimizer.step()
@@ -119,7 +122,9 @@ def test_prefetch_keeps_off_the_callers_stream(connect, roomy, device, namespace
     def batches(where):
         for step in range(6):
             batch = batch_of("weighted", step)
-            weights = batch.weights_or_none().to(where) * 2  # These are computed on the caller's stream.
+            weights = (
+                batch.weights_or_none().to(where) * 2
+            )  # These are computed on the caller's stream.
             yield rb.JaggedBatch(KEYS, batch.values(), batch.lengths(), weights)
 
     for run, where in enumerate(["cpu", device]):

@@ -1,6 +1,7 @@
 """The Kernels interface on the CPU."""
 
 import mmap
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -43,6 +44,9 @@ class CpuKernels:
         self._crew = Crew(threads)
         sizes = (update.BLOCK_WORDS, MAX_DIM)
         self._spaces = [[aligned_empty(size) for size in sizes] for _ in range(threads)]
+
+    def free_bytes(self) -> int:
+        return sys.maxsize
 
     def reserve(self, words: int) -> None:
         """The host's memory is not reserved."""

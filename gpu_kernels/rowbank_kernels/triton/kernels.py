@@ -43,6 +43,9 @@ class TritonKernels:
         default_size = INTERPRETER_TILE_SIZE if INTERPRETED else GPU_TILE_SIZE
         self.plan = LaunchPlanner(self._memory, tile_size or default_size)
 
+    def free_bytes(self) -> int:
+        return self._memory.free_bytes()
+
     def reserve(self, words: int) -> None:
         self._memory.reserve(words)
 

@@ -1,5 +1,6 @@
 """Device memory, and the copies to and from it."""
 
+import sys
 from collections import deque
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -39,6 +40,9 @@ class DeviceMemory:
     def current(self) -> AbstractContextManager[Any]:
         """Make this the calling thread's device, which is where Triton launches."""
         return torch.cuda.device(self._device) if self._gpu else nullcontext()
+
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self._device)[0] if self._gpu else sys.maxsize
 
     def reserve(self, words: int) -> None:
         """Torch keeps what is freed, and serves later requests from it."""

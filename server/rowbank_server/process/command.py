@@ -82,7 +82,7 @@ def serve(
     data_dir: Annotated[Path, _option("This shard's own directory.")] = Path("rowbank-data"),
     hot_memory: Annotated[str, _option("For rows on the device.", "SIZE")] = "1GiB",
     warm_memory: Annotated[str, _option("For a tier in host memory below it.", "SIZE")] = "0",
-    work_memory: Annotated[str, _option("Of a GPU, for batches in flight.", "SIZE")] = "4GiB",
+    work_memory: Annotated[str, _option("Of a GPU, for batches in flight.", "SIZE")] = "auto",
     device: Annotated[str, _option("auto, cpu, cuda or cuda:N.")] = "auto",
     kernels: Annotated[KernelChoice, _option("triton on a CPU is for tests.")] = KernelChoice.AUTO,
     threads: Annotated[
@@ -130,7 +130,7 @@ def serve(
             None if log_size == "auto" else _size(log_size, "--log-size", 1),
             host_label or socket.gethostname(),
             threads or default_threads(),
-            _size(work_memory, "--work-memory", 1 << 20),
+            None if work_memory == "auto" else _size(work_memory, "--work-memory", 1 << 20),
         )
         endpoints = Endpoints(
             split_address(listen, "--listen"),

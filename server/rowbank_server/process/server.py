@@ -162,9 +162,7 @@ class Server:
             kernels = load_kernels(self._device, self._kernels, settings.threads)
             shard = Shard(self._directory, settings, kernels)
         except MemoryError:
-            work = f" and --work-memory {format_size(settings.work_bytes)}" * (
-                self._device != "cpu"
-            )
+            work = " and --work-memory" * bool(settings.work_bytes)
             raise InvalidInput(
                 f"there is no room for --hot-memory {format_size(settings.hot_bytes)}{work} on"
                 f" {self._device} and --warm-memory {format_size(settings.warm_bytes)}"

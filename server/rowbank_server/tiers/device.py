@@ -8,6 +8,7 @@ from rowbank_proto.sizes import format_size
 
 from ..faults import Broken
 
+_FULL_BYTES = 4 << 30  # Enough for every call within the limits.
 _ROUND_WORDS = 64 << 20  # A larger update is applied in rounds, to bound the scratch buffer.
 
 
@@ -18,7 +19,9 @@ class Device:
     an update stays within it.
     """
 
-    def __init__(self, kernels: Kernels, work_bytes: int) -> None:
+    def __init__(self, kernels: Kernels, work_bytes: int | None) -> None:
+        # Trainers and other shards may share a small GPU, so by default it leaves them most of it.
+        work_bytes = work_bytes or min(_FULL_BYTES, kernels.free_bytes() // 4)
         self._kernels, self._work_bytes = kernels, work_bytes
         self._prepared: set[tuple[int, int, int]] = set()
         self.gradient_bytes = work_bytes // 16
