@@ -184,10 +184,10 @@ def test_cluster_save_and_the_dense_state_resume_a_table_with_open_ids(cluster, 
     step()
     dense = reloaded([rb.dense_state_dict(model), rb.dense_state_dict(optimizer)])
     assert set(dense[0]) == {"head.weight", "head.bias"} and set(dense[1]["state"]) == {2, 3}
-    cluster.save("one")
+    cluster.save(tmp_path)
     wanted = [step(), step()]
     model, optimizer = build()
-    cluster.load("one")
+    cluster.load(tmp_path)
     rb.load_dense_state_dict(model, dense[0])
     rb.load_dense_state_dict(optimizer, dense[1])
     assert [step(), step()] == wanted

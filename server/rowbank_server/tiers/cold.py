@@ -31,14 +31,14 @@ _BACKLOG_WRITES = 16
 _CHECKPOINT_SLACK = 8  # The backlog may be this many times longer behind a checkpoint.
 
 
-class Batch(NamedTuple):
+class KeyedRows(NamedTuple):
     """Rows that can be found by their keys. It never changes, so any thread may read it."""
 
     rows: Index
     data: NDArray[np.float32]
 
     @classmethod
-    def of(cls, rows: Rows) -> "Batch":
+    def of(cls, rows: Rows) -> "KeyedRows":
         index = Index(len(rows.entries))
         index.insert(rows.entries)
         return cls(index, rows.data)
@@ -47,7 +47,7 @@ class Batch(NamedTuple):
 @dataclass
 class _Write:
     run: Callable[[], None]
-    batch: Batch | None = None  # So that its rows can be read back before they land.
+    batch: KeyedRows | None = None  # So that its rows can be read back before they land.
 
 
 def fill(rows: Rows, words: NDArray[np.int64], which: NDArray[np.int64], source: Rows) -> None:
@@ -63,7 +63,7 @@ def fill(rows: Rows, words: NDArray[np.int64], which: NDArray[np.int64], source:
 
 
 def fill_from(
-    batches: Iterable[Batch], rows: Rows, words: NDArray[np.int64], which: NDArray[np.int64]
+    batches: Iterable[KeyedRows], rows: Rows, words: NDArray[np.int64], which: NDArray[np.int64]
 ) -> NDArray[np.int64]:
     """Fill each of `which` from the first batch that has it, and return the rest."""
     for index, data in batches:
@@ -81,16 +81,16 @@ class Reading:
 
     def __init__(self, read: Callable[[], Rows]) -> None:
         self._read = read
-        self.batches: collections.deque[Batch] = collections.deque()  # The newest first.
+        self.batches: collections.deque[KeyedRows] = collections.deque()  # The newest first.
 
     def run(self) -> None:
-        self.batches.append(Batch.of(self._read()))
+        self.batches.append(KeyedRows.of(self._read()))
 
 
 class ColdView(NamedTuple):
     """The cold tier at one moment: the writes that had yet to land, newest first, over RocksDB."""
 
-    batches: list[Batch]
+    batches: list[KeyedRows]
     cursor: Cursor
 
 
@@ -140,7 +140,7 @@ class ColdTier:
                 self.rocks.put(rows, handles, words, era)
                 note()
 
-            batch = Batch.of(rows)
+            batch = KeyedRows.of(rows)
             for reading in self._readings:
                 reading.batches.appendleft(batch)
             self._queue(_Write(run, batch))
@@ -150,7 +150,7 @@ class ColdTier:
             for write in self._backlog:  # The cells' numbers will be used again.
                 if write.batch:
                     index, data = write.batch
-                    write.batch = Batch.of(Rows(take(index.slots, index.select(~wanted)), data))
+                    write.batch = KeyedRows.of(Rows(take(index.slots, index.select(~wanted)), data))
         if handles := self._cells["handle"][wanted & (self._cells["spilled"] > 0)].tolist():
             self._queue(_Write(functools.partial(self._drop, handles)))
 
@@ -199,13 +199,13 @@ class ColdTier:
         self._writer.join()
         self.rocks.close()
 
-    def _batches(self) -> list[Batch]:
+    def _batches(self) -> list[KeyedRows]:
         with self._changed:
             return [write.batch for write in reversed(self._backlog) if write.batch]
 
     def _read(
         self,
-        batches: list[Batch],
+        batches: list[KeyedRows],
         handles: NDArray[np.int64],
         words: NDArray[np.int64],
         era: int,

@@ -147,7 +147,7 @@ class Rocks:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        options = _options(shutil.disk_usage(path).total)
+        options = _options(shutil.disk_usage(path if path.exists() else path.parent).total)
         with _translated(path):
             # Without `column_families`, reopening ignores the table options.
             self._db = rocksdict.Rdict(str(path), options, column_families={"default": options})
