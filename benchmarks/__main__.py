@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import durability, following, large, steps, tiers, transports
+from benchmarks import durability, following, large, serving, steps, tiers, transports
 from benchmarks.chart import draw
 from benchmarks.harness import Report, Scale
 
@@ -27,6 +27,8 @@ PARTS = {
         large.cold_prefetch,
         large.churn,
         large.huge,
+        serving.topk,
+        serving.mirror,
         durability.restart,
         durability.checkpoints,
     )

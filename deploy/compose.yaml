@@ -52,6 +52,33 @@ services:
     ports: ["127.0.0.1:7401:7400", "127.0.0.1:7501:7501"]
     volumes: ["shard-1:/var/lib/rowbank"]
 
+  # A shard for readers, at 127.0.0.1:7420, and the mirror that keeps it up to date.
+  serving:
+    <<: *shard
+    profiles: [serving]
+    environment: {<<: *environment, ROWBANK_STREAM_PORT: "7520"}
+    ports: ["127.0.0.1:7420:7400", "127.0.0.1:7520:7520"]
+    volumes: ["serving:/var/lib/rowbank"]
+
+  mirror:
+    <<: *build
+    profiles: [serving]
+    command:
+      - rowbank
+      - mirror
+      - --shards=shard-0:7400,shard-1:7400
+      - --to=serving:7400
+      - --namespace=${MIRROR_NAMESPACE:-default}
+      - --every=${MIRROR_EVERY:-5s}
+    environment:
+      ROWBANK_TOKEN: ${ROWBANK_TOKEN:-}
+    healthcheck:
+      disable: true
+    init: true
+    restart: unless-stopped
+    depends_on:
+      serving: {condition: service_healthy}
+
   demo:
     <<: *build
     profiles: [demo]
@@ -92,4 +119,5 @@ services:
 volumes:
   shard-0:
   shard-1:
+  serving:
   prometheus:

@@ -70,6 +70,12 @@ def connect(namespace):
 
 
 @pytest.fixture
+def elsewhere(connect):
+    """Connects to a new namespace."""
+    return lambda addresses, **options: connect(addresses, namespace=uuid.uuid4().hex, **options)
+
+
+@pytest.fixture
 def cluster(connect, roomy):
     """Two roomy shards."""
     return connect(roomy[:2])

@@ -24,8 +24,11 @@ from rowbank_proto.network import tune_allocator
 from . import init, optim, sharding
 from .batch import JaggedBatch
 from .checkpoint.dense import dense_state_dict, load_dense_state_dict
+from .checkpoint.extra import read_extra
 from .cluster import Cluster, connect
+from .hashing import hash_ids
 from .local import local_cluster
+from .localizing import localize
 from .modules.collections import EmbeddingBagCollection, EmbeddingCollection
 from .modules.embeddings import Embedding, EmbeddingBag
 from .modules.position import PositionWeighted
@@ -57,12 +60,15 @@ __all__ = [
     "TableNotFound",
     "connect",
     "dense_state_dict",
+    "hash_ids",
     "init",
     "load_dense_state_dict",
     "local_cluster",
+    "localize",
     "offload",
     "optim",
     "prefetch",
+    "read_extra",
     "sharding",
     "tune_allocator",
 ]

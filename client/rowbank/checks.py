@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from rowbank_proto.errors import InvalidInput
 
 ROW_TYPES = (torch.float32, torch.float16, torch.bfloat16)  # In the order of RowType.
+TYPE_NAMES = ("fp32", "fp16", "bf16")
 
 
 def integer(value: Any, what: str, low: int, high: int = 2**63 - 1) -> int:
@@ -42,6 +43,17 @@ def one_of(value: Any, what: str, *choices: Any) -> int:
     if value not in choices:
         raise InvalidInput(f"{what} must be {' or '.join(map(repr, choices))}, not {value!r}")
     return choices.index(value)
+
+
+def type_name(dtype: Any, *others: str) -> str:
+    """One of TYPE_NAMES, or of the others, for a `dtype` given by that name or as torch's."""
+    name = TYPE_NAMES[ROW_TYPES.index(dtype)] if dtype in ROW_TYPES else dtype
+    one_of(name, "dtype", *TYPE_NAMES, *others)
+    return str(name)
+
+
+def row_type_of(dtype: Any) -> int:
+    return TYPE_NAMES.index(type_name(dtype))
 
 
 def names_in(names: Any, what: str) -> list[str]:

@@ -8,11 +8,14 @@ from typing import Any, NoReturn
 
 import torch
 
-from rowbank_proto.errors import Error
+from rowbank_proto.errors import Error, InvalidInput
 from rowbank_proto.specs import check_name
 
+from .checkpoint.export import export
 from .checkpoint.load import load
 from .checkpoint.save import save
+from .checks import check_cluster
+from .copying.mirror import Mirror
 from .direct.handle import TableHandle
 from .exchange.trainer import Trainer
 from .job.job import Job
@@ -36,6 +39,7 @@ def connect(
     rank_timeout: float | None = None,
     reduction: str = "mean",
     transport: str | None = None,
+    fallback: str | Sequence[str] | None = None,
 ) -> "Cluster":
     """Connect to running shards; by default to those in $ROWBANK_SHARDS, with $ROWBANK_TOKEN.
 
@@ -45,6 +49,7 @@ def connect(
     `wire_dtype` may narrow rows and gradients in transit to torch.float16 or torch.bfloat16.
     `transport` carries the calls of a step: "shm", "tcp", "grpc", or by default
     $ROWBANK_TRANSPORT or "auto", which takes the first of those that can be had.
+    A `read_only` connection reads from the shards at `fallback` while these are out of reach.
     """
     options = make_options(
         namespace,
@@ -58,7 +63,13 @@ def connect(
         reduction,
         transport,
     )
-    return Cluster(parse_addresses(addresses), options)
+    first, second = (
+        parse_addresses(addresses),
+        None if fallback is None else parse_addresses(fallback),
+    )
+    if second and (not options.read_only or set(first) & set(second)):
+        raise InvalidInput("a fallback needs read_only=True, and must list other shards")
+    return Cluster(first, options, fallback=second)
 
 
 def _close(connection: Connection, stack: contextlib.ExitStack) -> None:
@@ -73,12 +84,16 @@ class Cluster:
     """
 
     def __init__(
-        self, addresses: list[str], options: Options, on_close: Callable[[], None] | None = None
+        self,
+        addresses: list[str],
+        options: Options,
+        on_close: Callable[[], None] | None = None,
+        fallback: list[str] | None = None,
     ) -> None:
         with contextlib.ExitStack() as stack:
             if on_close:
                 stack.callback(on_close)
-            connection = Connection(addresses, options)
+            connection = Connection(addresses, options, fallback)
             stack.callback(connection.close)
             connection.greet()
             job = Job(connection)
@@ -145,14 +160,45 @@ class Cluster:
         weights_only: bool = False,
         *,
         extra: bool = True,
+        dtype: str | torch.dtype | None = None,
     ) -> Any:
         """Replace tables by a checkpoint's, or by its named `tables`, and return its `extra`.
 
         Nothing changes unless every file is whole. `weights_only` starts the optimizers from zero
         state. With `extra=False` the checkpoint's `extra` is not read, and the result is None. In a
         job every rank calls this, and must be able to read the folder.
+
+        An export loads as frozen tables. Rows are converted to `dtype`, or to an open module's.
         """
-        return load(self._catalog, path, tables, weights_only, extra)
+        return load(self._catalog, path, tables, weights_only, extra, dtype)
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        tables: Sequence[str] | None = None,
+        dtype: str | torch.dtype | None = None,
+        base: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Write ids and weights for serving, as "fp32", "fp16", "bf16", "int8" or "int4".
+
+        With `base`, an earlier export, only what changed is written, by default in the base's type.
+        In a job every rank calls this.
+        """
+        export(self._catalog, path, tables, dtype, base)
+
+    def mirror(
+        self, target: "Cluster", with_state: bool = False, dtype: str | torch.dtype | None = None
+    ) -> None:
+        """Bring the target's namespace up to this one's present step, sending only what it lacks.
+
+        It gets frozen weights, or `with_state` all that a trainer needs to carry on. `dtype`
+        narrows FP32 rows to "fp16" or "bf16". In a job, call this on one rank.
+        """
+        check_cluster(target)
+        options = target._connection.options
+        mirror = Mirror(self._catalog, target.addresses, options, with_state, dtype)
+        with contextlib.closing(mirror):
+            mirror.run_round()
 
     def skip_step(self) -> None:
         """Take part in the other ranks' step, having used no rowbank module in it."""

@@ -25,7 +25,7 @@ def collect_stats(connection: Connection, timeout: float | None = None) -> dict[
     """Ask every shard for its figures. The connection need not have greeted them."""
     timeout = timeout or min(connection.options.timeout, PATIENCE_SECONDS)
     shards: list[dict[str, Any]] = []
-    namespaces: dict[str, dict[str, dict[str, int]]] = {}
+    namespaces: dict[str, dict[str, dict[str, float]]] = {}
     first: dict[str, Link] = {}
     for link, reply in zip(connection.links, connection.each(lambda link: _ask(link, timeout))):
         if not isinstance(reply, str) and first.setdefault(link.identity, link) is not link:
@@ -47,6 +47,9 @@ def collect_stats(connection: Connection, timeout: float | None = None) -> dict[
             tables = namespaces.setdefault(table.namespace, {})
             totals = tables.setdefault(table.name, dict.fromkeys(("step", "rows", *_TIERS), 0))
             totals["step"] = max(totals["step"], table.step)
+            if table.HasField("lag_steps"):
+                totals["lag_steps"] = max(totals.get("lag_steps", 0), table.lag_steps)
+                totals["lag_seconds"] = max(totals.get("lag_seconds", 0), table.lag_seconds)
             for tier in _TIERS:
                 totals[tier] += getattr(table, tier)
                 totals["rows"] += getattr(table, tier)

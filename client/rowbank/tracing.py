@@ -37,7 +37,6 @@ def _tracer() -> str | None:
 def refuse_export(table_name: str, tool: str) -> NoReturn:
     raise InvalidInput(
         f"table {table_name!r} is on the shards, so a model that uses it cannot go through {tool}."
-        " Build the model without rowbank, give it this one's rows with"
-        " plain.load_state_dict(model.state_dict()), and export that; or export only the dense"
-        " part. torch.compile works, without fullgraph=True"
+        " Export rb.localize(model), or only the dense part. torch.compile works, without"
+        " fullgraph=True"
     )

@@ -10,6 +10,7 @@ adds up a very popular row's gradients in fixed chunks.
 """
 
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -81,6 +82,34 @@ class RowGradients(NamedTuple):
     scale: float
 
 
+class Metric(IntEnum):
+    """How a row scores against a query. Higher is better."""
+
+    DOT = 0
+    COSINE = 1  # The dot product over the row's norm, or over LEAST_NORM if that is larger.
+    L2 = 2  # Minus the distance.
+
+
+LEAST_NORM = 1e-12
+
+
+class Queries(NamedTuple):
+    """Queries for rows of one kind. `in_blocks` of cpu/best.py lays them out."""
+
+    values: Buffer  # In blocks of [dim, 16], each with 16 queries as its columns.
+    dim: int
+    row_type: int
+    metric: int
+
+
+class Hits(NamedTuple):
+    """Pairs of a row and a query, by their places, with their scores."""
+
+    rows: NDArray[np.int32]
+    queries: NDArray[np.int32]
+    scores: NDArray[np.float32]
+
+
 class Kernels(Protocol):
     """A device's row kernels, for one thread. Calls run in order; only host results are awaited."""
 
@@ -148,6 +177,18 @@ class Kernels(Protocol):
         A `gathered` segment gives the rows at `addresses[first : first + count]`. A `pooled`
         segment gives the weighted sums of bags `first` to `first + count`. Together the segments
         cover `out`.
+        """
+
+    def score(
+        self,
+        store: Store,
+        addresses: NDArray[np.int64],
+        queries: Queries,
+        floors: NDArray[np.float32],
+    ) -> Hits:
+        """Score every row against every query, and return the pairs not below the query's floor.
+
+        A score sums over the columns in order, so it depends on nothing but its row and query.
         """
 
     def update(

@@ -8,6 +8,7 @@ from .v1 import shard_pb2 as pb
 
 CHANGES = {"Claim", "Alter", "Write", "Stage", "Finish"}  # A shard logs these.
 WRITES = {*CHANGES, "Heartbeat", "Await"}  # These need the read-write token.
+MIRROR_JOB = "mirror/"  # How the name of a mirror's job begins.
 
 
 class Call(NamedTuple):

@@ -28,6 +28,10 @@ class TableNotFound(Error):
     status = "NOT_FOUND"
 
 
+class Moved(TableNotFound):
+    """The rows are now to be found elsewhere. Clients look again, and repeat the call."""
+
+
 class ShardUnavailable(Error):
     """A shard did not answer within the connection's timeout.
 

@@ -1,7 +1,7 @@
 """The protocol's version and limits (docs/operations.md). Clients split calls to fit."""
 
 PROTOCOL_VERSION = 1
-REVISION = 1  # Rises with additions that an older shard would ignore rather than refuse.
+REVISION = 2  # Rises with additions that an older shard would ignore rather than refuse.
 HASH_VERSION = 1
 
 MAX_MESSAGE_BYTES = 128 << 20
@@ -19,6 +19,8 @@ MAX_SPEC_BYTES = 1 << 16
 MAX_RANKS = 65_536
 MAX_ADMIT_AFTER = 65_535
 MAX_STEP = 2**32 - 1
+MAX_CANDIDATES = 1 << 20  # Of one ranking: its queries times k.
+MAX_QUERIES = 1024  # In one message.
 MAX_SNAPSHOTS = 16  # Open at once on one shard.
 MAX_STREAMS = 1024  # Connections of the fast path to one shard.
 MAX_CALLS = 256  # Queued for table work on one shard; more are told to retry.

@@ -18,9 +18,28 @@ def cell_traffic(spec: TableSpec, cell: Cell) -> float:
     return max(len(spec.feature_names), 1) * (cell.column_end - cell.column_start) * share
 
 
+def handle_of(table: Table, index: int) -> int:
+    """What requests call the table's cell with that index."""
+    return table.cells[index].handle or table.generation + index
+
+
 def covers(size: int, other: int) -> bool:
     """Whether one `num_embeddings` allows every id that another does. Zero allows any id."""
     return size == 0 or 0 < other <= size
+
+
+def continues(table: Table, base: Table) -> bool:
+    """Whether `base` can take on the table's settings and rows, in the cells that it has."""
+
+    def fixed(own: Table) -> list[object]:
+        spec = own.spec
+        initial = [spec.name, spec.seed, spec.init, spec.HasField("padding_id"), spec.padding_id]
+        cells = [(c.shard, c.column_end, c.bucket_end) for c in own.cells]
+        return [spec.row_type, spec.optimizer.rule, own.hash_version, initial, cells]
+
+    return fixed(table) == fixed(base) and covers(
+        table.spec.num_embeddings, base.spec.num_embeddings
+    )
 
 
 def check_name(name: str, what: str) -> None:
@@ -88,5 +107,7 @@ def check_table(table: Table) -> None:
         column = end
     if not whole or column != table.spec.dim:
         raise InvalidInput(f"the cells of table {name!r} do not cover it exactly once")
+    if any(cell.handle for cell in table.cells):
+        raise InvalidInput(f"a new table such as {name!r} cannot choose its cells' handles")
     if not {cell.shard for cell in table.cells} <= set(table.shards):
         raise InvalidInput(f"table {name!r} has a cell outside its own list of shards")

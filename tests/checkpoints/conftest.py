@@ -1,15 +1,7 @@
-import uuid
-
 import pytest
 
 from rowbank.checkpoint import parts
 from rowbank.tables import snapshot
-
-
-@pytest.fixture
-def elsewhere(connect):
-    """Connects to a new namespace."""
-    return lambda addresses, **options: connect(addresses, namespace=uuid.uuid4().hex, **options)
 
 
 @pytest.fixture

@@ -125,6 +125,14 @@ class StrictKernels:
         self._wait()
         del results
 
+    def score(self, store, addresses, queries, floors):
+        self._claim(17 * len(addresses) * len(floors))
+        self._wait()
+        queries = queries._replace(values=_inside(queries.values))
+        hits = self._host.score(Store(*map(_inside, store)), addresses, queries, floors)
+        self.counts["bytes down"] += 8 * len(hits.rows)
+        return hits
+
     def update(self, store, addresses, segments, hyper, gradients, noise):
         *arrays, starts, sources, weights, noise = self._arguments(
             addresses, segments, hyper, *gradients[:3], noise

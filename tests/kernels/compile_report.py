@@ -14,6 +14,7 @@ import numpy as np
 import triton
 from triton.backends.compiler import GPUTarget
 
+from rowbank_kernels.interface import Metric, Queries, Store
 from rowbank_kernels.layout import RowType, Rule
 from rowbank_kernels.triton.launches import LaunchPlanner
 from rowbank_kernels.triton.memory import DeviceMemory
@@ -92,6 +93,12 @@ def main():
                     kernel = compiled(launch)
                     if kernel.hash not in kernels:
                         kernels[kernel.hash] = describe(kernel, arch, kind)
+
+        for metric, row_type in zip(Metric, RowType):
+            buffer, out = REFERENCE.empty(256), REFERENCE.empty(16).view(1, 16)
+            queries, store = Queries(buffer, 16, row_type, metric), Store(buffer, buffer)
+            launch = PLANNER.score(store, np.zeros(1, np.int64), queries, out)[0]
+            assert spilled_bytes(compiled(launch).asm["ptx"]) == 0
 
     prepared = {compiled(launch).hash for launch in PLANNER.rehearsal(*COMMON[1])}
     used = {compiled(launch).hash for launch in real_launches(COMMON[1])}

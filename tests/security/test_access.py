@@ -35,7 +35,7 @@ from tests.servers import Server, start_all
 WRITER, READER, WRONG = "hush-writer", "hush-reader", "hush-wrong"
 FOR_EVER = 1e6
 METHODS = [method.name for method in pb.DESCRIPTOR.services_by_name["Shard"].methods]
-READS = {"Hello", "List", "Stats", "Lookup", "Hold", "Snapshot", "Scan", "Release", "Renew"}
+READS = {"Hello", "List", "Stats", "Lookup", "Hold", "Snapshot", "Scan", "Rank", "Release", "Renew"}
 
 
 @pytest.fixture(scope="module")

@@ -38,6 +38,7 @@ DEEP = {
     "Claim": ["too far beyond", "was fenced"],
     "Snapshot": ["has no table of generation", "rolled back after the base"],
     "Scan": ["has no cell", "snapshot is gone"],
+    "Rank": ["has no cell", "finite queries", "must ascend", "do not suit their"],
     "Stats": ["has no table of generation"],
     "Await": ["is not valid"],
 }
@@ -56,7 +57,10 @@ class Fuzzer(Wire):
         self.snapshot = pb.SnapshotRequest(
             header=self.header,
             name=self.header.namespace,
-            tables=[{"generation": self.open.generation, "since": {}}],
+            tables=[
+                {"generation": self.open.generation, "since": {}},
+                {"generation": self.bounded.generation},
+            ],
         )
         self.writes = 0
         offer = self.call("Hello", pb.HelloRequest(protocol=limits.PROTOCOL_VERSION)).streams
@@ -119,6 +123,7 @@ class Fuzzer(Wire):
                 request = pb.AlterRequest(header=header, create=[{"table": self.new}])
                 request.publish.add(generation=self.new.generation)
                 request.configure.extend([self.open] * often)
+                request.advance.extend([pb.Creation(table=self.hidden)] * (not often))
                 return request, []
             case "Write":
                 request, arrays = self.next_write(self.hidden if often else self.bounded)
@@ -136,6 +141,11 @@ class Fuzzer(Wire):
             case "Scan":
                 name, cell = self.snapshot.name, self.open.generation
                 return pb.ScanRequest(header=header, name=name, cell=cell, limit=4), []
+            case "Rank":
+                name, cell = self.snapshot.name, self.bounded.generation
+                request = pb.RankRequest(header=header, name=name, cell=cell, k=3, metric=often)
+                queries = [np.ones(10, np.float32), np.float32([-9, -9])]
+                return request, [*queries, np.int64([3, 1]), np.int64([1, 2, 5, 4])]
         request = pb.SnapshotRequest()  # Hold, Snapshot, Renew and Release.
         request.CopyFrom(self.snapshot)
         request.header.CopyFrom(header)
@@ -152,7 +162,8 @@ class Fuzzer(Wire):
         if method == "Alter":
             self.restore_tables()
         needed = {"Finish": ["Stage"], "Await": ["Stage"], "Snapshot": ["Hold"]}
-        self.call_valid(*(needed | {"Scan": ["Hold", "Snapshot"]}).get(method, []))
+        needed["Scan"] = needed["Rank"] = ["Hold", "Snapshot"]
+        self.call_valid(*needed.get(method, []))
 
     def follow(self, method, data):
         """Take a request that was accepted further, and then undo what would block the next."""

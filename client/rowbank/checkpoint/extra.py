@@ -11,8 +11,8 @@ import torch
 from rowbank_proto.errors import CheckpointError, Error
 
 from ..dtensors import is_partial_copy
-from .files import Draft, check_digest, chunks_of, opened
-from .manifest import File, Manifest
+from .files import Draft, as_folder, check_digest, chunks_of, opened
+from .manifest import File, Manifest, read_manifest
 from .screening import foreign_names
 
 _DTENSORS = "torch.distributed.tensor"
@@ -83,7 +83,12 @@ def write_extra(draft: Draft, extra: Any) -> File | None:
     return draft.adopt("extra.pt")
 
 
-def read_extra(manifest: Manifest) -> Any:
+def read_extra(path: Any) -> Any:
+    """The `extra` that was saved with a checkpoint, or None if it has none. It needs no cluster."""
+    return extra_of(read_manifest(as_folder(path)))
+
+
+def extra_of(manifest: Manifest) -> Any:
     if not manifest.extra:
         return None
     path = manifest.folder / manifest.extra.file

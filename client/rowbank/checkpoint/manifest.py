@@ -18,13 +18,14 @@ from rowbank_proto.specs import check_spec, covers
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
-from ..checks import integer
+from ..checks import integer, one_of
+from ..quantising import PACKINGS
 from ..tables.config import from_spec
 from ..tables.rows import Columns
 
 NAME = "manifest.json"
 CHECKPOINT, EXPORT = "rowbank-checkpoint", "rowbank-export"
-VERSION = 1
+_VERSIONS = {CHECKPOINT: 1, EXPORT: 2}  # The latest of each.
 DATA_FOLDER = re.compile(r"data-[0-9a-f]{32}")
 DATA_FILE = re.compile(r"table\d+-part\d+\.safetensors|extra\.pt|manifest\.tmp")
 
@@ -48,6 +49,10 @@ class SavedTable:
     incremental: bool  # Its parts hold only the changes since the base.
     parts: list[File]
     hash_version: int
+    # The rest are of exports alone.
+    exported: bool = False
+    packing: str = ""  # "int8" or "int4", if its rows are quantised.
+    aged: bool = False  # Its parts have each row's step, so that `horizon` applies to them.
 
 
 @dataclass(frozen=True)
@@ -65,21 +70,39 @@ class Manifest:
     extra: File | None
     tables: dict[str, SavedTable]
 
+    kind: str = CHECKPOINT
+
+    def since(self, record: table_pb2.Table, shard: str) -> pb.Position | None:
+        """The position at which a shard had just these rows of the table, if it ever had."""
+        if self.tables[record.spec.name].generation == record.generation:
+            return self.positions[shard]
+        return pb.Position() if record.origin == self.id else None
+
     def encode(self) -> bytes:
+        tables = self.tables.values()
+        # Version 1 of an export has every table whole, as floats.
+        newer = any(table.exported and (table.incremental or table.packing) for table in tables)
         return seal(
-            CHECKPOINT,
+            self.kind,
+            version=2 if newer else 1,
             id=self.id,
             base=self.base,
             # The highest, so that a release which lacks any table's hashes refuses the checkpoint.
             hash_version=max(table.hash_version for table in self.tables.values()),
             positions={shard: [at.boot, at.sequence] for shard, at in self.positions.items()},
             extra=self.extra,
-            tables=[vars(t) | {"generation": f"{t.generation:x}"} for t in self.tables.values()],
+            tables=list(map(_entry, tables)),
         )
 
 
 # A table's entries, from the one that is whole to the latest increment.
 Layers = list[tuple[Manifest, SavedTable]]
+
+
+def _entry(table: SavedTable) -> dict[str, Any]:
+    unsaid = ("exported",) if table.exported else ("exported", "packing", "aged")
+    entry = {name: value for name, value in vars(table).items() if name not in unsaid}
+    return entry | {"generation": f"{table.generation:x}"}
 
 
 def _plain(value: Any) -> Any:
@@ -97,7 +120,7 @@ def _checksum(body: dict[str, Any]) -> str:
 
 
 def seal(kind: str, **fields: Any) -> bytes:
-    body = json.loads(json.dumps({"format": kind, "version": VERSION, **fields}, default=_plain))
+    body = json.loads(json.dumps({"format": kind, "version": 1, **fields}, default=_plain))
     return json.dumps(body | {"checksum": _checksum(body)}, indent=1).encode() + b"\n"
 
 
@@ -127,18 +150,20 @@ def read_manifest(folder: Path) -> Manifest:
 
 def _decode(folder: Path, body: dict[str, Any]) -> Manifest:
     path = folder / NAME
-    if body.get("format") != CHECKPOINT:
-        what = "an export, which is for serving" if body.get("format") == EXPORT else "another kind"
-        raise CheckpointError(f"{path} is not the manifest of a rowbank checkpoint, but of {what}")
-    for name, known in (("version", VERSION), ("hash_version", HASH_VERSION)):
+    if (kind := body.get("format")) not in _VERSIONS:
+        raise CheckpointError(f"{path} is not the manifest of a rowbank checkpoint or export")
+    given = body
+    if kind == EXPORT and body["version"] == 1 and "positions" not in body:
+        body = _from_release_1(body)
+    for name, known in (("version", _VERSIONS[kind]), ("hash_version", HASH_VERSION)):
         if integer(body[name], name, 1) > known:
             raise CheckpointError(
                 f"{path} has {name} {body[name]}, and this rowbank reads up to {known};"
                 " upgrade rowbank"
             )
-    if body.pop("checksum") != _checksum(body):
+    if given.pop("checksum") != _checksum(given):
         raise CheckpointError(f"{path} is damaged: it does not match its checksum")
-    entries = (_table(entry, body["hash_version"]) for entry in body["tables"])
+    entries = (_table(entry, body["hash_version"], kind == EXPORT) for entry in body["tables"])
     tables = {table.spec.name: table for table in entries}
     base = body["base"] and Base(str(body["base"]["path"]), str(body["base"]["id"]))
     if not base and any(table.incremental for table in tables.values()):
@@ -148,7 +173,22 @@ def _decode(folder: Path, body: dict[str, Any]) -> Manifest:
         for shard, (boot, sequence) in body["positions"].items()
     }
     extra = body["extra"] and _file(body["extra"])
-    return Manifest(folder, str(body["id"]), base, positions, extra, tables)
+    return Manifest(folder, str(body["id"]), base, positions, extra, tables, kind)
+
+
+def _from_release_1(export: dict[str, Any]) -> dict[str, Any]:
+    """Its exports lack all that an increment would start from."""
+    blank = {"generation": "0", "horizon": 0, "optimizer_start": 0, "incremental": False}
+    blank |= {"packing": "", "aged": False, "hash_version": 1}
+    tables = [blank | {"slices": [[0, own["spec"]["dim"]]]} | own for own in export["tables"]]
+    latest = max(table["hash_version"] for table in tables)
+    return export | {
+        "base": None,
+        "positions": {},
+        "extra": None,
+        "hash_version": latest,
+        "tables": tables,
+    }
 
 
 def _file(entry: dict[str, Any]) -> File:
@@ -159,7 +199,7 @@ def _file(entry: dict[str, Any]) -> File:
     return File(entry["file"], size, entry["xxh3"], rows)
 
 
-def _table(entry: dict[str, Any], hash_version: int) -> SavedTable:
+def _table(entry: dict[str, Any], hash_version: int, exported: bool) -> SavedTable:
     """Release 1 wrote only the manifest's `hash_version`, which then holds for every table."""
     spec = json_format.ParseDict(entry["spec"], table_pb2.TableSpec())
     check_spec(spec)
@@ -168,6 +208,7 @@ def _table(entry: dict[str, Any], hash_version: int) -> SavedTable:
     slices = list(itertools.pairwise(edges))
     if slices != list(map(tuple, entry["slices"])) or sorted({*edges, spec.dim}) != edges:
         raise ValueError(f"the slices of table {spec.name!r} do not cover it")
+    one_of(packing := entry["packing"] if exported else "", "packing", "", *PACKINGS)
     step = integer(entry["step"], "step", 0, MAX_STEP)
     return SavedTable(
         spec,
@@ -179,6 +220,9 @@ def _table(entry: dict[str, Any], hash_version: int) -> SavedTable:
         bool(entry["incremental"]),
         list(map(_file, entry["parts"])),
         integer(entry.get("hash_version", hash_version), "hash_version", 1, hash_version),
+        exported,
+        packing,
+        exported and bool(entry["aged"]),
     )
 
 
@@ -212,6 +256,7 @@ def _continues(table: SavedTable, base: SavedTable | None) -> bool:
         and base.step <= table.step
         and covers(table.spec.num_embeddings, base.spec.num_embeddings)
         and base.hash_version == table.hash_version
+        and (base.exported, base.packing, base.aged) == (table.exported, table.packing, table.aged)
         and base.spec.optimizer.rule == table.spec.optimizer.rule
         and all(getattr(base.spec, name) == getattr(table.spec, name) for name in fields)
     )

@@ -14,13 +14,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rowbank_proto.arrays import HISTORY
+from rowbank_proto.arrays import HISTORY, STORED
 from rowbank_proto.errors import CheckpointError
 from rowbank_proto.v1 import table_pb2
 
 from ..checks import ROW_TYPES
 from ..net.workers import Task, Workers
-from ..tables.rows import Columns, RowBlock, state_widths, weight_bits
+from ..quantising import dequantise, packed_bytes
+from ..tables.rows import RowBlock, state_widths, weight_bits
 from .files import Draft, check_digest, opened
 from .manifest import File, SavedTable
 
@@ -34,19 +35,21 @@ _NUMPY = {"I64": "<i8", "I32": "<i4", "U8": "u1", "F32": "<f4", "F16": "<i2", "B
 Schema = dict[str, tuple[str, list[int]]]
 
 
-def export_schema(spec: table_pb2.TableSpec) -> Schema:
-    return {"ids": ("I64", []), "weights": (_WEIGHT_TYPES[spec.row_type], [spec.dim])}
-
-
-def checkpoint_schema(spec: table_pb2.TableSpec, slices: list[Columns]) -> Schema:
-    return {
-        "ids": ("I64", []),
-        "step": ("I64", []),
-        "count": ("I32", []),
-        **{f"state.{name}": ("F32", [n]) for name, n in state_widths(spec, slices).items()},
-        "weights": export_schema(spec)["weights"],
-        "flags": ("U8", []),
-    }
+def schema_of(table: SavedTable) -> Schema:
+    spec = table.spec
+    weights = (_WEIGHT_TYPES[spec.row_type], [spec.dim])
+    if table.packing:
+        weights = ("U8", [packed_bytes(spec.dim, table.packing)])
+    schema: Schema = {"ids": ("I64", [])}
+    if table.aged or not table.exported:
+        schema["step"] = ("I64", [])
+    if not table.exported:
+        widths = state_widths(spec, table.slices)
+        schema |= {"count": ("I32", [])} | {f"state.{n}": ("F32", [w]) for n, w in widths.items()}
+    schema["weights"] = weights
+    if not table.exported or (table.incremental and not spec.num_embeddings):
+        schema["flags"] = ("U8", [])
+    return schema
 
 
 def _describe(schema: Schema, rows: int) -> tuple[dict[str, Any], int]:
@@ -63,7 +66,7 @@ def _array(spec: table_pb2.TableSpec, block: RowBlock, name: str, kind: str) -> 
     if name == "ids":
         return block.ids
     if name == "weights":
-        return weight_bits(spec, block.weights)
+        return block.weights.numpy() if kind == "U8" else weight_bits(spec, block.weights)
     if name.startswith("state."):
         return block.state[name.removeprefix("state.")]
     assert block.history is not None
@@ -89,10 +92,9 @@ class PartWriter:
         self._running: collections.deque[Task[File]] = collections.deque()
         self._tables = 0
 
-    def add(
-        self, spec: table_pb2.TableSpec, schema: Schema, blocks: Iterable[RowBlock]
-    ) -> list[Task[File]]:
+    def add(self, table: SavedTable, blocks: Iterable[RowBlock]) -> list[Task[File]]:
         """Write one table."""
+        spec, schema = table.spec, schema_of(table)
         parts: list[Task[File]] = []
         for group, rows in _grouped(blocks, _PART_BYTES // _describe(schema, 1)[1]):
             if len(self._running) == _WRITES:
@@ -133,7 +135,7 @@ def read_part(folder: Path, table: SavedTable, part: File) -> RowBlock:
         data = np.empty(part.bytes, np.uint8)
         source.readinto(data)  # type: ignore[attr-defined]
     check_digest(folder, part, [data])
-    schema = checkpoint_schema(table.spec, table.slices)
+    schema = schema_of(table)
     header, size = _describe(schema, part.rows)
     start = 8 + int.from_bytes(data[:8].tobytes(), "little")
     try:
@@ -151,8 +153,10 @@ def read_part(folder: Path, table: SavedTable, part: File) -> RowBlock:
         for name, at in header.items()
     }
     history = np.empty(part.rows, HISTORY)
-    for name in ("step", "count", "flags"):
-        history[name] = arrays.pop(name)
+    for name, usual in (("step", 0), ("count", 0), ("flags", STORED)):
+        history[name] = arrays.pop(name, usual)
     ids, weights = arrays.pop("ids"), torch.from_numpy(arrays.pop("weights"))
     state = {name.removeprefix("state."): values for name, values in arrays.items()}
+    if table.packing:
+        return RowBlock(ids, dequantise(weights, table.spec.dim, table.packing), state, history)
     return RowBlock(ids, weights.view(ROW_TYPES[table.spec.row_type]), state, history)

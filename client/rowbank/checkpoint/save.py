@@ -1,35 +1,26 @@
-"""Saving and exporting."""
+"""Saving: a snapshot becomes a folder of parts, whole or as an increment."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rowbank_proto.arrays import STORED
 from rowbank_proto.errors import CheckpointError, Fenced, SnapshotLost, TableNotFound
 from rowbank_proto.specs import covers
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
 from ..net.workers import results
+from ..progress import progress
 from ..tables.catalog import Catalog
 from ..tables.rows import RowBlock, column_slices
 from ..tables.snapshot import Since, Snapshot, TornRow
+from ..tables.survey import Found
 from .extra import write_extra
 from .files import Draft, as_folder, drafting, opened
-from .manifest import (
-    CHECKPOINT,
-    EXPORT,
-    Base,
-    File,
-    Manifest,
-    SavedTable,
-    read_layers,
-    read_manifest,
-    seal,
-)
-from .parts import PartWriter, checkpoint_schema, export_schema
-from .progress import progress
+from .manifest import CHECKPOINT, Base, File, Manifest, SavedTable, read_layers, read_manifest
+from .parts import PartWriter
 from .together import together
 
 _ATTEMPTS = 5  # Each but the last may meet a shard's restart.
@@ -38,76 +29,93 @@ _ATTEMPTS = 5  # Each but the last may meet a shard's restart.
 def save(catalog: Catalog, path: Any, base: Any, extra: Any) -> None:
     folder = as_folder(path)
     earlier = None if base is None else as_folder(base, "base")
-    together(catalog.job, lambda: _Saving(catalog, folder, earlier).run(extra))
+    together(catalog.job, lambda: Saving(catalog, folder, earlier).run(None, extra))
 
 
-class _Saving:
+class Saving:
+    """Writes a checkpoint. Exporting changes what is said of each table, and its rows."""
+
+    kind, activity = CHECKPOINT, "saving"
+
     def __init__(self, catalog: Catalog, folder: Path, base: Path | None) -> None:
         self._catalog, self._folder = catalog, folder
-        self._base = base and _read_base(base, folder)
+        self._base = base and _read_base(base, folder, self.kind)
         self._whole: set[str] = set()  # Tables whose changes cannot be told row by row just now.
 
-    def run(self, extra: Any) -> None:
+    def run(self, names: Sequence[str] | None, extra: Any) -> None:
         def attempt(draft: Draft) -> None:
             extra_file = write_extra(draft, extra)
-            with _snapshot(self._catalog, None, self._since) as snapshot:
-                if names := snapshot.incomplete:
-                    self._whole |= names
-                    raise SnapshotLost(f"too many ids of table {min(names)!r} were deleted")
+            with _snapshot(self._catalog, names, self._since) as snapshot:
+                if whole := self._incomplete(snapshot) - self._whole:
+                    self._whole |= whole
+                    raise SnapshotLost(f"too many ids of table {min(whole)!r} were deleted")
                 draft.commit(self._write(draft, snapshot, extra_file).encode())
 
-        _persist(self._folder, CHECKPOINT, attempt)
+        _persist(self._folder, self.kind, attempt)
+
+    def _incomplete(self, snapshot: Snapshot) -> set[str]:
+        return snapshot.incomplete
+
+    def _continues(self, record: table_pb2.Table, base: SavedTable) -> bool:
+        """A rollback may have undone a resize, and a load may have converted the rows."""
+        spec, old = record.spec, base.spec
+        return covers(spec.num_embeddings, old.num_embeddings) and spec.row_type == old.row_type
+
+    def _describe(self, found: Found, incremental: bool) -> SavedTable:
+        record = found.table
+        return SavedTable(
+            record.spec,
+            record.generation,
+            found.step,
+            found.horizon,
+            record.optimizer_start,
+            column_slices(record),
+            incremental,
+            [],
+            record.hash_version,
+        )
+
+    def _rows(self, found: Found) -> int:
+        return found.rows
+
+    def _blocks(self, snapshot: Snapshot, table: SavedTable) -> Iterator[RowBlock]:
+        return snapshot.blocks(table.spec.name)
 
     def _since(self, record: table_pb2.Table, shard: str) -> pb.Position | None:
         base, name = self._base, record.spec.name
         if not base or name not in base.tables or name in self._whole:
             return None
-        if not covers(record.spec.num_embeddings, base.tables[name].spec.num_embeddings):
-            return None  # A rollback has undone a resize.
-        if base.tables[name].generation == record.generation:
-            return base.positions[shard]
-        # Loaded rows have sequence number zero.
-        return pb.Position() if record.origin == base.id else None
+        return base.since(record, shard) if self._continues(record, base.tables[name]) else None
 
     def _write(self, draft: Draft, snapshot: Snapshot, extra: File | None) -> Manifest:
         found = snapshot.tables
-        changes_only = {
-            name: self._since(one.table, one.table.cells[0].shard) is not None
-            for name, one in found.items()
-        }
-        rows = None if any(changes_only.values()) else sum(one.rows for one in found.values())
-        parts = {}
-        with progress("saving", rows) as advance, PartWriter(draft, advance) as writer:
-            for name, one in found.items():
-                schema = checkpoint_schema(one.table.spec, column_slices(one.table))
-                try:
-                    parts[name] = writer.add(one.table.spec, schema, snapshot.blocks(name))
-                except TornRow:
-                    self._whole |= {n for n in found if len(column_slices(found[n].table)) > 1}
-                    raise
         tables = {
-            name: SavedTable(
-                one.table.spec,
-                one.table.generation,
-                one.step,
-                one.horizon,
-                one.table.optimizer_start,
-                column_slices(one.table),
-                changes_only[name],
-                results(parts[name]),
-                one.table.hash_version,
-            )
+            name: self._describe(one, self._since(one.table, one.table.cells[0].shard) is not None)
             for name, one in found.items()
         }
+        incremental = any(table.incremental for table in tables.values())
+        rows = None if incremental else sum(map(self._rows, found.values()))
+        with progress(self.activity, rows) as advance, PartWriter(draft, advance) as writer:
+            try:
+                parts = {n: writer.add(t, self._blocks(snapshot, t)) for n, t in tables.items()}
+            except TornRow:
+                self._whole |= {n for n in found if len(column_slices(found[n].table)) > 1}
+                raise
+        tables = {n: dataclasses.replace(t, parts=results(parts[n])) for n, t in tables.items()}
         base = None
-        if self._base and any(changes_only.values()):
+        if self._base and incremental:
             base = Base(os.path.relpath(self._base.folder, self._folder), self._base.id)
-        return Manifest(self._folder, draft.id, base, snapshot.positions, extra, tables)
+        return Manifest(self._folder, draft.id, base, snapshot.positions, extra, tables, self.kind)
 
 
-def _read_base(base: Path, folder: Path) -> Manifest:
+def _read_base(base: Path, folder: Path, kind: str) -> Manifest:
     """Read a base and check its files: an increment on a damaged one could never be loaded."""
     manifest = read_manifest(base)
+    if manifest.kind != kind:
+        raise CheckpointError(
+            f"{base} holds a {manifest.kind.replace('-', ' ')}, which cannot be the base of a"
+            f" {kind.replace('-', ' ')}"
+        )
     for layers in read_layers(manifest, manifest.tables).values():
         for layer, table in layers:
             if folder.exists() and folder.samefile(layer.folder):
@@ -119,37 +127,6 @@ def _read_base(base: Path, folder: Path) -> Manifest:
                 with opened(layer.folder, part):
                     pass
     return manifest
-
-
-def export(catalog: Catalog, path: Any, names: Sequence[str] | None) -> None:
-    """Write ids and weights: every id of a bounded table, and the stored rows of any other."""
-
-    def attempt(draft: Draft) -> None:
-        with _snapshot(catalog, names, lambda *_: None) as snapshot:
-            found = snapshot.tables.values()
-            rows = sum(one.table.spec.num_embeddings or one.rows for one in found)
-            with progress("exporting", rows) as advance, PartWriter(draft, advance) as writer:
-                specs = [one.table.spec for one in found]
-                parts = [writer.add(s, export_schema(s), _served(snapshot, s)) for s in specs]
-        tables = [
-            {
-                "spec": one.table.spec,
-                "step": one.step,
-                "hash_version": one.table.hash_version,
-                "parts": results(own),
-            }
-            for one, own in zip(found, parts)
-        ]
-        draft.commit(seal(EXPORT, id=draft.id, tables=tables))
-
-    _persist(as_folder(path), EXPORT, attempt)
-
-
-def _served(snapshot: Snapshot, spec: table_pb2.TableSpec) -> Iterator[RowBlock]:
-    for block in (snapshot.dense_blocks if spec.num_embeddings else snapshot.blocks)(spec.name):
-        assert block.history is not None
-        block.state = {}
-        yield block if spec.num_embeddings else block.select(block.history["flags"] & STORED > 0)
 
 
 def _persist(folder: Path, kind: str, attempt: Callable[[Draft], None]) -> None:

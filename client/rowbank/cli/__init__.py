@@ -8,10 +8,12 @@ from rowbank_proto.errors import Error
 
 from ..demo.command import demo
 from .checkpoints import export, load, save
+from .inspect import inspect
+from .mirror import mirror
 from .status import status
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (demo, status, save, load, export):
+for command in (demo, status, inspect, save, load, export, mirror):
     app.command()(command)
 
 

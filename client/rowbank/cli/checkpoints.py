@@ -1,19 +1,14 @@
 """The commands `rowbank save`, `load` and `export`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ..checkpoint.save import export as export_tables
 from ..cluster import connect
+from .arguments import Namespace, Shards, Timeout
 
-Shards = Annotated[
-    str | None, typer.Option(help="HOST:PORT,HOST:PORT. By default $ROWBANK_SHARDS.")
-]
-Namespace = Annotated[str, typer.Option(help="The namespace of the tables.")]
-Timeout = Annotated[float, typer.Option(help="Seconds to wait for a shard.")]
-Folder = Annotated[Path, typer.Argument(help="The folder.", show_default=False)]
+Folder = Annotated[str, typer.Argument(help="The folder.", show_default=False)]
+Since = Annotated[str | None, typer.Option(help="Write only what changed since.")]
 Tables = Annotated[
     list[str] | None, typer.Option("--table", help="Only this table. May be repeated.")
 ]
@@ -23,7 +18,7 @@ def save(
     path: Folder,
     shards: Shards = None,
     namespace: Namespace = "default",
-    base: Annotated[Path | None, typer.Option(help="Write only what changed since.")] = None,
+    base: Since = None,
     timeout: Timeout = 120,
 ) -> None:
     """Write a checkpoint of a namespace's tables, all from one step. Training may go on."""
@@ -40,11 +35,12 @@ def load(
     weights_only: Annotated[
         bool, typer.Option("--weights-only", help="Start the optimizers from zero state.")
     ] = False,
+    dtype: Annotated[str | None, typer.Option(help="Convert to fp32, fp16 or bf16.")] = None,
     timeout: Timeout = 120,
 ) -> None:
-    """Replace tables by those of a checkpoint. A job that trains in the namespace is stopped."""
+    """Replace tables by those of a checkpoint or export. A job that trains there is stopped."""
     with connect(shards, namespace, timeout) as cluster:
-        cluster.load(path, tables or None, weights_only, extra=False)
+        cluster.load(path, tables or None, weights_only, extra=False, dtype=dtype)
     typer.echo(f"loaded {path} into namespace {namespace!r}")
 
 
@@ -53,9 +49,11 @@ def export(
     shards: Shards = None,
     namespace: Namespace = "default",
     tables: Tables = None,
+    dtype: Annotated[str | None, typer.Option(help="fp32, fp16, bf16, int8 or int4.")] = None,
+    base: Since = None,
     timeout: Timeout = 120,
 ) -> None:
     """Write ids and weights for serving, with every id of a bounded table. Training may go on."""
     with connect(shards, namespace, timeout, read_only=True) as cluster:
-        export_tables(cluster._catalog, path, tables or None)
+        cluster.export(path, tables or None, dtype, base)
     typer.echo(f"exported namespace {namespace!r} to {path}")

@@ -4,12 +4,10 @@ import contextlib
 import json
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from itertools import zip_longest
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
-from rich.cells import cell_len
 
 from rowbank_proto.sizes import format_size
 
@@ -17,6 +15,7 @@ from ..checks import number
 from ..net.connection import Connection
 from ..net.options import Options, make_options, parse_addresses
 from ..stats import PATIENCE_SECONDS, collect_stats
+from .text import columns, inert, show
 
 _TIERS = ("hot", "warm", "cold")
 
@@ -56,7 +55,7 @@ def status(
             else:
                 clear = "\x1b[H\x1b[J" if watch and sys.stdout.isatty() else ""
                 stamp = [time.strftime("%H:%M:%S")] if watch else []
-                _print(clear + "\n".join([*stamp, *_report(stats)]) + "\n" * watch)
+                show(clear + "\n".join([*stamp, *_report(stats)]) + "\n" * watch)
             if not watch:
                 break
             time.sleep(interval)
@@ -75,21 +74,28 @@ def _report(stats: dict[str, Any]) -> Iterator[str]:
     counts = [f"{tier}_rows" for tier in tiers]
     headings = ["shard", "state", "device", "transport", *(f"{tier} rows" for tier in tiers)]
     headings += ["hot memory", "hits", "disk", "log"]
-    yield from _columns([headings, *(_shard_row(shard, counts) for shard in shards)], 4)
+    yield from columns([headings, *(_shard_row(shard, counts) for shard in shards)], 4)
     yield ""
     tables = [
-        [namespace, name, *(f"{table[key]:,}" for key in ("step", "rows", *counts))]
+        [namespace, name, *(f"{table[key]:,}" for key in ("step", "rows", *counts)), *_lag(table)]
         for namespace, tables in sorted(stats["namespaces"].items())
         for name, table in sorted(tables.items())
     ]
+    headings = ["namespace", "table", "step", "rows", *tiers]
+    headings += ["mirror's lag"] * any(len(row) > len(headings) for row in tables)
     errors = [shard["error"] for shard in shards if not shard["up"]]
     if tables:
-        yield from _columns([["namespace", "table", "step", "rows", *tiers], *tables], 2)
+        yield from columns([headings, *tables], 2)
         if errors:
             yield from ("", "Rows on shards that are down are not counted.")
     elif not errors:
         yield "There are no tables."
-    yield from map(_inert, errors)
+    yield from map(inert, errors)
+
+
+def _lag(table: dict[str, Any]) -> list[str]:
+    mirrored = "lag_steps" in table
+    return [f"{table['lag_steps']:,} steps, {table['lag_seconds']:,.1f} s"] if mirrored else []
 
 
 def _shard_row(shard: dict[str, Any], counts: list[str]) -> list[str]:
@@ -106,23 +112,3 @@ def _shard_row(shard: dict[str, Any], counts: list[str]) -> list[str]:
         format_size(shard["cold_bytes"]),
         format_size(shard["log_bytes"]),
     ]
-
-
-def _columns(rows: list[list[str]], left: int) -> Iterable[str]:
-    """The first `left` columns are aligned left. Nothing is wrapped or cut, so that grep works."""
-    rows = [[_inert(cell) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip_longest(*rows, fillvalue="")]
-    for row in rows:
-        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(row, widths))
-        cells = (c + gap if i < left else gap + c for i, (c, gap) in enumerate(zip(row, gaps)))
-        yield "  ".join(cells).rstrip()
-
-
-def _inert(text: str) -> str:
-    """The text with escapes for whatever a terminal would obey or hide."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def _print(text: str) -> None:
-    encoding = sys.stdout.encoding
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)

@@ -21,6 +21,7 @@ from ..tables.rows import RowBlock, check_finite, delete_rows, read_rows, write_
 from ..tables.snapshot import Snapshot
 from ..tables.survey import Found
 from ..update_rules import Optimizer, check_optimizer
+from .ranking import top_k
 
 
 def _device_of(ids: Any) -> torch.device:
@@ -131,6 +132,20 @@ class TableHandle:
                     ids, rows = ids[batch_size:], rows[batch_size:]
         if len(ids):
             yield ids, rows
+
+    def topk(
+        self, queries: Any, k: int, metric: str = "dot", exclude: Any = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each query's best `k` ids and their scores, the best first, with ties to the lower id.
+
+        `metric` is "dot", "cosine", or "l2", whose scores are distances. `exclude` has a list of
+        ids for each query. It ranks every id of a bounded table, and the stored rows of any other.
+        A query with fewer than `k` ids to choose from ends in -1s, whose scores are infinite.
+        """
+        self._bound.check()
+        ids, scores = top_k(self._catalog, self._bound, queries, k, metric, exclude)
+        device = _device_of(queries)
+        return torch.from_numpy(ids).to(device), torch.from_numpy(scores).to(device)
 
     def resize(self, num_embeddings: int | None) -> None:
         """Raise the number of ids or, with None, allow every id. Rows and their state stay.

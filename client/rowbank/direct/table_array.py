@@ -28,7 +28,7 @@ _MOST_VALUES = 2**60  # A tensor's size in bytes must fit in 63 bits.
 MAX_WHOLE_BYTES = 1 << 30  # A larger fetch gets a warning, or an error if it cannot fit.
 
 
-def _memory_bytes() -> int:
+def memory_bytes() -> int:
     """The machine's memory, or the container's if that is less."""
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
@@ -81,7 +81,7 @@ class TableArray:
             "Index the rows that you need, or use cluster.table(name).scan; to initialise the"
             " table, give it an init from rb.init"
         )
-        if size > _memory_bytes():
+        if size > memory_bytes():
             raise InvalidInput(
                 f"this needs {format_size(size)} of {self.name} at once, which is more than this"
                 f" machine's memory. {way_out}"

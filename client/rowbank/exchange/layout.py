@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from rowbank_kernels.routing.records import LANE, ROUTED_SEGMENT
 from rowbank_proto.arrays import starts_of
+from rowbank_proto.specs import handle_of
 
 from ..batch import UnknownKey
 from ..net.link import Link
@@ -69,7 +70,7 @@ class Layout:
                 segments += [
                     (rank[0], len(lanes), rank == min(ranks), rank == max(ranks), handle)
                     for rank in ranks
-                    for handle in [record.generation + rank[1]]
+                    for handle in [handle_of(record, rank[1])]
                 ]
                 lanes.append((end - start, feature.mean, limit, len(cells), first, bucket_map))
                 lane_places.append((at, start))

@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from rowbank_proto.errors import Error, NonFiniteGradient
+from rowbank_proto.specs import handle_of
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..job.session import Outcome, stating_fate
@@ -87,7 +88,7 @@ class _Inspection:
         """The cells whose optimizer's settings have changed since, and their new ones."""
         changed = [table for table, old in self.hypers.items() if table.hyper() != old]
         cells = [(table, at) for table in changed for at in range(len(table.record.cells))]
-        handles = np.array([table.record.generation + at for table, at in cells], np.int64)
+        handles = np.array([handle_of(table.record, at) for table, at in cells], np.int64)
         return [handles, np.array([table.hyper()[:-1] for table, _ in cells])] if cells else []
 
 

@@ -186,6 +186,15 @@ def _inert() -> Any:
     return _ignore
 
 
+def remove_copied_hooks(module: nn.Module) -> None:
+    """Leave nothing of rowbank's in a copy of a module."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if hook is _ignore]:
+            del hooks[key]
+            module._forward_pre_hooks_with_kwargs.pop(key, None)
+            module._forward_hooks_always_called.pop(key, None)
+
+
 class Foresight:
     """A module's two hooks. A subclass that knows the module's calls need not learn them."""
 

@@ -52,8 +52,13 @@ def has_split_step(replies: list[pb.Sessions]) -> bool:
     return any((name, step, False) in ends for name, step, commit in ends if commit)
 
 
-def claim_namespace(connection: Connection, namespace: str, job: str) -> tuple[int, bool]:
-    """Fence the namespace's old job, and finish any step that it half committed.
+def claim_namespace(
+    connection: Connection,
+    namespace: str,
+    job: str,
+    check: Callable[[list[pb.Listing]], None] = lambda listings: None,
+) -> tuple[int, bool]:
+    """Fence the namespace's old job, unless `check` raises, and finish any half committed step.
 
     Returns the new epoch, and whether the old job's last step was split.
     """
@@ -61,6 +66,7 @@ def claim_namespace(connection: Connection, namespace: str, job: str) -> tuple[i
         listings = connection.each(
             lambda link: link.call("List", pb.ListRequest(header=link.header(namespace)))
         )
+        check(listings)
         epoch = max(listing.epoch for listing in listings)
         # The same epoch again if another rank, or another asynchronous trainer, got there first.
         epoch += any(listing.job != job for listing in listings if listing.epoch == epoch)
@@ -89,7 +95,8 @@ class Job:
     and raises their errors on the thread that trains. A thread that only reads never takes one.
     """
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, team: Team | None = None) -> None:
+        """By default its team is this process and the other ranks of its process group."""
         self.connection = connection
         self.epoch = 0
         self.changes = 0  # Rises whenever a change to rows begins.
@@ -97,15 +104,16 @@ class Job:
         self.lock = threading.RLock()  # Held during each change.
         self.background = Workers("rowbank-pipeline", 1)
         self.on_claim: Callable[[bool], None] = lambda split: None
+        self.before_claim: Callable[[list[pb.Listing]], None] = lambda listings: None
         self.trainer_thread = 0  # Set by whoever starts deferring changes.
         # If set, the job is formed anew whenever torch's process group starts or ends.
         self.follows_group = False
         self._deferred: collections.deque[Task[Any]] = collections.deque()
-        self._team: Team | None = None
+        self._team = team
         self._heartbeats: Heartbeats | None = None
         self._round = 0
         self._sessions: tuple[Session, Session] | None = None
-        if is_distributed() and not connection.options.read_only:
+        if is_distributed() and not team and not connection.options.read_only:
             self._join_team()  # So that a rank counts as alive while it prepares its data.
 
     @property
@@ -138,7 +146,7 @@ class Job:
             if not self.epoch:
                 name = self.team.job if self.is_synchronous else "async"
                 namespace = self.connection.options.namespace
-                epoch, split = claim_namespace(self.connection, namespace, name)
+                epoch, split = claim_namespace(self.connection, namespace, name, self.before_claim)
                 for link in self.connection.links:
                     link.epoch = epoch
                 self.epoch = epoch

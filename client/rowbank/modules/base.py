@@ -232,7 +232,8 @@ class RemoteModule(nn.Module):
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise Error(
             f"a rowbank {type(self).__name__} cannot be copied or pickled: the copy would share"
-            " its tables. Use cluster.save, or build a second module with other table names"
+            " its tables. Use rb.localize or cluster.save, or build a module with other"
+            " table names"
         )
 
     def __getattr__(self, name: str) -> Any:

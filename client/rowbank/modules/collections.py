@@ -1,6 +1,5 @@
 """The collections: many tables and features behind one call."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -10,11 +9,11 @@ import torch
 
 from rowbank_proto.errors import InvalidInput
 
-from ..batch import JaggedOutput, PooledOutput
 from ..checks import check_cluster, names_in, one_of
 from ..exchange.inputs import Inputs, check_weights, offsets_of, read_batch
 from ..exchange.lookup import Request
 from ..exchange.trainer import Connected
+from ..portable.outputs import jagged_output, pooled_output
 from ..tables.bound import BoundTable
 from ..tables.config import Table, from_spec
 from ..tables.opening import Opening
@@ -24,25 +23,8 @@ from .base import RemoteModule, with_optimizer
 C = TypeVar("C", bound="_Collection")
 
 
-def _torchrec_types(batch: Any) -> Any:
-    """TorchRec's module of tensor types if the batch is one of them, without importing it."""
-    module = sys.modules.get("torchrec.sparse.jagged_tensor")
-    return module if module and isinstance(batch, module.KeyedJaggedTensor) else None
-
-
 def selection_of(features: Sequence[str] | None) -> tuple[str, ...] | None:
     return None if features is None else tuple(names_in(features, "features"))
-
-
-def pooled_output(
-    batch: Any, names: list[str], widths: list[int], values: torch.Tensor, bags: list[int]
-) -> Any:
-    """The output, in the batch's family of types. Flat `values` have a block for each name."""
-    if values.dim() == 1:
-        return PooledOutput(names, widths, values, bags)
-    if torchrec := _torchrec_types(batch):
-        return torchrec.KeyedTensor(list(names), list(widths), values)
-    return PooledOutput(names, widths, values)
 
 
 class _Collection(RemoteModule):
@@ -171,15 +153,14 @@ class EmbeddingCollection(_Collection):
             inputs.device, batch.lengths().dtype, non_blocking=True
         )
         bag_edges, id_edges = offsets_of(inputs.strides), inputs.id_edges()
-        torchrec, outputs = _torchrec_types(batch), {}
-        kind = torchrec.JaggedTensor if torchrec else JaggedOutput
+        outputs = {}
         for name, (place, values) in rows.items():
             ids = None
             if self._need_indices:
                 own = torch.from_numpy(inputs.values[id_edges[place] : id_edges[place + 1]].copy())
                 ids = own.to(inputs.device, batch.values().dtype)
             own_lengths = lengths[bag_edges[place] : bag_edges[place + 1]]
-            outputs[name] = kind(values=values, lengths=own_lengths, weights=ids)
+            outputs[name] = jagged_output(batch, values, own_lengths, ids)
         return outputs
 
     def _rows(

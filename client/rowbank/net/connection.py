@@ -1,15 +1,19 @@
 """The links to all shards of a cluster."""
 
+import collections
+import functools
 import itertools
 import os
-import threading
+import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from rowbank_proto.errors import AccessDenied, Error, InvalidInput
+from rowbank_proto.errors import AccessDenied, Error, Moved
 
+from .fallback import Fallback
+from .fleet import Fleet
 from .link import Link
 from .options import Options
 from .workers import Pulse, Workers, results
@@ -39,7 +43,9 @@ def _warn_of_waits(links: list[Link]) -> None:
 
 
 class Connection:
-    def __init__(self, addresses: list[str], options: Options) -> None:
+    def __init__(
+        self, addresses: list[str], options: Options, fallback: list[str] | None = None
+    ) -> None:
         global _grpc_pid
         _check_process()
         _grpc_pid = os.getpid()
@@ -47,23 +53,26 @@ class Connection:
         self.client = uuid.uuid4().hex
         self.closed = False
         self.workers = Workers("rowbank-call", 1024)
-        self.links = links = [Link(address, options, self.workers) for address in addresses]
-        self._warnings = Pulse(1.0, lambda: _warn_of_waits(links))
-        self.by_identity: dict[str, Link] = {}
-        # A shard applies a client's writes in the order of their numbers.
-        self.write_locks = {link: threading.Lock() for link in self.links}
         self.write_numbers = itertools.count()
+        self.switches = 0  # Rises whenever the tables must be looked for anew.
+        self._dialled: list[Link] = []
+        self._warnings = Pulse(1.0, functools.partial(_warn_of_waits, self._dialled))
+        self._fleet = Fleet(addresses, self._dial, self.workers)
+        fleets = [self._fleet, *([Fleet(fallback, self._dial, self.workers)] if fallback else [])]
+        self.by_identity = collections.ChainMap(*(fleet.by_identity for fleet in fleets))
+        self.fallback = Fallback(fleets[0], fleets[1], self._use) if fallback else None
         _live.add(self)
 
+    @property
+    def links(self) -> list[Link]:
+        """The shards in use. The list never changes, but another may take its place."""
+        return self._fleet.links
+
     def greet(self) -> None:
-        self.each(Link.greet)
-        for link in self.links:
-            twin = self.by_identity.setdefault(link.identity, link)
-            if twin is not link:
-                raise InvalidInput(
-                    f"{twin.address} and {link.address} are the same shard, or copies of one data"
-                    " directory; list each shard once"
-                )
+        if self.fallback:
+            self.fallback.greet(self.options.timeout)
+        else:
+            self._fleet.greet()
 
     def check(self) -> None:
         _check_process()
@@ -84,12 +93,38 @@ class Connection:
     def broadcast(self, method: str, kind: Callable[..., Any], /, **fields: Any) -> list[Any]:
         return self.each(lambda link: link.call(method, kind(**fields)))
 
+    def following(self, attempt: Callable[[], T]) -> T:
+        """Try again for as long as the rows turn out to be elsewhere, up to the timeout."""
+        deadline = time.monotonic() + self.options.timeout
+        while True:
+            try:
+                return attempt()
+            except Moved:
+                if time.monotonic() > deadline:
+                    raise
+
     def is_inherited(self) -> bool:
         return _grpc_pid != os.getpid()
 
     def close(self) -> None:
         self.closed = True
         self._warnings.stop()
-        for link in self.links:
+        if self.fallback:
+            self.fallback.close()
+        for link in self._dialled:
             link.close()
         self.workers.close()
+
+    def _dial(self, address: str) -> Link:
+        link = Link(address, self.options, self.workers)
+        link.on_failure = self._on_failure
+        self._dialled.append(link)
+        return link
+
+    def _on_failure(self, link: Link, seconds: float) -> None:
+        if self.fallback:
+            self.fallback.on_failure(link, seconds)
+
+    def _use(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self.switches += 1

@@ -6,6 +6,7 @@ import math
 import random
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,6 +64,10 @@ class Link:
         self.epoch = 0
         self.outage = ""  # A new object each time that a call runs out of time.
         self.bytes_sent = self.bytes_received = self.calls = 0
+        # Told how long a call has been failing. It raises if the call should go elsewhere.
+        self.on_failure: Callable[[Link, float], None] = lambda link, seconds: None
+        # A shard applies a client's writes in the order of their numbers.
+        self.writing = threading.Lock()
         self._options, self._workers = options, workers
         self._seen = (0, 0)
         self._lock = threading.Lock()
@@ -217,6 +222,8 @@ class Link:
                         if found and found == suspicion:
                             raise errors.AccessDenied(f"{shard}: {found}") from None
                         suspicion = found
+                if patient and method != "Hello":
+                    self.on_failure(self, time.monotonic() - started)
                 now = time.monotonic()
                 if now + pause >= wait.deadline:
                     self.outage = f"{shard} did not answer within {timeout:g} s: {wait.cause}"

@@ -91,3 +91,12 @@ def _positions_of(processor: Any, key: str = "") -> dict[str, int] | None:
     if type(processor) is kinds.PositionWeightedModule:
         return {key: len(processor.position_weight)}
     return None
+
+
+def position_weights_of(processors: Any) -> dict[str, Any] | None:
+    """Each feature's vector, if TorchRec's position weighters are all the processors there are."""
+    if not isinstance(processors, nn.ModuleDict):
+        return None if _positions_of(processors) is None else dict(processors.position_weights)
+    if any(_positions_of(own) is None for own in processors.values()):
+        return None
+    return {key: own.position_weight for key, own in processors.items()}

@@ -13,8 +13,9 @@ from ..exchange.inputs import Inputs, offsets_of
 from ..exchange.lookup import Request
 from ..modules.base import RemoteModule
 from ..modules.callers import calling_frame
-from ..modules.collections import EmbeddingBagCollection, EmbeddingCollection, pooled_output
+from ..modules.collections import EmbeddingBagCollection, EmbeddingCollection
 from ..modules.posing import apply_as
+from ..portable.outputs import pooled_output
 from ..tables.bound import BoundTable
 from ..tables.config import Table
 from .finding import base_of, tables_in

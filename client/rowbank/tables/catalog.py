@@ -12,8 +12,9 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from rowbank_proto.calls import MIRROR_JOB
 from rowbank_proto.errors import DataLost, Error, ShardUnavailable, TableNotFound
 from rowbank_proto.limits import HASH_VERSION
 from rowbank_proto.specs import covers
@@ -48,6 +49,8 @@ def same_rows(spec: table_pb2.TableSpec, other: table_pb2.TableSpec) -> bool:
 
 def _succeeds(record: table_pb2.Table, old: table_pb2.Table) -> bool:
     """Whether modules that have the old record can carry on with this one."""
+    if set(record.shards).isdisjoint(old.shards) and record.generation != old.generation:
+        return record.spec.dim == old.spec.dim  # One of them is on a fallback.
     large_enough = covers(record.spec.num_embeddings, old.spec.num_embeddings)
     return record.lineage == old.lineage and same_rows(record.spec, old.spec) and large_enough
 
@@ -63,6 +66,7 @@ class Catalog:
         self.inherited_steps: dict[int, int] = {}  # By generation, as earlier jobs left them.
         self._split: set[int] = set()  # Generations that an earlier job left with a split step.
         self._lock = threading.RLock()
+        self._switches = 0  # The connection's, at the last refresh.
         job.on_claim = self._tidy
 
     def survey(self, names: Sequence[str] = ()) -> Survey:
@@ -102,17 +106,22 @@ class Catalog:
 
     def refresh(self) -> None:
         """Follow the bound tables that were loaded or resized, and retire dropped or reset ones."""
-        survey = self.survey()
+        switches, survey = self.connection.switches, self.survey()
+        fallback = self.connection.fallback
         for name, bound in list(self.bound.items()):
             if name not in survey.published:
-                self._forget(name)
+                if not (fallback and fallback.is_in_use):  # It may only be lagging.
+                    self._forget(name)
             elif survey.published[name] != [bound.record.generation] or shape_of(
                 survey.record(bound.record.generation).spec
             ) != shape_of(bound.spec):
                 self.bind(self.find([name], survey)[0])
+        self._switches = switches
 
     def following(self, attempt: Callable[[], T]) -> T:
         """Try again if a table was replaced meanwhile. `attempt` must check its tables."""
+        if self._switches != self.connection.switches:
+            self.refresh()
         for pause in _RETRY_PAUSES:
             try:
                 return attempt()
@@ -142,7 +151,11 @@ class Catalog:
         """A copy of a record, for a new set of rows in the same cells."""
         record = table_pb2.Table()
         record.CopyFrom(old)
-        record.generation, record.origin = _random_generation(), ""
+        record.generation = _random_generation()
+        for name in ("origin", "patches", "last_patch", "bookmark"):
+            record.ClearField(name)  # type: ignore[arg-type]
+        for cell in record.cells:
+            cell.handle = 0
         record.epoch, record.job = self.job.epoch, self.job.team.job
         record.opening = self.openings[record.spec.name]
         return record
@@ -154,18 +167,13 @@ class Catalog:
         Without `replace`, a table that has the name by then keeps it.
         """
         generations = [creation.table.generation for creation in creations]
-
-        def create(link: Link) -> None:
-            own = [creation for creation in creations if link.identity in creation.table.shards]
-            link.call("Alter", pb.AlterRequest(create=own))
-
         try:
-            self.connection.each(create)
+            self.alter(create=creations)
             yield
         except BaseException as error:
             if not isinstance(error, ShardUnavailable):  # Else the next job clears them away.
                 with contextlib.suppress(Error):
-                    self._alter(drop=generations)
+                    self.alter(drop=generations)
             raise
         everywhere = set.intersection(*(set(creation.table.shards) for creation in creations))
         links = [link for link in self.connection.links if link.identity in everywhere]
@@ -174,14 +182,37 @@ class Catalog:
         leader.call("Alter", pb.AlterRequest(publish=publish))
         names = [creation.table.spec.name for creation in creations]
         survey = self.survey(names)
-        won = {g for known in survey.published.values() for g in known}
+        won = {g for known in (*survey.published.values(), *survey.patches.values()) for g in known}
         self.complete(survey, names)
         if lost := [generation for generation in generations if generation not in won]:
-            self._alter(drop=lost)
+            self.alter(drop=lost)
+
+    def alter(
+        self,
+        create: Sequence[pb.Creation] = (),
+        publish: Sequence[table_pb2.Table] = (),
+        advance: Sequence[pb.Creation] = (),
+        drop: Sequence[int] = (),
+    ) -> None:
+        """Make one change on each shard, to those of the tables that it has."""
+
+        def alter(link: Link) -> None:
+            own = (record.generation for record in publish if link.identity in record.shards)
+            request = pb.AlterRequest(
+                create=[one for one in create if link.identity in one.table.shards],
+                publish=[pb.Publication(generation=g, replace=True) for g in own],
+                advance=[one for one in advance if link.identity in one.table.shards],
+                drop=drop,
+            )
+            if request.ByteSize():
+                link.call("Alter", request)
+
+        self.connection.each(alter)
 
     def complete(self, survey: Survey, names: Sequence[str]) -> None:
         """Publish everywhere those of the named tables that are published somewhere."""
         published = {g for name in names for g in survey.published.get(name, ())}
+        published |= survey.unfinished_patches()
 
         def publish(link: Link) -> None:
             owed = [
@@ -210,7 +241,7 @@ class Catalog:
                 survey.find(name)
             return
         with self.job.changing(f"drop table {name!r}"):
-            self._alter(drop=survey.published[name])
+            self.alter(drop=survey.published[name])
             self._forget(name)
 
     def drop_namespace(self, namespace: str) -> None:
@@ -224,7 +255,7 @@ class Catalog:
             )
         if namespace == connection.options.namespace:
             with self.job.changing(f"drop namespace {namespace!r}"):
-                self._alter(drop=list(self.survey().states))
+                self.alter(drop=list(self.survey().states))
                 self.refresh()
             return
         epoch, _ = claim_namespace(connection, namespace, secrets.token_hex(16))
@@ -241,9 +272,6 @@ class Catalog:
     def _follow(self, name: str) -> None:
         self.bind(self.find([name])[0])
 
-    def _alter(self, **fields: Any) -> None:
-        self.connection.broadcast("Alter", pb.AlterRequest, **fields)
-
     def _forget(self, name: str) -> None:
         with self._lock:
             if bound := self.bound.pop(name, None):
@@ -257,8 +285,10 @@ class Catalog:
         named = {g for known in survey.published.values() for g in known}
         old = [g for g in survey.states if survey.record(g).epoch < self.job.epoch]
         self.inherited_steps = {g: max(s.step for s in survey.states[g].values()) for g in old}
-        if orphans := [generation for generation in old if generation not in named]:
-            self._alter(drop=orphans)
+        orphans = [survey.record(generation) for generation in old if generation not in named]
+        if self.job.team.job.startswith(MIRROR_JOB):  # It carries on with the copies under way.
+            orphans = [own for own in orphans if own.patches or not own.HasField("bookmark")]
+        self.alter(drop=[record.generation for record in orphans])
         # A synchronous job takes no step without this rank, so the tables are at rest.
         for generation in named if self.job.is_synchronous else ():
             record, states = survey.record(generation), survey.states[generation]

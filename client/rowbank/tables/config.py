@@ -86,6 +86,10 @@ def stored_optimizer(spec: table_pb2.TableSpec) -> Optimizer:
     return BY_RULE[spec.optimizer.rule](**json.loads(spec.optimizer.settings or "{}"))
 
 
+def sharding_text(sharding: shardings.Sharding | None) -> str:
+    return json.dumps({"type": type(sharding).__name__, **vars(sharding)}) if sharding else ""
+
+
 def stored_sharding(spec: table_pb2.TableSpec) -> shardings.Sharding | None:
     if not spec.sharding:
         return None
@@ -115,8 +119,7 @@ def to_spec(table: Table, padding_id: int | None = None) -> table_pb2.TableSpec:
     )
     spec.init.kind = _INITIALISERS.index(type(init))  # type: ignore[assignment]
     spec.init.a, spec.init.b = (*map(float, dataclasses.astuple(init)), 0.0)[:2]
-    if table.sharding:
-        spec.sharding = json.dumps({"type": type(table.sharding).__name__, **vars(table.sharding)})
+    spec.sharding = sharding_text(table.sharding)
     check_spec(spec)
     return spec
 

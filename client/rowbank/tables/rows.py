@@ -14,6 +14,7 @@ from rowbank_proto.arrays import ROWS_FORM, WIRE_SEGMENT
 from rowbank_proto.errors import Error, InvalidInput, ShardUnavailable
 from rowbank_proto.framing import Blank, frame, reply_bytes, unpack
 from rowbank_proto.routing import table_key
+from rowbank_proto.specs import handle_of
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
@@ -53,6 +54,22 @@ class RowBlock:
 
 def column_slices(record: table_pb2.Table) -> list[Columns]:
     return list(dict.fromkeys((cell.column_start, cell.column_end) for cell in record.cells))
+
+
+def slice_of(record: table_pb2.Table, columns: Columns) -> table_pb2.Table:
+    """One column slice as if it were a table, whose rows can be scanned and written alone."""
+    part = table_pb2.Table(spec=record.spec, generation=record.generation, shards=record.shards)
+    part.spec.dim = columns[1] - columns[0]
+    for index, cell in enumerate(record.cells):
+        if (cell.column_start, cell.column_end) == columns:
+            own = part.cells.add()
+            own.CopyFrom(cell)
+            own.column_start, own.column_end, own.handle = (
+                0,
+                part.spec.dim,
+                handle_of(record, index),
+            )
+    return part
 
 
 def state_widths(spec: table_pb2.TableSpec, slices: Sequence[Columns]) -> dict[str, int]:
@@ -96,6 +113,15 @@ def check_finite(name: str, ids: NDArray[np.int64], rows: torch.Tensor) -> None:
         )
 
 
+def converted(name: str, block: RowBlock, dtype: torch.dtype) -> torch.Tensor:
+    """The block's weights in another type. Raises if that would make a finite one infinite."""
+    weights = block.weights.to(dtype)
+    if dtype not in (block.weights.dtype, torch.float32) and weights.isinf().any():
+        finite = block.weights.isfinite().all(1)
+        check_finite(name, block.ids[finite.numpy()], weights[finite])
+    return weights
+
+
 def words_of(spec: table_pb2.TableSpec, columns: Columns) -> int:
     return record_words(columns[1] - columns[0], spec.row_type, spec.optimizer.rule)
 
@@ -130,7 +156,7 @@ def _calls(
         words = max(words_of(record.spec, columns), columns[1] - columns[0])
         most = _MESSAGE_BYTES // (4 * words + 24)
         calls.setdefault(connection.by_identity[cell.shard], []).extend(
-            (record.generation + index, columns, positions[start : start + most])
+            (handle_of(record, index), columns, positions[start : start + most])
             for start in range(0, len(positions), most)
         )
     return calls
@@ -163,10 +189,12 @@ def read_rows(
     return weights, present
 
 
-def require_revision(connection: Connection, record: table_pb2.Table, action: str) -> None:
-    """Refuse what a release 1 shard of this table would ignore or misread."""
+def require_revision(
+    connection: Connection, record: table_pb2.Table, action: str, revision: int = 1
+) -> None:
+    """Refuse what an older shard of this table would ignore or misread."""
     for link in connection.links:
-        if link.identity in record.shards and not link.info.revision:
+        if link.identity in record.shards and link.info.revision < revision:
             raise Error(
                 f"cannot {action} table {record.spec.name!r}: shard {link.address} runs rowbank"
                 f" {link.info.version}, which is too old for that; upgrade it and connect again"
@@ -184,7 +212,7 @@ def write_rows(
         assert not block.state and block.history is None
         require_revision(connection, record, "keep optimizer state in a write to")
     spec, calls = record.spec, _calls(connection, record, block.ids)
-    bits = weight_bits(spec, block.weights.to(ROW_TYPES[spec.row_type]).contiguous())
+    bits = weight_bits(spec, converted(spec.name, block, ROW_TYPES[spec.row_type]).contiguous())
 
     def write(link: Link) -> None:
         for handle, columns, positions in calls[link]:
@@ -223,7 +251,7 @@ def delete_rows(connection: Connection, record: table_pb2.Table, ids: NDArray[np
 def _in_order(connection: Connection, task: Callable[[Link], None], links: Iterable[Link]) -> None:
     def locked(link: Link) -> None:
         before = link.outage
-        with connection.write_locks[link]:
+        with link.writing:
             if link.outage is not before:  # Or each waiting thread would take a whole timeout.
                 raise ShardUnavailable(link.outage)
             task(link)

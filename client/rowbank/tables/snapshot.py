@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from rowbank_proto.arrays import HISTORY, STORED
 from rowbank_proto.errors import LimitExceeded, SnapshotLost, TableNotFound
 from rowbank_proto.framing import unpack
+from rowbank_proto.specs import handle_of
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
@@ -29,6 +30,7 @@ from .rows import (
     RowBlock,
     column_slices,
     initial_weights,
+    slice_of,
     state_places,
     state_widths,
     weight_bits,
@@ -53,11 +55,15 @@ class Snapshot:
     """Tables held at one step, in a `with` block. Reads raise SnapshotLost if a shard restarts."""
 
     def __init__(
-        self, catalog: Catalog, names: Sequence[str] | None, since: Since = lambda *_: None
+        self,
+        catalog: Catalog,
+        names: Sequence[str] | None,
+        since: Since = lambda *_: None,
+        lenient: bool = False,
     ) -> None:
-        """`names` defaults to every table."""
+        """`names` defaults to every table. If `lenient`, shards may be a step or a patch apart."""
         self._connection = connection = catalog.connection
-        self._name, self._since = "", since
+        self._name, self._since, self._lenient = "", since, lenient
         self._renewals: list[Pulse] = []
         weakref.finalize(self, _stop, self._renewals)  # In case `close` is interrupted.
         catalog.job.drain()
@@ -66,10 +72,15 @@ class Snapshot:
             survey = catalog.survey(names or ())
             wanted = sorted(survey.published) if names is None else names
             records = [found.table for found in catalog.find(wanted, survey)]
-            waited = time.monotonic() - started
+            waited, self.time = time.monotonic() - started, time.time()
             try:
                 listings = self._take(records, waited > _PATIENCE_SECONDS)
                 survey = Survey(connection, listings=listings)
+                if survey.unfinished_patches() and not lenient:
+                    raise SnapshotLost(
+                        "a load or a mirror has reached some shards only; run it again, or let a"
+                        " job write to the namespace, which completes it"
+                    )
                 self.tables: dict[str, Found] = {name: survey.find(name) for name in wanted}
                 for record in records:
                     if self.tables[record.spec.name].table.generation != record.generation:
@@ -82,27 +93,28 @@ class Snapshot:
                 if not passing or waited > connection.options.timeout:
                     raise
                 time.sleep(min(0.01 + waited / 4, 0.5))
-        self.positions = {k.identity: v.position for k, v in zip(connection.links, listings)}
-        lacking = {generation for listing in listings for generation in listing.incomplete}
+        self.positions = {link.identity: listing.position for link, listing in listings.items()}
+        lacking = {generation for listing in survey.listings for generation in listing.incomplete}
         # The tables whose deletions the shards can no longer all list. They must be read whole.
         self.incomplete = {
             n for n, found in self.tables.items() if found.table.generation in lacking
         }
-        self.epoch = max(listing.epoch for listing in listings)
+        self.epoch = max(listing.epoch for listing in survey.listings)
 
-    def _take(self, records: list[table_pb2.Table], overdue: bool) -> list[pb.Listing]:
+    def _take(self, records: list[table_pb2.Table], overdue: bool) -> dict[Link, pb.Listing]:
         """Hold every shard, so that none can commit, and take the snapshot if they agree."""
         connection = self._connection
         self._name = name = uuid.uuid4().hex
         # A shard that joined the list after the tables were placed has nothing to hold.
         placed = {identity for record in records for identity in record.shards}
-        links = [link for link in connection.links if link.identity in placed]
+        self._links = every = connection.links
+        links = [link for link in every if link.identity in placed]
         # One at a time and in a fixed order, or two readers could each hold the other's shard.
         links.sort(key=lambda link: link.identity)
         replies = [link.call("Hold", pb.SnapshotRequest(name=name)) for link in links]
         self._synchronous = synchronous = all(reply.job != "async" for reply in replies)
         self._split = has_split_step(replies)
-        owed = unfinished_steps(links, replies) if synchronous else []
+        owed = unfinished_steps(links, replies) if synchronous and not self._lenient else []
         if owed:
             self.close()
             for link, request in owed if overdue else ():
@@ -128,26 +140,37 @@ class Snapshot:
             renewal = pb.SnapshotRequest(header=link.header(), name=name)
             renew = functools.partial(link.notify, "Renew", renewal, _RENEW_SECONDS)
             self._renewals.append(Pulse(_RENEW_SECONDS, renew))
-        return connection.each(take)
+        return dict(zip(every, connection.each(take, every)))
 
-    def check_even(self) -> None:
+    def check_even(self, action: str = "saved") -> None:
         """Refuse, or else warn of, a table whose shards are at different steps."""
         for name, found in self.tables.items():
             if found.uneven and (found.rolled_back or (self._synchronous and self._split)):
-                raise uneven_table(name, "saved")
+                raise uneven_table(name, action)
             if found.uneven and self._synchronous:
                 warn_of_uneven(name)
 
-    def blocks(self, name: str) -> Iterator[RowBlock]:
-        """The table in unsigned id order, ids without a stored row included (see their flags)."""
-        record = self.tables[name].table
+    @property
+    def name(self) -> str:
+        """What the shards know it by."""
+        return self._name
+
+    def blocks(
+        self, name: str, part: table_pb2.Table | None = None, after: int | None = None
+    ) -> Iterator[RowBlock]:
+        """The table in unsigned id order, ids without a stored row included (see their flags).
+
+        `part` may stand for some of its cells, and `after` is the id before the first one wanted.
+        """
+        whole_record = self.tables[name].table
+        record = part or whole_record
         parts = max(len(record.cells) // len(column_slices(record)), 1)
         limit = max(_PAGE_BYTES // (_row_bytes(record) * parts), 16)
         streams = [
-            _Stream(self._connection, self._name, record, index, limit)
+            _Stream(self._connection, self._name, record, index, limit, after)
             for index in range(len(record.cells))
         ]
-        last = -1
+        last = -1 if after is None else after
         while last < _LAST_ID:
             last = min(stream.fill(last) for stream in streams)
             slices: dict[Columns, list[list[NDArray[Any]]]] = {}
@@ -155,10 +178,24 @@ class Snapshot:
                 slices.setdefault(stream.columns, []).append(stream.take(last))
             block, whole = _assemble(record, slices)
             # Only asynchronous trainers, or a write under way, leave a row in some slices alone.
-            if not whole.all() and self._since(record, record.cells[0].shard) is not None:
+            if not whole.all() and self._since(whole_record, record.cells[0].shard) is not None:
                 raise TornRow(f"a row of table {name!r} was being changed")
             if whole.any():
                 yield block.select(whole)
+
+    def has_changes(self, name: str) -> bool:
+        """Whether there is any row to read."""
+        record = self.tables[name].table
+        parts = (slice_of(record, columns) for columns in column_slices(record))
+        return any(next(self.blocks(name, part), None) for part in parts)
+
+    def served_blocks(self, name: str) -> Iterator[RowBlock]:
+        """Weights alone: of every id of a bounded table, and of the stored rows of any other."""
+        bounded = self.tables[name].table.spec.num_embeddings
+        for block in (self.dense_blocks if bounded else self.blocks)(name):
+            assert block.history is not None
+            block.state = {}
+            yield block if bounded else block.select(block.history["flags"] & STORED > 0)
 
     def dense_blocks(self, name: str) -> Iterator[RowBlock]:
         """Every id of a bounded table in order; one without a row has its initial weights."""
@@ -189,7 +226,8 @@ class Snapshot:
             self._connection.each(
                 lambda link: link.notify(
                     "Release", pb.SnapshotRequest(header=link.header(), name=name), 5.0
-                )
+                ),
+                self._links,
             )
 
     def __enter__(self) -> "Snapshot":
@@ -209,16 +247,22 @@ class _Stream:
     """One cell's pages, fetched one ahead."""
 
     def __init__(
-        self, connection: Connection, name: str, record: table_pb2.Table, index: int, limit: int
+        self,
+        connection: Connection,
+        name: str,
+        record: table_pb2.Table,
+        index: int,
+        limit: int,
+        after: int | None,
     ) -> None:
         cell = record.cells[index]
         self.columns = (cell.column_start, cell.column_end)
         self._words = words_of(record.spec, self.columns)
         self._workers, self._link = connection.workers, connection.by_identity[cell.shard]
-        self._fields = {"name": name, "cell": record.generation + index, "limit": limit}
+        self._fields = {"name": name, "cell": handle_of(record, index), "limit": limit}
         self._reach = -1  # Every id up to this has arrived.
         self._page: list[NDArray[Any]] = []
-        self._next = self._fetch(None)
+        self._next = self._fetch(after)
 
     def _fetch(self, after: int | None) -> Task[tuple[Any, memoryview]]:
         request = pb.ScanRequest(after=after, **self._fields)  # type: ignore[arg-type]

@@ -41,25 +41,42 @@ class Found:
     uneven: bool  # Its shards are at different steps.
 
 
+def _list(connection: Connection, names: Sequence[str]) -> dict[Link, pb.Listing]:
+    def attempt() -> dict[Link, pb.Listing]:
+        links = connection.links
+        ask = connection.each(lambda link: link.call("List", pb.ListRequest(names=names)), links)
+        return dict(zip(links, ask))
+
+    return connection.following(attempt)
+
+
 class Survey:
     def __init__(
         self,
         connection: Connection,
         names: Sequence[str] = (),
-        listings: list[pb.Listing] | None = None,
+        listings: dict[Link, pb.Listing] | None = None,
     ) -> None:
         """With `names`, other tables may be left out, which spares the time to list them."""
         self._connection = connection
-        self.listings = listings or connection.broadcast("List", pb.ListRequest, names=names)
+        listings = listings or _list(connection, names)
+        self.links, self.listings = list(listings), list(listings.values())
         self.states: dict[int, dict[Link, pb.TableState]] = {}  # By generation.
         self.published: dict[str, list[int]] = {}  # Each name's generations; normally one.
-        for link, listing in zip(connection.links, self.listings):
+        self.patches: dict[str, set[int]] = {}  # Those that some shard has published, by name.
+        for link, listing in listings.items():
             for state in listing.tables:
                 generation = state.table.generation
                 self.states.setdefault(generation, {})[link] = state
                 if not state.hidden:
                     known = self.published.setdefault(state.table.spec.name, [])
                     known += [generation] * (generation not in known)
+                if patch := state.table.last_patch:
+                    self.patches.setdefault(state.table.spec.name, set()).add(patch)
+
+    def unfinished_patches(self) -> set[int]:
+        """The patches that some shards have taken, and others have yet to."""
+        return {patch for own in self.patches.values() for patch in own} & self.states.keys()
 
     def record(self, generation: int) -> table_pb2.Table:
         """The table's record. Until a resize has reached every shard, it has the smaller size."""
@@ -110,8 +127,7 @@ class Survey:
         )
 
     def _explain_absence(self, table: table_pb2.Table, identity: str) -> str:
-        links = self._connection.links
-        strangers = ", ".join(x.address for x in links if x.identity not in table.shards)
+        strangers = ", ".join(x.address for x in self.links if x.identity not in table.shards)
         cause = f"{strangers} has an empty or foreign data directory, or " if strangers else ""
         return (
             f"table {table.spec.name!r} has rows on shard {identity}, which is not among the"
@@ -121,7 +137,7 @@ class Survey:
     def loads(self, without: set[str]) -> list[Load]:
         """The shards' loads, leaving out tables that are about to be replaced."""
         loads = []
-        for link, listing in zip(self._connection.links, self.listings):
+        for link, listing in zip(self.links, self.listings):
             info = link.info
             load = Load(info.identity, info.host, info.hot_bytes, info.warm_bytes)
             load.stored_bytes, load.resident_bytes = listing.planned_bytes, listing.resident_bytes

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..interface import Bags, Buffer, RowGradients, Store
+from ..interface import Bags, Buffer, Hits, Queries, RowGradients, Store
 from ..layout import MAX_DIM, RowType, Rule
-from . import rows, update, wire
+from . import rows, score, update, wire
 from .crew import Crew
 
 # FP32 rows of these widths get kernels of their own, whose loops unroll. The rest share one set.
 _OWN_KERNELS = (32, 64, 128, 256)
+_LEAST_PRODUCTS = 1 << 22  # For each thread that scores rows.
 _WIDTH = np.zeros((len(RowType), MAX_DIM + 1), np.int64)
 _WIDTH[RowType.FP32, _OWN_KERNELS] = _OWN_KERNELS
 
@@ -108,6 +109,23 @@ class CpuKernels:
         self._crew.share(either if both is None else both, len(addresses), work)
         if wire_type:
             wire.narrow(wide, wire_type, out)
+
+    def score(
+        self,
+        store: Store,
+        addresses: NDArray[np.int64],
+        queries: Queries,
+        floors: NDArray[np.float32],
+    ) -> Hits:
+        def work(start: int, end: int) -> tuple[NDArray[Any], ...]:
+            most, tile = (end - start) * len(floors), np.zeros(score.space_for(queries.dim), "f4")
+            found = np.empty(most, np.int32), np.empty(most, np.int32), np.empty(most, np.float32)
+            arguments: Any = (*store, addresses[start:end], *queries, floors, tile, *found)
+            count = score.score_rows(*arguments)
+            return found[0][:count] + np.int32(start), found[1][:count], found[2][:count]
+
+        spans = self._crew.spans(len(addresses), _LEAST_PRODUCTS // len(queries.values) + 1)
+        return Hits(*map(np.concatenate, zip(*self._crew.each(work, spans))))
 
     def update(
         self,

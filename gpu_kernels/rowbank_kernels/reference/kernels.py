@@ -7,7 +7,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rowbank_kernels.interface import SKIP, Bags, RowGradients, Store
+from rowbank_kernels.interface import (
+    LEAST_NORM,
+    SKIP,
+    Bags,
+    Hits,
+    Metric,
+    Queries,
+    RowGradients,
+    Store,
+)
 from rowbank_kernels.layout import RowType, Rule, state_columns, weight_words
 from rowbank_kernels.reference.rounding import round_stochastically
 from rowbank_kernels.reference.rules import FORMULAS
@@ -68,6 +77,26 @@ class ReferenceKernels:
                     row = _weights(_record(store, addresses[entry]), dim, row_type)
                     total += _factor(bags.weights, entry) * row.double()
                 result[:] = total.numpy()
+
+    def score(
+        self,
+        store: Store,
+        addresses: NDArray[np.int64],
+        queries: Queries,
+        floors: NDArray[np.float32],
+    ) -> Hits:
+        values, dim, row_type, metric = queries
+        matrix = values.view(-1, dim, 16).transpose(1, 2).reshape(-1, dim)[: len(floors)].double()
+        scores = np.empty((len(addresses), len(floors)), np.float32)
+        for result, address in zip(scores, addresses):
+            row = _weights(_record(store, address), dim, row_type).double()
+            if metric == Metric.COSINE:
+                row = row / row.norm().clamp(min=LEAST_NORM)
+            result[:] = (
+                -(matrix - row).norm(dim=1) if metric == Metric.L2 else matrix @ row
+            ).numpy()
+        rows, columns = np.nonzero(~(scores < floors))
+        return Hits(rows.astype(np.int32), columns.astype(np.int32), scores[rows, columns])
 
     def update(
         self,

@@ -9,7 +9,7 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..interface import Bags, RowGradients, Store
+from ..interface import Bags, Hits, Queries, RowGradients, Store
 from .copy import copy_kernel
 from .launches import Launch, LaunchPlanner
 from .memory import DeviceMemory
@@ -111,6 +111,20 @@ class TritonKernels:
             narrow = self.empty((len(out) + 1) // 2).view(_WIRE_TYPES[wire_type])[: len(out)]
             results, out = narrow.copy_(results).view(torch.int16), out.view(np.int16)
         self._memory.fetch([results], [out])
+
+    def score(
+        self,
+        store: Store,
+        addresses: NDArray[np.int64],
+        queries: Queries,
+        floors: NDArray[np.float32],
+    ) -> Hits:
+        scores = self.empty(len(addresses) * len(floors)).view(-1, len(floors))
+        self.run(self.plan.score(store, addresses, queries, scores))
+        places = (scores < self.send(floors)).logical_not_().view(-1).nonzero().view(-1)
+        found = [places.int().view(torch.float32), scores.view(-1)[places]]
+        flat, values = self.download_all(found)
+        return Hits(*np.divmod(flat.view(np.int32), np.int32(len(floors))), values)
 
     def update(
         self,

@@ -11,13 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..interface import KERNEL_HYPER, KERNEL_SEGMENT, Bags, RowGradients, Store
+from ..interface import KERNEL_HYPER, KERNEL_SEGMENT, Bags, Queries, RowGradients, Store
 from ..layout import STATE, Rule, padded, record_words
 from .copy import copy_kernel
 from .lookup import gather_kernel, pool_kernel
 from .memory import DeviceMemory
 from .popular import chunked
 from .rules import FORMULAS
+from .score import score_kernel
 from .tiles import TileShape, block_widths, cut, tile_shape
 from .update import update_kernel
 
@@ -123,6 +124,19 @@ class LaunchPlanner:
             Launch(update_kernel, len(g.owners), (*own, *shared, weighted, scale), constants)
             for g, own in zip(groups, tiles)
             for constants in [g.constants | _formula(g.rule)]
+        ]
+
+    def score(
+        self, store: Store, addresses: NDArray[np.int64], queries: Queries, out: Tensor
+    ) -> list[Launch]:
+        """Plan to fill `out`, a matrix with a score for each row and query."""
+        (rows, count), shape = out.shape, tile_shape(16, self._tile_size)
+        at = self._memory.upload_packed([addresses])[0]
+        constants = _constants(shape) | {"ROW_TYPE": queries.row_type, "METRIC": queries.metric}
+        del constants["BLOCK"]
+        arguments = (*store, at, queries.values, out, rows, count, queries.dim)
+        return [
+            Launch(score_kernel, -(-rows // shape.rows) * -(-count // 16), arguments, constants)
         ]
 
     def rehearsal(self, dim: int, row_type: int, rule: int) -> list[Launch]:

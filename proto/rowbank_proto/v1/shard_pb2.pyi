@@ -132,7 +132,7 @@ class StatsRequest(_message.Message):
     def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., sweep: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TableStats(_message.Message):
-    __slots__ = ("namespace", "name", "step", "hot_rows", "warm_rows", "cold_rows", "generation")
+    __slots__ = ("namespace", "name", "step", "hot_rows", "warm_rows", "cold_rows", "generation", "lag_steps", "lag_seconds")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -140,6 +140,8 @@ class TableStats(_message.Message):
     WARM_ROWS_FIELD_NUMBER: _ClassVar[int]
     COLD_ROWS_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
+    LAG_STEPS_FIELD_NUMBER: _ClassVar[int]
+    LAG_SECONDS_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     name: str
     step: int
@@ -147,7 +149,9 @@ class TableStats(_message.Message):
     warm_rows: int
     cold_rows: int
     generation: int
-    def __init__(self, namespace: _Optional[str] = ..., name: _Optional[str] = ..., step: _Optional[int] = ..., hot_rows: _Optional[int] = ..., warm_rows: _Optional[int] = ..., cold_rows: _Optional[int] = ..., generation: _Optional[int] = ...) -> None: ...
+    lag_steps: int
+    lag_seconds: float
+    def __init__(self, namespace: _Optional[str] = ..., name: _Optional[str] = ..., step: _Optional[int] = ..., hot_rows: _Optional[int] = ..., warm_rows: _Optional[int] = ..., cold_rows: _Optional[int] = ..., generation: _Optional[int] = ..., lag_steps: _Optional[int] = ..., lag_seconds: _Optional[float] = ...) -> None: ...
 
 class ShardStats(_message.Message):
     __slots__ = ("tables", "values")
@@ -265,20 +269,22 @@ class Resizing(_message.Message):
     def __init__(self, generation: _Optional[int] = ..., num_embeddings: _Optional[int] = ..., trial: bool = ...) -> None: ...
 
 class AlterRequest(_message.Message):
-    __slots__ = ("header", "create", "publish", "configure", "drop", "resize")
+    __slots__ = ("header", "create", "publish", "configure", "drop", "resize", "advance")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     CREATE_FIELD_NUMBER: _ClassVar[int]
     PUBLISH_FIELD_NUMBER: _ClassVar[int]
     CONFIGURE_FIELD_NUMBER: _ClassVar[int]
     DROP_FIELD_NUMBER: _ClassVar[int]
     RESIZE_FIELD_NUMBER: _ClassVar[int]
+    ADVANCE_FIELD_NUMBER: _ClassVar[int]
     header: Header
     create: _containers.RepeatedCompositeFieldContainer[Creation]
     publish: _containers.RepeatedCompositeFieldContainer[Publication]
     configure: _containers.RepeatedCompositeFieldContainer[_table_pb2.Table]
     drop: _containers.RepeatedScalarFieldContainer[int]
     resize: _containers.RepeatedCompositeFieldContainer[Resizing]
-    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., create: _Optional[_Iterable[_Union[Creation, _Mapping]]] = ..., publish: _Optional[_Iterable[_Union[Publication, _Mapping]]] = ..., configure: _Optional[_Iterable[_Union[_table_pb2.Table, _Mapping]]] = ..., drop: _Optional[_Iterable[int]] = ..., resize: _Optional[_Iterable[_Union[Resizing, _Mapping]]] = ...) -> None: ...
+    advance: _containers.RepeatedCompositeFieldContainer[Creation]
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., create: _Optional[_Iterable[_Union[Creation, _Mapping]]] = ..., publish: _Optional[_Iterable[_Union[Publication, _Mapping]]] = ..., configure: _Optional[_Iterable[_Union[_table_pb2.Table, _Mapping]]] = ..., drop: _Optional[_Iterable[int]] = ..., resize: _Optional[_Iterable[_Union[Resizing, _Mapping]]] = ..., advance: _Optional[_Iterable[_Union[Creation, _Mapping]]] = ...) -> None: ...
 
 class WriteRequest(_message.Message):
     __slots__ = ("header", "client", "number", "cell", "delete", "weights_only", "sizes", "payload")
@@ -451,6 +457,44 @@ class ScanRequest(_message.Message):
     def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., name: _Optional[str] = ..., cell: _Optional[int] = ..., after: _Optional[int] = ..., limit: _Optional[int] = ...) -> None: ...
 
 class ScanReply(_message.Message):
+    __slots__ = ("after", "sizes", "payload")
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    after: int
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    payload: bytes
+    def __init__(self, after: _Optional[int] = ..., sizes: _Optional[_Iterable[int]] = ..., payload: _Optional[bytes] = ...) -> None: ...
+
+class RankRequest(_message.Message):
+    __slots__ = ("header", "name", "cell", "after", "k", "metric", "sizes", "payload")
+    class Metric(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        DOT: _ClassVar[RankRequest.Metric]
+        COSINE: _ClassVar[RankRequest.Metric]
+        L2: _ClassVar[RankRequest.Metric]
+    DOT: RankRequest.Metric
+    COSINE: RankRequest.Metric
+    L2: RankRequest.Metric
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CELL_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    K_FIELD_NUMBER: _ClassVar[int]
+    METRIC_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    name: str
+    cell: int
+    after: int
+    k: int
+    metric: RankRequest.Metric
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    payload: bytes
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., name: _Optional[str] = ..., cell: _Optional[int] = ..., after: _Optional[int] = ..., k: _Optional[int] = ..., metric: _Optional[_Union[RankRequest.Metric, str]] = ..., sizes: _Optional[_Iterable[int]] = ..., payload: _Optional[bytes] = ...) -> None: ...
+
+class RankReply(_message.Message):
     __slots__ = ("after", "sizes", "payload")
     AFTER_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]

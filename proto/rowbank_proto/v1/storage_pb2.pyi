@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class StoredCell(_message.Message):
-    __slots__ = ("number", "handle", "step", "horizon", "rows", "spilled", "created", "published", "deleted", "forgotten")
+    __slots__ = ("number", "handle", "step", "horizon", "rows", "spilled", "created", "published", "deleted", "forgotten", "loaded")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +19,7 @@ class StoredCell(_message.Message):
     PUBLISHED_FIELD_NUMBER: _ClassVar[int]
     DELETED_FIELD_NUMBER: _ClassVar[int]
     FORGOTTEN_FIELD_NUMBER: _ClassVar[int]
+    LOADED_FIELD_NUMBER: _ClassVar[int]
     number: int
     handle: int
     step: int
@@ -29,7 +30,8 @@ class StoredCell(_message.Message):
     published: int
     deleted: int
     forgotten: int
-    def __init__(self, number: _Optional[int] = ..., handle: _Optional[int] = ..., step: _Optional[int] = ..., horizon: _Optional[int] = ..., rows: _Optional[int] = ..., spilled: bool = ..., created: _Optional[int] = ..., published: _Optional[int] = ..., deleted: _Optional[int] = ..., forgotten: _Optional[int] = ...) -> None: ...
+    loaded: int
+    def __init__(self, number: _Optional[int] = ..., handle: _Optional[int] = ..., step: _Optional[int] = ..., horizon: _Optional[int] = ..., rows: _Optional[int] = ..., spilled: bool = ..., created: _Optional[int] = ..., published: _Optional[int] = ..., deleted: _Optional[int] = ..., forgotten: _Optional[int] = ..., loaded: _Optional[int] = ...) -> None: ...
 
 class StoredTable(_message.Message):
     __slots__ = ("table", "hidden", "rolled_back", "cells")

@@ -106,21 +106,59 @@ class TableSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., num_embeddings: _Optional[int] = ..., row_type: _Optional[_Union[RowType, str]] = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., init: _Optional[_Union[Initialiser, _Mapping]] = ..., seed: _Optional[int] = ..., padding_id: _Optional[int] = ..., resident: bool = ..., admit_after: _Optional[int] = ..., expire_after_steps: _Optional[int] = ..., feature_names: _Optional[_Iterable[str]] = ..., pooling: _Optional[str] = ..., frozen: bool = ..., sharding: _Optional[str] = ...) -> None: ...
 
 class Cell(_message.Message):
-    __slots__ = ("shard", "column_start", "column_end", "bucket_start", "bucket_end")
+    __slots__ = ("shard", "column_start", "column_end", "bucket_start", "bucket_end", "handle")
     SHARD_FIELD_NUMBER: _ClassVar[int]
     COLUMN_START_FIELD_NUMBER: _ClassVar[int]
     COLUMN_END_FIELD_NUMBER: _ClassVar[int]
     BUCKET_START_FIELD_NUMBER: _ClassVar[int]
     BUCKET_END_FIELD_NUMBER: _ClassVar[int]
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
     shard: str
     column_start: int
     column_end: int
     bucket_start: int
     bucket_end: int
-    def __init__(self, shard: _Optional[str] = ..., column_start: _Optional[int] = ..., column_end: _Optional[int] = ..., bucket_start: _Optional[int] = ..., bucket_end: _Optional[int] = ...) -> None: ...
+    handle: int
+    def __init__(self, shard: _Optional[str] = ..., column_start: _Optional[int] = ..., column_end: _Optional[int] = ..., bucket_start: _Optional[int] = ..., bucket_end: _Optional[int] = ..., handle: _Optional[int] = ...) -> None: ...
+
+class Bookmark(_message.Message):
+    __slots__ = ("namespace", "generation", "positions", "serial", "slice", "after", "time", "latest_step", "with_state")
+    class Place(_message.Message):
+        __slots__ = ("boot", "sequence")
+        BOOT_FIELD_NUMBER: _ClassVar[int]
+        SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+        boot: int
+        sequence: int
+        def __init__(self, boot: _Optional[int] = ..., sequence: _Optional[int] = ...) -> None: ...
+    class PositionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Bookmark.Place
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Bookmark.Place, _Mapping]] = ...) -> None: ...
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    SERIAL_FIELD_NUMBER: _ClassVar[int]
+    SLICE_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    LATEST_STEP_FIELD_NUMBER: _ClassVar[int]
+    WITH_STATE_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    generation: int
+    positions: _containers.MessageMap[str, Bookmark.Place]
+    serial: int
+    slice: int
+    after: int
+    time: float
+    latest_step: int
+    with_state: bool
+    def __init__(self, namespace: _Optional[str] = ..., generation: _Optional[int] = ..., positions: _Optional[_Mapping[str, Bookmark.Place]] = ..., serial: _Optional[int] = ..., slice: _Optional[int] = ..., after: _Optional[int] = ..., time: _Optional[float] = ..., latest_step: _Optional[int] = ..., with_state: bool = ...) -> None: ...
 
 class Table(_message.Message):
-    __slots__ = ("spec", "generation", "lineage", "cells", "shards", "hash_version", "optimizer_start", "origin", "epoch", "job", "opening", "grown_in")
+    __slots__ = ("spec", "generation", "lineage", "cells", "shards", "hash_version", "optimizer_start", "origin", "epoch", "job", "opening", "grown_in", "patches", "last_patch", "bookmark")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
@@ -133,6 +171,9 @@ class Table(_message.Message):
     JOB_FIELD_NUMBER: _ClassVar[int]
     OPENING_FIELD_NUMBER: _ClassVar[int]
     GROWN_IN_FIELD_NUMBER: _ClassVar[int]
+    PATCHES_FIELD_NUMBER: _ClassVar[int]
+    LAST_PATCH_FIELD_NUMBER: _ClassVar[int]
+    BOOKMARK_FIELD_NUMBER: _ClassVar[int]
     spec: TableSpec
     generation: int
     lineage: int
@@ -145,4 +186,7 @@ class Table(_message.Message):
     job: str
     opening: int
     grown_in: int
-    def __init__(self, spec: _Optional[_Union[TableSpec, _Mapping]] = ..., generation: _Optional[int] = ..., lineage: _Optional[int] = ..., cells: _Optional[_Iterable[_Union[Cell, _Mapping]]] = ..., shards: _Optional[_Iterable[str]] = ..., hash_version: _Optional[int] = ..., optimizer_start: _Optional[int] = ..., origin: _Optional[str] = ..., epoch: _Optional[int] = ..., job: _Optional[str] = ..., opening: _Optional[int] = ..., grown_in: _Optional[int] = ...) -> None: ...
+    patches: int
+    last_patch: int
+    bookmark: Bookmark
+    def __init__(self, spec: _Optional[_Union[TableSpec, _Mapping]] = ..., generation: _Optional[int] = ..., lineage: _Optional[int] = ..., cells: _Optional[_Iterable[_Union[Cell, _Mapping]]] = ..., shards: _Optional[_Iterable[str]] = ..., hash_version: _Optional[int] = ..., optimizer_start: _Optional[int] = ..., origin: _Optional[str] = ..., epoch: _Optional[int] = ..., job: _Optional[str] = ..., opening: _Optional[int] = ..., grown_in: _Optional[int] = ..., patches: _Optional[int] = ..., last_patch: _Optional[int] = ..., bookmark: _Optional[_Union[Bookmark, _Mapping]] = ...) -> None: ...

@@ -1,4 +1,4 @@
-"""Creating, publishing, configuring, resizing and dropping tables."""
+"""Creating, publishing, changing and dropping tables."""
 
 from rowbank_proto import limits
 from rowbank_proto.errors import InvalidInput, LimitExceeded
@@ -8,6 +8,7 @@ from rowbank_proto.v1.table_pb2 import Table
 
 from ..state.catalog import LocalTable, planned_bytes
 from ..state.shard_state import DISK_BYTES_PER_ID, RECLAIM_BYTES, Change, ShardState
+from .patches import check_continues, merge
 
 
 def prepare_alter(state: ShardState, request: pb.AlterRequest, data: bytes) -> Change:
@@ -25,19 +26,27 @@ def prepare_alter(state: ShardState, request: pb.AlterRequest, data: bytes) -> C
             catalog.cells["created"][numbers] = state.sequence
         for publication in request.publish:
             local = catalog.tables(namespace).get(publication.generation)
+            if local and local.table.patches:
+                merge(state, local, catalog.generations[local.table.patches])
+                remove(state, [local])
+                continue
             rival = catalog.named(namespace, local.name) if local else None
             if local and local is not rival and (publication.replace or not rival):
-                _remove(state, [rival] if rival else [])
+                remove(state, [rival] if rival else [])
                 catalog.publish(local, state.sequence)
         tables = catalog.tables(namespace)
         for wanted in request.configure:
             if wanted.generation in tables:
                 catalog.configure(tables[wanted.generation], wanted)
-        _remove(state, [tables[g] for g in sorted(set(request.drop)) if g in tables])
+        remove(state, [tables[g] for g in sorted(set(request.drop)) if g in tables])
         for resizing in request.resize:
             local, size = tables.get(resizing.generation), resizing.num_embeddings
             if local and not resizing.trial and not covers(local.table.spec.num_embeddings, size):
                 catalog.resize(local, size, request.header.epoch)
+
+        for creation in request.advance:
+            if local := tables.get(creation.table.generation):
+                catalog.advance(local, creation.table, creation.step, creation.horizon)
 
     return change
 
@@ -45,8 +54,11 @@ def prepare_alter(state: ShardState, request: pb.AlterRequest, data: bytes) -> C
 def _check(state: ShardState, request: pb.AlterRequest, new: dict[int, pb.Creation]) -> None:
     catalog, namespace = state.catalog, request.header.namespace
     _check_creations(state, list(new.values()))
+    _check_copies(state, request, new)
     for publication in request.publish:
-        if publication.generation not in new:
+        if publication.generation not in new and not catalog.took(
+            namespace, publication.generation
+        ):
             catalog.require(namespace, publication.generation)
     for wanted in request.configure:
         check_spec(wanted.spec)
@@ -57,6 +69,33 @@ def _check(state: ShardState, request: pb.AlterRequest, new: dict[int, pb.Creati
         kind = (table.spec.row_type, table.spec.optimizer.rule)
         shapes = [(cell.column_end - cell.column_start, *kind) for cell in own]
         state.store.device.prepare(table.spec.name, shapes)
+
+
+def _check_copies(state: ShardState, request: pb.AlterRequest, new: dict[int, pb.Creation]) -> None:
+    catalog, namespace = state.catalog, request.header.namespace
+    known = {g: catalog.generations[g].table for g in _published(state, request)}
+    for table in [*(creation.table for creation in new.values()), *known.values()]:
+        if table.patches:
+            base = catalog.require(namespace, table.patches)
+            if base.hidden:
+                raise InvalidInput(f"table {base.name!r} is hidden, and needs no patch")
+            check_continues(table, base.table)
+    for creation in request.advance:
+        check_spec(creation.table.spec)
+        _check_step(creation)
+        check_continues(creation.table, catalog.require(namespace, creation.table.generation).table)
+
+
+def _published(state: ShardState, request: pb.AlterRequest) -> set[int]:
+    """The existing tables that the request publishes."""
+    wanted = {publication.generation for publication in request.publish}
+    return wanted & state.catalog.tables(request.header.namespace).keys()
+
+
+def _check_step(creation: pb.Creation) -> None:
+    table = creation.table
+    if not max(creation.horizon, table.optimizer_start) <= creation.step <= limits.MAX_STEP:
+        raise InvalidInput(f"table {table.spec.name!r} cannot start at step {creation.step}")
 
 
 def _resized(state: ShardState, request: pb.AlterRequest) -> dict[int, Table]:
@@ -80,8 +119,7 @@ def _check_creations(state: ShardState, creations: list[pb.Creation]) -> None:
         check_table(table)
         if table.generation in catalog.generations or catalog.identity not in table.shards:
             raise InvalidInput(f"table {table.spec.name!r} was not made for this shard")
-        if not max(creation.horizon, table.optimizer_start) <= creation.step <= limits.MAX_STEP:
-            raise InvalidInput(f"table {table.spec.name!r} cannot start at step {creation.step}")
+        _check_step(creation)
         cells += sum(cell.shard == catalog.identity for cell in table.cells)
     for what, count, limit in (
         ("tables", len(catalog.generations) + len(creations), limits.MAX_TABLES),
@@ -112,7 +150,11 @@ def _check_residents(
         state.check_resident_bytes(names[-1], sum(sizes.values()))
 
 
-def _remove(state: ShardState, tables: list[LocalTable]) -> None:
+def remove(state: ShardState, tables: list[LocalTable]) -> None:
+    """Drop tables of one namespace, and any patches that were meant for them."""
+    meant = [(local, other) for local in tables for other in state.catalog.namesakes(local)]
+    patches = [other for local, other in meant if other.table.patches == local.table.generation]
+    tables = list(dict.fromkeys([*tables, *patches]))
     numbers = [number for local in tables for number in local.numbers]
     if numbers:
         wanted = state.catalog.mask(numbers)
@@ -121,9 +163,11 @@ def _remove(state: ShardState, tables: list[LocalTable]) -> None:
                 reason = "a table was dropped or replaced in the middle of the step"
                 session.end(pb.FinishRequest(step=session.step, reason=reason))
         held = sum(tier.used for tier in state.store.memory)
-        state.store.drop(wanted)
+        cells = state.catalog.cells[numbers]
+        state.store.drop(wanted, cells["created"].min() - 1 if cells["is_patch"].all() else None)
         held -= sum(tier.used for tier in state.store.memory)
-        for cell in state.catalog.cells[numbers]:
+        # A patch that never left memory is too short-lived to be worth a recovery point.
+        for cell in cells[(cells["is_patch"] == 0) | (cells["spilled"] > 0)]:
             # RocksDB may hold any number of its admission counts and deletions, which are not rows.
             size = cell["rows"] * (4 * cell["words"] + DISK_BYTES_PER_ID) + 4 * held // len(numbers)
             state.freed[int(cell["handle"])] += int(size + cell["spilled"] * RECLAIM_BYTES)

@@ -22,5 +22,12 @@ def take_slice(slices: Slices[T]) -> T | Unfinished:
         return end.value
 
 
+def run_through(slices: Slices[T]) -> T:
+    """Do all of a call's slices without letting go of the lock."""
+    while isinstance(result := take_slice(slices), Unfinished):
+        result.outside()
+    return result
+
+
 def _nothing() -> None:
     pass

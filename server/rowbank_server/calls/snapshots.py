@@ -8,7 +8,7 @@ import functools
 import threading
 from concurrent.futures import wait
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,7 @@ from ..tiers.cold import fill, fill_from
 from ..tiers.entries import DIRTY, LAST_ID, NEVER, Rows, blank_entries, has_history, pack, take
 from ..tiers.index import Filter
 from ..tiers.kept_rows import KeptRows
+from ..tiers.memory import MemoryTier
 from .slices import Slices
 
 # A page is read under the shard's lock, so it is small.
@@ -32,11 +33,15 @@ _LISTED_ROWS = 2048  # In a page whose rows may each need a search of RocksDB.
 _WALKS = 8  # Slices of the capture's walk that are taken together, since they copy no record.
 # How long a reader may be silent: one that renews its snapshot, and one that does not (release 1).
 _RENEWED_SECONDS, _UNRENEWED_SECONDS = 12.0, 1800.0
-_Source = tuple[NDArray[np.void], NDArray[np.float32]]  # Entries, and a matrix of their records.
+_FIELDS = ["handle", "words", "horizon", "rows", "spilled", "created"]
+Source = tuple[NDArray[np.void], NDArray[np.float32]]  # Entries, and a matrix of their records.
 
 
 @dataclass
-class _Cell:
+class HeldCell:
+    """One cell of a snapshot."""
+
+    settings: NDArray[np.void]  # A catalog's array of cells, in which it has the number 1.
     number: int
     handle: int
     words: int
@@ -44,54 +49,101 @@ class _Cell:
     rows: int
     since: int  # -1 for all stored rows.
     spilled: bool
+    marks: bool  # Deleted ids are wanted too.
     scans: bool = False  # Its cold rows are read in order, because `ids` does not name them.
     ids: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))  # Ascending.
 
 
+class Page(NamedTuple):
+    """Where a cell's rows are, up to the id `last`."""
+
+    last: int
+    ids: NDArray[np.int64]  # Those whose newest version may be outside RocksDB.
+    cold: list[Source]  # What a scan of RocksDB found, if there was one.
+
+
 class ShardSnapshot:
     def __init__(
-        self, state: ShardState, request: pb.SnapshotRequest, since: dict[int, int], folder: Path
+        self,
+        state: ShardState,
+        since: dict[int, int],
+        namespace: str = "",
+        renewed: bool = False,
+        marks: bool = False,
     ) -> None:
-        """`since` maps each cell number to the sequence number after which its rows are wanted."""
-        self._store = store = state.store
-        self.namespace = request.header.namespace
+        """`since` maps each cell number to the sequence number after which its rows are wanted.
+
+        For -1, which is all of them, `marks` says whether deleted ids are wanted too.
+        """
+        self.store = store = state.store
+        self.namespace = namespace
         self.listing = pb.Listing()  # The reply that announced it, for a request that is repeated.
         self.silence = 0.0  # Seconds since its reader was last heard.
-        self.patience = _RENEWED_SECONDS if request.renewed else _UNRENEWED_SECONDS
-        self._cells: dict[int, _Cell] = {}
+        self.patience = _RENEWED_SECONDS if renewed else _UNRENEWED_SECONDS
+        self._cells: dict[int, HeldCell] = {}
         after = np.full(len(store.cells), NEVER)
         for number, sequence in since.items():
-            handle, *sizes = store.cells[["handle", "words", "horizon", "rows"]][number].tolist()
-            spilled, after[number] = bool(store.cells["spilled"][number]), sequence
-            self._cells[handle] = _Cell(number, handle, *sizes, since=sequence, spilled=spilled)  # type: ignore[misc]
+            own = store.cells[[0, number]]
+            handle, *sizes, spilled, created = own[_FIELDS][1].tolist()
+            after[number], kinds = max(sequence, created - 1), (spilled > 0, marks or sequence >= 0)
+            self._cells[handle] = HeldCell(own, number, handle, *sizes, sequence, *kinds)  # type: ignore[call-arg, arg-type]
         spilled = any(cell.spilled for cell in self._cells.values())
         self._cold = store.cold.view() if spilled else None
         self._trail = store.cold.rocks.trail() if spilled else None
         self._keys: list[tuple[NDArray[np.uint16], NDArray[np.int64]]] = []
         self._is_walked = self._is_sorted = False
         self._sorting = threading.Lock()
-        self._kept = KeptRows(folder)
+        self._kept = KeptRows(store.folder)
         self._capture = store.capture(Filter(after, state.sequence, DIRTY), self._keep, False)
 
-    def page(self, request: pb.ScanRequest) -> Slices[bytes]:
+    def cell(self, handle: int) -> HeldCell:
+        if handle not in self._cells:
+            raise InvalidInput(f"the snapshot has no cell {handle:x}")
+        return self._cells[handle]
+
+    def scan(self, request: pb.ScanRequest) -> Slices[bytes]:
         """Read one page. The same request always gets the same page, so it is safe to retry."""
-        cell = self._cells.get(request.cell)
-        if cell is None:
-            raise InvalidInput(f"the snapshot has no cell {request.cell:x}")
+        cell = self.cell(request.cell)
         first = request.after + 1 if request.HasField("after") else 0
         if first > LAST_ID:
             return frame(pb.ScanReply(), [])[0]
+        last, ids, sources = yield from self.page(cell, first, LAST_ID, request.limit)
+        if len(ids):
+            sources.insert(0, self.read(cell, ids))
+        reply = pb.ScanReply(after=last if last < LAST_ID else None)
+        return _merge(reply, cell, sources) if sources else frame(reply, [])[0]
+
+    def page(self, cell: HeldCell, first: int, last: int, limit: int) -> Slices[Page]:
+        """Find the rows with unsigned ids from `first`. It ends where a source has `limit`."""
         while self._check() and not self._is_sorted:
             yield None if self._walk() else self._sort
         large = cell.scans and cell.rows > _PAGE_ROWS
         if large and self._trail and (fetches := self._trail.reach(cell.handle, first)):
             yield functools.partial(wait, fetches)
             self._check()
-        return self._read_page(cell, first, request.limit)
+        most = _LISTED_ROWS if cell.spilled and not cell.scans else _PAGE_ROWS
+        limit = max(min(limit, most, _PAGE_BYTES // (4 * cell.words + 32)), 1)
+        start, cold = int(cell.ids.searchsorted(np.uint64(first))), []
+        if start + limit < len(cell.ids):
+            last = min(last, int(cell.ids[start + limit - 1]))
+        if self._cold and cell.scans:
+            cold.append(self._cold.cursor.page(cell.handle, cell.words, first, last, limit))
+            if len(cold[0][0]) == limit:
+                last = int(cold[0][0]["id"][-1]) % 2**64
+        ids = cell.ids[start : cell.ids.searchsorted(np.uint64(last), "right")]
+        return Page(last, ids.view(np.int64), cold)
+
+    def unchanged(
+        self, tier: MemoryTier, wanted: NDArray[np.void]
+    ) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
+        """Which of the wanted entries a tier still has as they were, and their slots."""
+        slots = tier.index.find_entries(wanted)
+        same = (slots >= 0) & self._capture.owed.passes(take(tier.index.slots, slots))
+        return same, slots[same]
 
     def close(self) -> None:
         self._capture.failure = "its reader let it go"
-        self._store.captures.discard(self._capture)
+        self.store.captures.discard(self._capture)
         self._cold = None
         self._kept.close()
 
@@ -136,39 +188,21 @@ class ShardSnapshot:
                 number, listed = np.uint16(cell.number), None
                 own = ids[numbers.searchsorted(number) : numbers.searchsorted(number, "right")]
                 if cold and cell.spilled and cell.since >= 0:
-                    listed = self._store.cold.lists.changed(cold.cursor, cell.handle, cell.since)
+                    listed = self.store.cold.lists.changed(cold.cursor, cell.handle, cell.since)
                 own = np.concatenate([own, *(listed or ())]).view(np.uint64)
                 own.sort()
                 cell.ids = own[np.append(True, own[1:] != own[:-1])[: len(own)]]
                 cell.scans = cell.spilled and listed is None
             self._keys, self._is_sorted = [], True
 
-    def _read_page(self, cell: _Cell, first: int, limit: int) -> bytes:
-        most = _LISTED_ROWS if cell.spilled and not cell.scans else _PAGE_ROWS
-        limit = max(min(limit, most, _PAGE_BYTES // (4 * cell.words + 32)), 1)
-        # The page ends where either source would exceed the limit.
-        start, last, sources = int(cell.ids.searchsorted(np.uint64(first))), LAST_ID, []
-        if start + limit < len(cell.ids):
-            last = int(cell.ids[start + limit - 1])
-        if self._cold and cell.scans:
-            sources.append(self._cold.cursor.page(cell.handle, cell.words, first, last, limit))
-            if len(sources[0][0]) == limit:
-                last = int(sources[0][0]["id"][-1]) % 2**64
-        ids = cell.ids[start : cell.ids.searchsorted(np.uint64(last), "right")]
-        if len(ids):
-            sources.insert(0, self._read(cell, ids.view(np.int64)))
-        reply = pb.ScanReply(after=last if last < LAST_ID else None)
-        return _merge(reply, cell, sources) if sources else frame(reply, [])[0]
-
-    def _read(self, cell: _Cell, ids: NDArray[np.int64]) -> _Source:
+    def read(self, cell: HeldCell, ids: NDArray[np.int64]) -> Source:
         """Each id's row as it was: unchanged in memory, or else kept, or else cold."""
         entries, words = blank_entries(cell.number, ids), np.full(len(ids), cell.words)
         rows, which = Rows(entries, aligned_empty(pack(entries, words))), np.arange(len(ids))
-        for tier in self._store.memory:
-            slots = tier.index.find_entries(take(entries, which))
-            same = (slots >= 0) & self._capture.owed.passes(take(tier.index.slots, slots))
-            if same.any():
-                fill(rows, words, which[same], tier.read(slots[same]))
+        for tier in self.store.memory:
+            same, slots = self.unchanged(tier, take(entries, which))
+            if len(slots):
+                fill(rows, words, which[same], tier.read(slots))
                 which = which[~same]
         which = self._kept.fill(rows, words, which)
         if self._cold:
@@ -177,7 +211,7 @@ class ShardSnapshot:
         return entries, rows.data.reshape(-1, cell.words)
 
 
-def _merge(reply: pb.ScanReply, cell: _Cell, sources: list[_Source]) -> bytes:
+def _merge(reply: pb.ScanReply, cell: HeldCell, sources: list[Source]) -> bytes:
     """Merge the sources into one reply. The earliest source with an id has its newest version."""
     entries, records = sources[0]
     order = np.arange(len(entries))
@@ -185,7 +219,7 @@ def _merge(reply: pb.ScanReply, cell: _Cell, sources: list[_Source]) -> bytes:
         entries, records = (np.concatenate(parts) for parts in zip(*sources))
         order = np.unique(entries["id"].astype(np.uint64), return_index=True)[1]
     wanted = has_history(entries) & (entries["step"] >= cell.horizon)
-    if cell.since < 0:
+    if not cell.marks:
         wanted &= entries["flags"] & DELETED == 0
     order = order[(wanted & (entries["sequence"] > cell.since))[order]]
     entries = take(entries, order)

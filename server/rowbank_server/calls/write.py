@@ -30,42 +30,74 @@ def prepare_write(state: ShardState, request: pb.WriteRequest, data: bytes) -> C
     ids, records, given = unpack(request, payload, np.int64, np.float32, HISTORY)
     handles = np.array([request.cell], np.uint64).view(np.int64)
     number = int(catalog.resolve(request.header.namespace, handles)[0])
-    cell = catalog.cells[number]
     if not state.replaying:
         _check(state, request, number, ids, records, given)
 
     def change() -> None:
         writers.note_write(request.client, request.number)
-        history = np.zeros(len(ids), ENTRY)
-        if len(given):
-            for name in ("step", "count", "flags"):
-                history[name] = given[name]
-        else:
-            history["step"], history["flags"] = cell["step"], DELETED if request.delete else STORED
-        history["sequence"] = state.sequence
-        store = state.store
-        keys = Keys(np.full(len(ids), number, np.uint16), ids)
-        # Under new weights, an id with no row, or an expired one, needs its initial zero state.
-        expiring = request.weights_only and bool(cell["horizon"])
-        lease = store.lease(
-            keys, expiring=expiring, initialise=request.delete or request.weights_only
-        )
+        step = catalog.cells["step"][number]
         if request.delete:
-            entries = lease.entries()
-            which = np.flatnonzero(has_history(entries))
-            store.overwrite(lease, which, take(history, which))
-            store.discard(lease)
-            state.note_freed(take(entries, which))
-            if cell["deleted"] >= 0:
-                cell["deleted"] += len(which)
-        elif request.weights_only:
-            history["count"] = lease.field("count")
-            words = np.full(len(ids), _weight_words(cell), np.int64)
-            store.overwrite(lease, np.arange(len(ids)), history, records, words)
+            _delete(state, number, ids, np.full(len(ids), step))
+        elif len(given):
+            copy_in(state, number, ids, records, given)
         else:
-            store.overwrite(lease, np.arange(len(ids)), history, records)
+            history = np.full(len(ids), np.array((step, 0, STORED), HISTORY))
+            _store(state, number, ids, records, history, request.weights_only)
 
     return change if len(ids) else None
+
+
+def copy_in(
+    state: ShardState,
+    number: int,
+    ids: NDArray[np.int64],
+    records: NDArray[np.float32],
+    history: NDArray[np.void],
+) -> None:
+    """Take copies of rows, and of deletions, which a patch keeps for the table that it patches."""
+    deleted = history["flags"] == DELETED
+    if deleted.any() and not state.catalog.cells["is_patch"][number]:
+        _delete(state, number, ids[deleted], history["step"][deleted])
+        records = records.reshape(len(ids), -1)[~deleted].reshape(-1)
+        ids, history = ids[~deleted], history[~deleted]
+    if len(ids):
+        _store(state, number, ids, records, history)
+
+
+def _store(
+    state: ShardState,
+    number: int,
+    ids: NDArray[np.int64],
+    records: NDArray[np.float32],
+    given: NDArray[np.void],
+    weights_only: bool = False,
+) -> None:
+    cell, history, words = state.catalog.cells[number], np.zeros(len(ids), ENTRY), None
+    for name in ("step", "count", "flags"):
+        history[name] = given[name]
+    history["sequence"] = state.sequence
+    # Under new weights, an id with no row, or an expired one, needs its initial zero state.
+    expiring = weights_only and bool(cell["horizon"])
+    keys = Keys(np.full(len(ids), number, np.uint16), ids)
+    lease = state.store.lease(keys, expiring=expiring, initialise=weights_only)
+    if weights_only:
+        history["count"] = lease.field("count")
+        words = np.full(len(ids), _weight_words(cell), np.int64)
+    state.store.overwrite(lease, np.arange(len(ids)), history, records, words)
+
+
+def _delete(state: ShardState, number: int, ids: NDArray[np.int64], steps: NDArray[Any]) -> None:
+    cell, store = state.catalog.cells[number], state.store
+    lease = store.lease(Keys(np.full(len(ids), number, np.uint16), ids))
+    entries = lease.entries()
+    which = np.flatnonzero(has_history(entries))
+    marks = np.zeros(len(which), ENTRY)
+    marks["step"], marks["flags"], marks["sequence"] = steps[which], DELETED, state.sequence
+    store.overwrite(lease, which, marks)
+    store.discard(lease)
+    state.note_freed(take(entries, which))
+    if cell["deleted"] >= 0:
+        cell["deleted"] += len(which)
 
 
 def _check(
@@ -103,9 +135,11 @@ def _check(
         or len(given) != len(ids)
         or given["step"].max() > cell["step"]
         or given["count"].max() > limits.MAX_ADMIT_AFTER
-        or given["flags"].max() > STORED
+        or given["flags"].max() > DELETED
     ):
         raise InvalidInput(f"the histories do not suit the rows of {table}")
+    if cell["is_patch"] and not len(given):
+        raise InvalidInput(f"a patch for {table} takes only rows with their histories")
     if not request.delete:
         state.check_resident_rows(segments, ids)
 

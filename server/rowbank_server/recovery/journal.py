@@ -142,6 +142,8 @@ class Journal:
                 )
         elif kind == Kind.CLAIM or (kind == Kind.ALTER and request.drop):
             self.directory.make_room()
+        if kind == Kind.ALTER and (request.advance or any(c.table.patches for c in request.create)):
+            self.directory.upgrade()  # Release 1 would replay this as something else.
         faults.reach("before-log")
         try:
             self._record(kind, data)

@@ -112,8 +112,14 @@ class Metrics(Collector):
         labels = ["namespace", "table"]
         rows = GaugeMetricFamily("rowbank_table_rows", "Stored rows", labels=[*labels, "tier"])
         steps = GaugeMetricFamily("rowbank_table_step", "Updates applied", labels=labels)
+        text = "How far a mirror's table is behind its source"
+        lag_steps = GaugeMetricFamily("rowbank_mirror_lag_steps", text, labels=labels)
+        lag_seconds = GaugeMetricFamily("rowbank_mirror_lag_seconds", text, labels=labels)
         for table in stats.tables:
+            if table.HasField("lag_steps"):
+                lag_steps.add_metric([table.namespace, table.name], table.lag_steps)
+                lag_seconds.add_metric([table.namespace, table.name], table.lag_seconds)
             steps.add_metric([table.namespace, table.name], table.step)
             for tier, count in zip(_TIERS, (table.hot_rows, table.warm_rows, table.cold_rows)):
                 rows.add_metric([table.namespace, table.name, tier], count)
-        yield from (rows, steps)
+        yield from (rows, steps, lag_steps, lag_seconds)

@@ -12,6 +12,7 @@ from rowbank_proto.specs import check_name
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..calls.lookup import look_up
+from ..calls.ranking import rank
 from ..calls.slices import Slices, Unfinished, take_slice
 from ..calls.snapshots import ShardSnapshot
 from ..calls.steps import check_turn, fenced, verdict_on
@@ -228,7 +229,7 @@ class Shard:
                 incomplete.append(selection.generation)
             since.update(dict.fromkeys(local.numbers, after))
         self._release(request)
-        snapshot = ShardSnapshot(self._state, request, since, self._directory.path)
+        snapshot = ShardSnapshot(self._state, since, namespace, request.renewed)
         snapshot.listing = self._list(pb.ListRequest(header=request.header))
         snapshot.listing.incomplete[:] = incomplete
         self._snapshots[request.name] = snapshot
@@ -241,14 +242,22 @@ class Shard:
                 f"table {local.name!r} rolled back after the base was saved; save it in full"
             )
         # The rows that a table starts with are no changes to it.
-        published = self._state.catalog.cells["published"][local.numbers].max(initial=0)
-        return max(selection.since.sequence, int(published)) if selection.HasField("since") else -1
+        cells = self._state.catalog.cells[local.numbers]
+        start = selection.since.sequence if selection.since.boot else cells["loaded"].max(initial=0)
+        start = max(start, cells["published"].max(initial=0))
+        return int(start) if selection.HasField("since") else -1
 
     def _scan(self, request: pb.ScanRequest, *_: object) -> Slices[bytes]:
+        return self._open_snapshot(request).scan(request)
+
+    def _rank(self, request: pb.RankRequest, payload: memoryview, _: bytes) -> Slices[bytes]:
+        return rank(self._open_snapshot(request), request, payload)
+
+    def _open_snapshot(self, request: pb.ScanRequest | pb.RankRequest) -> ShardSnapshot:
         snapshot = self._snapshots.get(request.name)
         if snapshot is None or snapshot.namespace != request.header.namespace:
             raise SnapshotLost("the snapshot is gone: the shard restarted, or lost its reader")
-        return snapshot.page(request)
+        return snapshot
 
     def _release(self, request: pb.SnapshotRequest, *_: object) -> pb.Done:
         if self._holder(request.header.namespace) == request.name:
@@ -270,5 +279,6 @@ class Shard:
         "Hold": _hold,
         "Snapshot": _snapshot,
         "Scan": _scan,
+        "Rank": _rank,
         "Release": _release,
     }

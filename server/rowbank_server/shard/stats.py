@@ -1,8 +1,12 @@
 """A shard's figures, for `rowbank status` and Prometheus."""
 
+import time
+
+from rowbank_proto.calls import MIRROR_JOB
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..recovery.journal import Journal
+from ..state.catalog import LocalTable
 
 
 def collect_stats(journal: Journal, counted: dict[int, int]) -> pb.ShardStats:
@@ -20,7 +24,7 @@ def collect_stats(journal: Journal, counted: dict[int, int]) -> pb.ShardStats:
             rows = counted.get(local.table.generation, cells["rows"][numbers].sum())
             hot_rows = min(hot[numbers].sum(), rows)
             warm_rows = min(warm[numbers].sum(), rows - hot_rows)
-            stats.tables.add(
+            table = stats.tables.add(
                 namespace=local.namespace,
                 name=local.name,
                 generation=local.table.generation,
@@ -29,6 +33,10 @@ def collect_stats(journal: Journal, counted: dict[int, int]) -> pb.ShardStats:
                 warm_rows=warm_rows,
                 cold_rows=rows - hot_rows - warm_rows,
             )
+            if local.table.HasField("bookmark") and _is_mirrored(journal, local) and local.numbers:
+                latest = max(own.table.bookmark.latest_step for own in catalog.namesakes(local))
+                table.lag_steps = max(latest - table.step, 0)
+                table.lag_seconds = max(time.time() - local.table.bookmark.time, 0)
     values = {
         "hot_rows": hot.sum(),
         "warm_rows": warm.sum(),
@@ -56,3 +64,8 @@ def collect_stats(journal: Journal, counted: dict[int, int]) -> pb.ShardStats:
     }
     stats.values.update({name: float(value) for name, value in values.items()})
     return stats
+
+
+def _is_mirrored(journal: Journal, local: LocalTable) -> bool:
+    """A trainer that has carried on from a mirror is behind nothing."""
+    return journal.state.writers[local.namespace].job.startswith(MIRROR_JOB)

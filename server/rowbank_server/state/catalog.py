@@ -10,7 +10,7 @@ from rowbank_kernels.layout import record_words
 from rowbank_proto import limits
 from rowbank_proto.errors import InvalidInput, TableNotFound
 from rowbank_proto.routing import BUCKETS, table_key
-from rowbank_proto.specs import cell_traffic
+from rowbank_proto.specs import cell_traffic, handle_of
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1.storage_pb2 import StoredTable
 from rowbank_proto.v1.table_pb2 import Table
@@ -18,7 +18,7 @@ from rowbank_proto.v1.table_pb2 import Table
 from ..tiers.entries import CELL, NEVER
 from ..tiers.index import BYTES_PER_ROW
 
-_COUNTERS = ("step", "horizon", "rows", "created", "published", "deleted", "forgotten")
+_COUNTERS = ("step", "horizon", "rows", "created", "published", "loaded", "deleted", "forgotten")
 
 
 @dataclass(eq=False)
@@ -74,6 +74,15 @@ class ShardCatalog:
     def named(self, namespace: str, name: str) -> LocalTable | None:
         return self._spaces.get(namespace, _Space()).published.get(name)
 
+    def namesakes(self, local: LocalTable) -> list[LocalTable]:
+        return self._spaces[local.namespace].by_name[local.name]
+
+    def took(self, namespace: str, patch: int) -> bool:
+        """Whether a patch has been published already."""
+        return patch > 0 and any(
+            t.table.last_patch == patch for t in self.tables(namespace).values()
+        )
+
     def require(self, namespace: str, generation: int) -> LocalTable:
         table = self.tables(namespace).get(generation)
         if table is None:
@@ -124,7 +133,7 @@ class ShardCatalog:
         for number, (index, cell) in zip(numbers, own):
             width = cell.column_end - cell.column_start
             values = {
-                "handle": table.generation + index,
+                "handle": handle_of(table, index),
                 "dim": width,
                 "row_type": spec.row_type,
                 "rule": spec.optimizer.rule,
@@ -141,6 +150,7 @@ class ShardCatalog:
                 "padding": spec.padding_id,
                 "optimizer_start": table.optimizer_start,
                 "published": NEVER,
+                "is_patch": table.patches > 0,
             }
             for name, value in values.items():
                 self.cells[name][number] = value
@@ -169,6 +179,22 @@ class ShardCatalog:
         self._count(local, 1)
         self._apply_settings(local)
         self.expire(np.array(local.numbers, np.int64))
+
+    def advance(self, local: LocalTable, wanted: Table, step: int, horizon: int) -> None:
+        """Bring a copy's settings and counters up to those of what it copies."""
+        table, cells, numbers = local.table, self.cells, local.numbers
+        self._count(local, -1)
+        table.spec.CopyFrom(wanted.spec)
+        table.origin, table.optimizer_start = wanted.origin, wanted.optimizer_start
+        table.ClearField("bookmark")
+        if wanted.HasField("bookmark"):
+            table.bookmark.CopyFrom(wanted.bookmark)
+        self._count(local, 1)
+        self._apply_settings(local)
+        cells["limit"][numbers] = table.spec.num_embeddings
+        cells["optimizer_start"][numbers] = table.optimizer_start
+        cells["step"][numbers] = np.maximum(cells["step"][numbers], step)
+        cells["horizon"][numbers] = np.maximum(cells["horizon"][numbers], horizon)
 
     def resize(self, local: LocalTable, num_embeddings: int, epoch: int) -> None:
         """Allow more ids. No row moves or changes, since neither depends on the table's size."""

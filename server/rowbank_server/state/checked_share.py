@@ -71,6 +71,8 @@ def check_share(
 ) -> CheckedShare:
     segments = np.empty(len(wire_segments), CHECKED_SEGMENT)
     segments["cell"] = catalog.resolve(namespace, wire_segments["cell"])
+    if catalog.cells["is_patch"][segments["cell"]].any():
+        raise InvalidInput("a patch cannot be looked up or trained")
     values = _lay_out(catalog.cells, wire_segments, len(ids), lengths, segments)
     if values < 0:
         raise _misfit(catalog, wire_segments, len(ids), lengths, segments, ~values)

@@ -50,7 +50,7 @@ class Capture:
         # an index that is still growing, and linear probing would take quadratic time.
         places = (np.arange(self._walked, end)[:, None] >> self._bits & 1) @ (1 << self._bits[::-1])
         stripes = self._order[places[places < len(self._order)]]
-        ranges = (stripes << self._stripes.shift, 1 << self._stripes.shift)
+        ranges = self._stripes.ranges(stripes)
         found = [(tier, tier.index.collect(*ranges, self.owed)) for tier in self._tiers]
         self._ahead[stripes], self._walked = False, end
         return [(tier, slots) for tier, slots in found if len(slots)]

@@ -36,6 +36,8 @@ _CELL_FIELDS = (
     "spilled",  # RocksDB may have some of them.
     "created",  # The sequence number of that change. Older rows with its number are another cell's.
     "published",  # That of the change which named its table, or NEVER. Earlier rows are its start.
+    "loaded",  # That of the last patch from a checkpoint, which is a new start.
+    "is_patch",
     "deleted",  # Ids deleted since their marks were last purged; -1 if they are yet to be counted.
     "forgotten",  # The marks of deletions up to this sequence number may have been purged.
 )

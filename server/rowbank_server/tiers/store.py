@@ -33,6 +33,7 @@ from .entries import (
     DIRTY,
     ENTRY,
     GRAIN,
+    NEVER,
     Rows,
     add_stored,
     addresses_of,
@@ -76,6 +77,7 @@ class RowStore:
         hot_bytes, warm_bytes = settings.hot_bytes, settings.warm_bytes
         self.kernels, self.crew = kernels, Crew(settings.threads)
         self.cells = cells
+        self.folder = path.parent  # For temporary files.
         self.hot = MemoryTier(kernels, kernels.empty(max(hot_bytes // 4, GRAIN)), hot_bytes, cells)
         self.device = Device(kernels, settings.work_bytes)  # After the hot tier has its memory.
         self.warm = None
@@ -261,12 +263,19 @@ class RowStore:
         self.stripes.note(rows.entries)
         self._spill(self.hot.admit(rows.entries, self.kernels.send(rows.data), 0))
 
-    def drop(self, wanted: NDArray[np.bool_]) -> None:
-        """Forget the wanted cells' rows, in every tier."""
+    def drop(self, wanted: NDArray[np.bool_], after: int | None = None) -> None:
+        """Forget the wanted cells' rows, in every tier.
+
+        If all their entries were written `after` a sequence number, it searches only for changes.
+        """
         self.settle()
         self.drops += 1
         for tier in self.memory:
-            slots = tier.index.select(wanted)
+            if after is None:
+                slots = tier.index.select(wanted)
+            else:
+                ranges = self.stripes.ranges(np.flatnonzero(self.stripes.changed_after(after)))
+                slots = tier.index.collect(*ranges, Filter(np.where(wanted, -1, NEVER), NEVER, 0))
             for start in range(0, len(slots) if self.captures else 0, _DROPPED_ROWS):
                 self._offer(tier.index.slots, slots[start : start + _DROPPED_ROWS], tier.read)
             tier.remove(slots)

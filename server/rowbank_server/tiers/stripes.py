@@ -33,6 +33,10 @@ class Stripes:
     def changed_after(self, sequence: int) -> NDArray[np.bool_]:
         return self.ends > sequence + 1
 
+    def ranges(self, stripes: NDArray[np.int64]) -> tuple[NDArray[np.int64], int]:
+        """Their first hashes and their width, for `Index.collect`."""
+        return stripes << self.shift, 1 << self.shift
+
     def of(self, entries: NDArray[np.void]) -> NDArray[np.int64]:
         stripes = np.empty(len(entries), np.int64)
         _find(self.shift, entries, stripes)

@@ -1,0 +1,1 @@
+"""Copying rows while they are trained: a snapshot first, and then what has changed since."""

@@ -1,0 +1,96 @@
+"""Copying a model, with a local module or parameter in the place of each remote one."""
+
+import copy
+import logging
+from typing import Any
+
+import torch
+from torch import nn
+
+from rowbank_proto.errors import InvalidInput
+
+from ..checks import type_name
+from ..cluster import Cluster
+from ..follow.foresight import remove_copied_hooks
+from ..follow.parameter import RemoteParameter
+from ..modules.base import RemoteModule
+from ..offloading.refusals import FORWARD_HOOKS
+from ..portable.rows import LocalRows
+from ..quantising import PACKINGS
+from ..tables.bound import BoundTable
+from ..tables.catalog import Catalog
+from .fetching import fetch
+from .replacing import Replacer, is_replaceable
+
+log = logging.getLogger("rowbank")
+
+_PLAIN = (bool, int, float, str, type(None))
+
+
+def localize(model: nn.Module, dtype: str | torch.dtype | None = None) -> Any:
+    """A copy of the model whose tables are in this process, as they were at one step.
+
+    It needs neither the shards nor rowbank. `dtype` narrows the rows to "fp16", "bf16", "int8" or
+    "int4"; outputs keep their type. The model is not changed, and one rank may call this alone.
+    """
+    if not isinstance(model, nn.Module):
+        raise InvalidInput(f"localize takes an nn.Module, not {type(model).__name__}")
+    kind = None if dtype is None else type_name(dtype, *PACKINGS)
+    while isinstance(model, nn.parallel.DistributedDataParallel) or "_orig_mod" in model._modules:
+        model = model.get_submodule("_orig_mod" if "_orig_mod" in model._modules else "module")
+    modules = list(model.modules())
+    whole = _needed_whole(modules)
+    memo: dict[int, Any] = {}  # What `deepcopy` puts in the place of each object, by its `id`.
+    tables = _fetch_all(modules, kind, whole)
+    for module in modules:
+        memo |= {id(own): None for own in vars(module).values() if isinstance(own, Cluster)}
+    replacer = Replacer(tables, memo)
+    for parameter in whole:
+        replacer.make_plain(parameter)
+    swaps = {old: new for old in reversed(modules) if (new := replacer.replace(old)) is not None}
+    for old, new in swaps.items():
+        _carry_over(old, new, memo)
+    result = copy.deepcopy(model, memo)
+    for module in result.modules():
+        remove_copied_hooks(module)
+    return result
+
+
+def _followed(module: nn.Module) -> list[RemoteParameter]:
+    return [own for own in module._parameters.values() if isinstance(own, RemoteParameter)]
+
+
+def _needed_whole(modules: list[nn.Module]) -> list[RemoteParameter]:
+    """The followed weights that some module uses in a way of its own, as a tied output does."""
+    found = {id(own): own for m in modules if not is_replaceable(m) for own in _followed(m)}
+    return list(found.values())
+
+
+def _fetch_all(
+    modules: list[nn.Module], kind: str | None, whole: list[RemoteParameter]
+) -> dict[BoundTable, LocalRows]:
+    kinds: dict[Catalog, dict[BoundTable, str | None]] = {}
+    for module in modules:
+        if isinstance(module, RemoteModule):
+            own = kinds.setdefault(module._trainer.catalog, {})
+            own |= dict.fromkeys(module._tables, kind)
+        for table in (parameter._table for parameter in _followed(module)):
+            kinds.setdefault(table.follower.trainer.catalog, {})[table.ready()] = kind
+    for table in (parameter._table for parameter in whole if kind):
+        kinds[table.follower.trainer.catalog][table.bound] = None
+        log.warning(
+            "table %r is not narrowed to %s, because the model needs its weight as a matrix",
+            *(table.name, kind),
+        )
+    return {t: rows for catalog, own in kinds.items() for t, rows in fetch(catalog, own).items()}
+
+
+def _carry_over(old: nn.Module, new: nn.Module, memo: dict[int, Any]) -> None:
+    """Copy the mode, the forward hooks, and the plain attributes that other code may read."""
+    new.training = old.training
+    for name in FORWARD_HOOKS:
+        setattr(new, name, copy.deepcopy(getattr(old, name), memo))
+    for name, value in vars(old).items():
+        is_free = name not in vars(new) and not hasattr(type(new), name)
+        if is_free and isinstance(value, _PLAIN) and not name.startswith("_"):
+            vars(new)[name] = value

@@ -1,0 +1,43 @@
+"""Patches: hidden tables of changed rows, which a table takes all at once."""
+
+import numpy as np
+
+from rowbank_proto.arrays import HISTORY
+from rowbank_proto.errors import InvalidInput
+from rowbank_proto.framing import unframe, unpack
+from rowbank_proto.specs import continues
+from rowbank_proto.v1 import shard_pb2 as pb
+from rowbank_proto.v1.table_pb2 import Table
+
+from ..state.catalog import LocalTable
+from ..state.shard_state import ShardState
+from .slices import run_through
+from .snapshots import ShardSnapshot
+from .write import copy_in
+
+
+def check_continues(table: Table, base: Table) -> None:
+    if not continues(table, base):
+        raise InvalidInput(f"table {base.spec.name!r} cannot continue with other rows or cells")
+
+
+def merge(state: ShardState, patch: LocalTable, base: LocalTable) -> None:
+    """Give the base the patch's rows, settings and step. The patch is then no longer needed."""
+    cells = state.catalog.cells
+    snapshot = ShardSnapshot(state, dict.fromkeys(patch.numbers, -1), marks=True)
+    try:
+        for source, target in zip(patch.numbers, base.numbers):
+            request = pb.ScanRequest(cell=int(cells["handle"][source]), limit=2**31)
+            while True:
+                reply, payload = unframe(pb.ScanReply, run_through(snapshot.scan(request)))
+                copy_in(state, target, *unpack(reply, payload, np.int64, np.float32, HISTORY))
+                if not reply.HasField("after"):
+                    break
+                request.after = reply.after
+    finally:
+        snapshot.close()
+    described = state.catalog.describe(patch)
+    state.catalog.advance(base, patch.table, described.step, described.horizon)
+    base.table.last_patch = patch.table.generation
+    if patch.table.origin:
+        cells["loaded"][base.numbers] = state.sequence
