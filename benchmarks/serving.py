@@ -57,15 +57,20 @@ def topk(report: Report, scale: Scale) -> None:
 
 
 class Mirroring:
-    """What `rowbank mirror` does, to a shard of its own."""
+    """What `rowbank mirror` does, to a shard of its own.
+
+    Both would be on another machine, so here they get only the time that training leaves idle.
+    """
 
     def __init__(self, addresses: list[str]) -> None:
+        os.nice(19)
         torch.set_num_threads(1)
         self._source = rb.connect(addresses, read_only=True)
         self._target = target = rb.local_cluster(1, hot_memory="6GiB", device="cpu")
         options = target._connection.options
         self._mirror = Mirror(self._source._catalog, target.addresses, options, False, None)
         self._stop, self._thread = threading.Event(), threading.Thread()
+        self._seconds: list[float] = []
 
     def round(self) -> float:
         started = time.perf_counter()
@@ -74,17 +79,20 @@ class Mirroring:
 
     def start(self) -> None:
         def repeat() -> None:
-            while not self._stop.wait(max(1 - self.round(), 0)):
-                pass
+            while not self._stop.is_set():
+                self._seconds.append(self.round())
+                self._stop.wait(max(1 - self._seconds[-1], 0))
 
         self.round()
         self._stop.clear()
         self._thread = threading.Thread(target=repeat)
         self._thread.start()
 
-    def stop(self) -> None:
+    def stop(self) -> float:
+        """Returns the seconds that a round has taken."""
         self._stop.set()
         self._thread.join()
+        return statistics.median(self._seconds)
 
     def close(self) -> None:
         self._mirror.close()
@@ -106,9 +114,11 @@ def mirror(report: Report, scale: Scale) -> None:
             added = ours.call("run_beside_dense", turn * steps, steps, dense, None)
             list(means.values())[turn % 2].append(1000 * (dense + statistics.mean(added)))
             if turn % 2:
-                copier.call("stop")
+                round_ms = {"a round of the mirror": 1000 * copier.call("stop")}
     times = {name: statistics.median(own) for name, own in means.items()}
-    report.show(f"one-hot with an idle dense part of {1000 * dense:.1f} ms, mean ms a step", times)
+    report.show(
+        f"one-hot with an idle dense part of {1000 * dense:.1f} ms, mean ms", times | round_ms
+    )
     speed = times["no mirror"] / times["a mirror every second"]
     report.at_least("training beside a mirror: speed", speed, 0.85)
 

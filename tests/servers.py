@@ -105,3 +105,14 @@ def start_all(servers):
 
 def addresses(servers):
     return [server.address for server in servers]
+
+
+def traffic(cluster, action):
+    """The bytes that the cluster's connection sends and receives for `action()`."""
+
+    def total():
+        return sum(link.bytes_sent + link.bytes_received for link in cluster._connection.links)
+
+    before = total()
+    action()
+    return total() - before

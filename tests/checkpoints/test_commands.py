@@ -41,5 +41,6 @@ def test_an_export_fills_in_a_bounded_table(rowbank, cluster, namespace, tmp_pat
     assert torch.equal(found["items"]["ids"], torch.arange(ROWS))
     assert torch.equal(found["items"]["weights"], items.read(range(ROWS)))
     assert_same((found["users"]["ids"], found["users"]["weights"]), next(users.scan()))
-    (line,) = rowbank("load", "served", exit_code=1).stderr.splitlines()
-    assert "an export" in line
+    rowbank("load", "served", f"--namespace={namespace}", "--dtype=fp16")
+    config = cluster.table("items").config
+    assert (config.frozen, config.dtype) == (True, torch.float16)

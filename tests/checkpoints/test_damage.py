@@ -128,7 +128,13 @@ def test_an_edited_manifest_is_checked(cluster, saved, edit, message):
 def test_a_load_that_fails_half_way_changes_no_table(cluster, bags, saved, tmp_path, monkeypatch):
     before, verify = everything(cluster, tmp_path), load._Loading._verify
     last = saved / manifest(saved)["tables"][-1]["parts"][-1]["file"]
-    monkeypatch.setattr(load._Loading, "_verify", lambda self: (verify(self), flip(last, -1)))
+
+    def verify_and_spoil(self, held):
+        if any(self._unverified.values()):
+            verify(self, held)
+            flip(last, -1)
+
+    monkeypatch.setattr(load._Loading, "_verify", verify_and_spoil)
     with pytest.raises(rb.CheckpointError, match=last.name):
         cluster.load(saved)
     assert_same(everything(cluster, tmp_path), before)

@@ -4,7 +4,6 @@ import pytest
 
 import rowbank as rb
 from rowbank.checkpoint import manifest as manifests
-from rowbank.checkpoint.save import export
 from rowbank.tables import catalog
 from tests.checkpoints.support import assert_same, everything, make_bags, manifest, reseal, train
 
@@ -39,7 +38,7 @@ def test_a_later_release_keeps_a_tables_version(cluster, bags, elsewhere, roomy,
         rb.Embedding(copy, "new", 4)
     copy.load(tmp_path / "later")
     assert_same(everything(copy, tmp_path), everything(cluster, tmp_path))
-    export(copy._catalog, tmp_path / "served", None)
+    copy.export(tmp_path / "served")
     assert versions(tmp_path / "served") == [1, 1]
 
 

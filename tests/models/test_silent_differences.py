@@ -150,7 +150,7 @@ def test_tracing_and_export_are_refused(kind, cluster):
         lambda: torch.export.export(model, (IDS,), strict=True),
         lambda: torch.onnx.utils.export(model, (IDS,), "unwritten.onnx"),
     ]:
-        with pytest.raises(rb.InvalidInput, match="load_state_dict"):
+        with pytest.raises(rb.InvalidInput, match="rb.localize"):
             attempt()
     close(model(IDS), plain(IDS))
 

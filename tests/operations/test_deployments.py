@@ -160,3 +160,16 @@ def test_prometheus_answers_every_query_of_the_dashboard(watched, tmp_path):
             assert [t["expr"] for t in dashboard_targets() if not query(t["expr"])] == []
         finally:
             process.kill()
+
+
+def test_the_serving_profile_mirrors_the_shards(containers, connect, namespace):
+    variables = {"MIRROR_NAMESPACE": namespace, "MIRROR_EVERY": "200ms"}
+    services, names = compose("--profile=serving", **variables)["services"], ("shard-0", "shard-1")
+    for name, service in services.items():
+        containers.start(name, service["command"], service["environment"])
+    cluster = connect([containers.address(name, 7400) for name in names], timeout=280)
+    train(cluster, steps=3)
+    serving, ids = connect(containers.address("serving", 7400), read_only=True), torch.arange(100)
+
+    eventually(lambda: serving.stats()["tables"].get("items", {}).get("step") == 3)
+    assert torch.equal(serving.table("items").read(ids), cluster.table("items").read(ids))

@@ -116,14 +116,13 @@ def test_a_shard_writes_rocksdb_format_6(modest, connect):
 MANY_FILES = """
 import resource
 from pathlib import Path
-import rocksdict
 from rowbank_server.tiers.rocks import Rocks
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
 keys = [number.to_bytes(16, "big") for number in range(150)]
 rocks = Rocks(Path("live"))
 for key in keys:  # Files whose keys do not overlap are never merged.
-    rocks._write(rocksdict.WriteBatch.put, [key], [key * 100])
+    rocks.replace({key: key * 100}, [])
     rocks._db.flush(True)
 rocks.checkpoint(Path("point"))
 rocks.close()

@@ -143,7 +143,9 @@ class Fuzzer(Wire):
                 return pb.ScanRequest(header=header, name=name, cell=cell, limit=4), []
             case "Rank":
                 name, cell = self.snapshot.name, self.bounded.generation
-                request = pb.RankRequest(header=header, name=name, cell=cell, k=3, metric=often)
+                request = pb.RankRequest(
+                    header=header, name=name, cell=cell, k=3, metric=int(often)
+                )
                 queries = [np.ones(10, np.float32), np.float32([-9, -9])]
                 return request, [*queries, np.int64([3, 1]), np.int64([1, 2, 5, 4])]
         request = pb.SnapshotRequest()  # Hold, Snapshot, Renew and Release.

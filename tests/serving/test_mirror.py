@@ -13,7 +13,7 @@ import torch
 import rowbank as rb
 from tests.recovery.forked import Forked, ForkedServer
 from tests.recovery.workload import IDS, assert_same, contents, train
-from tests.servers import addresses, start_all
+from tests.servers import addresses, start_all, traffic
 
 NAMES = ["adam", "fading", "sliced"]
 
@@ -21,12 +21,6 @@ NAMES = ["adam", "fading", "sliced"]
 def weights(cluster):
     tables, ids = map(cluster.table, NAMES), torch.arange(IDS)
     return [(table.read(ids), table.contains(ids), table.step) for table in tables]
-
-
-def sent(cluster, action):
-    before = cluster.stats()["client"]["bytes_received"]
-    action()
-    return cluster.stats()["client"]["bytes_received"] - before
 
 
 def test_a_serving_mirror_follows_updates_deletions_and_expiry(connect, elsewhere, cramped):
@@ -50,10 +44,10 @@ def test_a_serving_mirror_follows_updates_deletions_and_expiry(connect, elsewher
 def test_after_the_first_round_only_changes_travel(connect, elsewhere, roomy):
     source, target = connect(roomy[:2]), elsewhere(roomy[2:3])
     rb.Embedding(source, "t", 16)
-    source.table("t").write(torch.arange(20_000), torch.randn(20_000, 16))
-    assert sent(source, lambda: source.mirror(target)) > 1e6
+    source.table("t").write(torch.arange(60_000), torch.randn(60_000, 16))
+    assert traffic(source, lambda: source.mirror(target)) > 5e6
     source.table("t").write([7], torch.ones(1, 16))
-    assert sent(source, lambda: source.mirror(target)) < 20_000
+    assert traffic(source, lambda: source.mirror(target)) < 250_000  # Most of it lists namespaces.
     assert target.table("t").read([7]).eq(1).all()
 
 

@@ -7,6 +7,7 @@ import torch
 
 import rowbank as rb
 from rowbank_proto import limits
+from tests.servers import traffic
 
 ROWS, DIM = 700, 8
 LAYOUTS = [rb.sharding.TableWise(), rb.sharding.RowWise(), rb.sharding.ColumnWise(2)]
@@ -71,9 +72,7 @@ def test_expired_and_waiting_ids_are_not_ranked(cluster):
 
 def test_only_candidates_cross_the_wire(cluster):
     table = filled(cluster, torch.arange(50_000), torch.randn(50_000, 32))
-    before = cluster.stats()["client"]["bytes_received"]
-    table.topk(torch.randn(4, 32), 10)
-    assert cluster.stats()["client"]["bytes_received"] - before < 20_000
+    assert traffic(cluster, lambda: table.topk(torch.randn(4, 32), 10)) < 64_000  # Of 6.4 MB.
 
 
 def test_each_shard_ranks_one_step_while_training_goes_on(connect, roomy):

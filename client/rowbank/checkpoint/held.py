@@ -20,6 +20,8 @@ def held_layers(catalog: Catalog, layers: dict[str, Layers]) -> dict[str, int]:
         """An export is not what the table that it came from holds."""
         bases = list(enumerate(layers[record.spec.name][:-1], 1))
         for count, (manifest, table) in reversed(bases):
+            if table.slices != layers[record.spec.name][-1][1].slices:
+                break  # Loading the whole chain would average its per-row statistics.
             from_here = table.generation == record.generation and not table.exported
             if from_here or (
                 record.origin == manifest.id and table.generation != record.generation

@@ -24,12 +24,12 @@ def prepare_alter(state: ShardState, request: pb.AlterRequest, data: bytes) -> C
             catalog.cells["step"][numbers] = creation.step
             catalog.cells["horizon"][numbers] = creation.horizon
             catalog.cells["created"][numbers] = state.sequence
+        published = (catalog.generations[g] for g in sorted(_published(state, request)))
+        if patches := [local for local in published if local.table.patches]:
+            merge(state, patches)
+            remove(state, patches)
         for publication in request.publish:
             local = catalog.tables(namespace).get(publication.generation)
-            if local and local.table.patches:
-                merge(state, local, catalog.generations[local.table.patches])
-                remove(state, [local])
-                continue
             rival = catalog.named(namespace, local.name) if local else None
             if local and local is not rival and (publication.replace or not rival):
                 remove(state, [rival] if rival else [])

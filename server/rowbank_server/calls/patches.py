@@ -21,21 +21,30 @@ def check_continues(table: Table, base: Table) -> None:
         raise InvalidInput(f"table {base.spec.name!r} cannot continue with other rows or cells")
 
 
-def merge(state: ShardState, patch: LocalTable, base: LocalTable) -> None:
-    """Give the base the patch's rows, settings and step. The patch is then no longer needed."""
-    cells = state.catalog.cells
-    snapshot = ShardSnapshot(state, dict.fromkeys(patch.numbers, -1), marks=True)
+def merge(state: ShardState, patches: list[LocalTable]) -> None:
+    """Give tables their patches' rows, settings and steps. The patches can then be dropped."""
+    # One snapshot serves them all, since each snapshot has to search the memory tiers.
+    numbers = [number for patch in patches for number in patch.numbers]
+    snapshot = ShardSnapshot(state, dict.fromkeys(numbers, -1), marks=True)
     try:
-        for source, target in zip(patch.numbers, base.numbers):
-            request = pb.ScanRequest(cell=int(cells["handle"][source]), limit=2**31)
-            while True:
-                reply, payload = unframe(pb.ScanReply, run_through(snapshot.scan(request)))
-                copy_in(state, target, *unpack(reply, payload, np.int64, np.float32, HISTORY))
-                if not reply.HasField("after"):
-                    break
-                request.after = reply.after
+        for patch in patches:
+            _merge_one(state, snapshot, patch, state.catalog.generations[patch.table.patches])
     finally:
         snapshot.close()
+
+
+def _merge_one(
+    state: ShardState, snapshot: ShardSnapshot, patch: LocalTable, base: LocalTable
+) -> None:
+    cells = state.catalog.cells
+    for source, target in zip(patch.numbers, base.numbers):
+        request = pb.ScanRequest(cell=int(cells["handle"][source]), limit=2**31)
+        while True:
+            reply, payload = unframe(pb.ScanReply, run_through(snapshot.scan(request)))
+            copy_in(state, target, *unpack(reply, payload, np.int64, np.float32, HISTORY))
+            if not reply.HasField("after"):
+                break
+            request.after = reply.after
     described = state.catalog.describe(patch)
     state.catalog.advance(base, patch.table, described.step, described.horizon)
     base.table.last_patch = patch.table.generation
