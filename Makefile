@@ -57,6 +57,7 @@ TRANSPORTS ?= shm tcp grpc
 chaos: .venv/installed
 	set -e; for transport in $(TRANSPORTS); do \
 		ROWBANK_TRANSPORT=$$transport $(PYTEST) -m long -s tests/recovery/test_chaos.py; done
+	$(PYTEST) -m long -s tests/moving
 
 soak: .venv/installed
 	set -e; for transport in $(TRANSPORTS); do \

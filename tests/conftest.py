@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import rowbank as rb
+from tests.recovery.forked import Forked, ForkedServer, run_command
 from tests.servers import DOUBLES, Server, start_all
 
 
@@ -95,3 +96,34 @@ def servers(tmp_path):
     yield servers
     for server in started:
         server.kill()
+
+
+@pytest.fixture
+def forked_shards(tmp_path):
+    """Like `servers`, for shards that start in a moment. Most of their rows spill."""
+    started = []
+
+    def forked_shards(count, **flags):
+        flags = {"hot_memory": "8KiB"} | flags
+        new = [ForkedServer(tmp_path / f"s{len(started) + i}", **flags) for i in range(count)]
+        started.extend(new)
+        start_all(new)
+        return new
+
+    yield forked_shards
+    for server in started:
+        server.kill()
+
+
+@pytest.fixture
+def command(tmp_path):
+    """Starts `rowbank` with arguments. `prepare` runs first there, and the output goes to "log"."""
+    started = []
+
+    def command(*arguments, prepare=None):
+        started.append(Forked(tmp_path / "log", run_command, prepare, *arguments))
+        return started[-1]
+
+    yield command
+    for process in started:
+        process.kill()

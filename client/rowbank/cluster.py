@@ -15,10 +15,11 @@ from .checkpoint.export import export
 from .checkpoint.load import load
 from .checkpoint.save import save
 from .checks import check_cluster
-from .copying.mirror import Mirror
 from .direct.handle import TableHandle
 from .exchange.trainer import Trainer
 from .job.job import Job
+from .mirror import Mirror
+from .moving import parse_rate, reshard
 from .net.connection import Connection
 from .net.options import Options, make_options, parse_addresses
 from .net.tls import TLS
@@ -105,6 +106,7 @@ class Cluster:
 
     @property
     def addresses(self) -> list[str]:
+        """Those of the cluster's shards, which a reshard changes."""
         return [link.address for link in self._connection.links]
 
     @property
@@ -199,6 +201,16 @@ class Cluster:
         mirror = Mirror(self._catalog, target.addresses, options, with_state, dtype)
         with contextlib.closing(mirror):
             mirror.run_round()
+
+    def reshard(self, addresses: str | Sequence[str], *, rate: str | int | None = None) -> None:
+        """Move every namespace onto these shards, while trainers and readers carry on.
+
+        `rate` limits the bytes a second that are copied. In a job, call this on one rank. If it is
+        interrupted, calling it again finishes it.
+        """
+        self._connection.check_writable("reshard")
+        self._job.drain()
+        reshard(self._connection, parse_addresses(addresses or []), parse_rate(rate))
 
     def skip_step(self) -> None:
         """Take part in the other ranks' step, having used no rowbank module in it."""

@@ -21,13 +21,37 @@ def _ask(link: Link, timeout: float) -> pb.ShardStats | str:
         return str(error)
 
 
+def _replies(connection: Connection, timeout: float) -> dict[Link, pb.ShardStats | str]:
+    """Those of the listed shards, and of any others that are in their roster."""
+
+    def ask(links: list[Link]) -> dict[Link, pb.ShardStats | str]:
+        return dict(zip(links, connection.each(lambda link: _ask(link, timeout), links)))
+
+    if connection.by_identity:  # It has greeted them, and follows moves by itself.
+        return ask(connection.links)
+    replies = ask(connection.links)
+    while True:
+        roster = max((link.info.whereabouts.roster for link in replies), key=lambda own: own.number)
+        known = {name for link in replies for name in (link.identity, link.address)}
+        new = [
+            own.address for own in roster.members if known.isdisjoint([own.identity, own.address])
+        ]
+        if not new:
+            break
+        replies |= ask(list(map(connection.fleet.dial, new)))
+    # A listed shard that has been retired and stopped is not missed.
+    answered, members = {link.identity for link in replies}, {m.identity for m in roster.members}
+    is_whole = bool(members) and members <= answered
+    return {link: reply for link, reply in replies.items() if link.identity or not is_whole}
+
+
 def collect_stats(connection: Connection, timeout: float | None = None) -> dict[str, Any]:
     """Ask every shard for its figures. The connection need not have greeted them."""
     timeout = timeout or min(connection.options.timeout, PATIENCE_SECONDS)
     shards: list[dict[str, Any]] = []
     namespaces: dict[str, dict[str, dict[str, float]]] = {}
     first: dict[str, Link] = {}
-    for link, reply in zip(connection.links, connection.each(lambda link: _ask(link, timeout))):
+    for link, reply in _replies(connection, timeout).items():
         if not isinstance(reply, str) and first.setdefault(link.identity, link) is not link:
             twin = first[link.identity].address
             reply = f"{link.address} is the same shard as {twin}, or a copy of its data directory"
@@ -54,7 +78,7 @@ def collect_stats(connection: Connection, timeout: float | None = None) -> dict[
                 totals[tier] += getattr(table, tier)
                 totals["rows"] += getattr(table, tier)
     client = {
-        name: sum(getattr(link, name) for link in connection.links)
+        name: sum(getattr(link, name) for link in connection.dialled)
         for name in ("calls", "bytes_sent", "bytes_received")
     }
     tables = namespaces.get(connection.options.namespace, {})

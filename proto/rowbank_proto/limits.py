@@ -21,6 +21,7 @@ MAX_ADMIT_AFTER = 65_535
 MAX_STEP = 2**32 - 1
 MAX_CANDIDATES = 1 << 20  # Of one ranking: its queries times k.
 MAX_QUERIES = 1024  # In one message.
+RESIDENT_FRACTION = 0.9  # Of the hot tier, that resident tables may take.
 MAX_SNAPSHOTS = 16  # Open at once on one shard.
 MAX_STREAMS = 1024  # Connections of the fast path to one shard.
 MAX_CALLS = 256  # Queued for table work on one shard; more are told to retry.

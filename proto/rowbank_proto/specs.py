@@ -23,18 +23,29 @@ def handle_of(table: Table, index: int) -> int:
     return table.cells[index].handle or table.generation + index
 
 
+def extent_of(cell: Cell) -> tuple[str, int, int, int, int]:
+    return cell.shard, cell.column_start, cell.column_end, cell.bucket_start, cell.bucket_end
+
+
 def covers(size: int, other: int) -> bool:
     """Whether one `num_embeddings` allows every id that another does. Zero allows any id."""
     return size == 0 or 0 < other <= size
 
 
-def continues(table: Table, base: Table) -> bool:
-    """Whether `base` can take on the table's settings and rows, in the cells that it has."""
+def continues(table: Table, base: Table, in_place: bool = True) -> bool:
+    """Whether `base` can take on the table's settings and rows, `in_place` in the same cells."""
 
     def fixed(own: Table) -> list[object]:
         spec = own.spec
-        initial = [spec.name, spec.seed, spec.init, spec.HasField("padding_id"), spec.padding_id]
-        cells = [(c.shard, c.column_end, c.bucket_end) for c in own.cells]
+        initial = [
+            spec.name,
+            spec.dim,
+            spec.seed,
+            spec.init,
+            spec.HasField("padding_id"),
+            spec.padding_id,
+        ]
+        cells = [(c.shard, c.column_end, c.bucket_end) for c in own.cells if in_place]
         return [spec.row_type, spec.optimizer.rule, own.hash_version, initial, cells]
 
     return fixed(table) == fixed(base) and covers(
@@ -85,7 +96,7 @@ def check_spec(spec: TableSpec) -> None:
         )
 
 
-def check_table(table: Table) -> None:
+def check_table(table: Table, is_new: bool = True) -> None:
     """Check a spec, and that its cells cover every column and bucket exactly once."""
     check_spec(table.spec)
     name = table.spec.name
@@ -97,7 +108,8 @@ def check_table(table: Table) -> None:
         raise LimitExceeded(f"table {name!r} has too many cells; the limit is {limits.MAX_CELLS}")
     column, whole = 0, True
     for (start, end), cells in itertools.groupby(
-        table.cells, lambda cell: (cell.column_start, cell.column_end)
+        table.destination if table.moves else table.cells,
+        lambda cell: (cell.column_start, cell.column_end),
     ):
         bucket = 0
         for cell in cells:
@@ -107,7 +119,10 @@ def check_table(table: Table) -> None:
         column = end
     if not whole or column != table.spec.dim:
         raise InvalidInput(f"the cells of table {name!r} do not cover it exactly once")
-    if any(cell.handle for cell in table.cells):
+    planned = set(map(extent_of, table.destination))
+    if table.moves and (table.patches or not planned.issuperset(map(extent_of, table.cells))):
+        raise InvalidInput(f"the new cells of table {name!r} are not among those it is to have")
+    if is_new and any(cell.handle for cell in table.cells):
         raise InvalidInput(f"a new table such as {name!r} cannot choose its cells' handles")
     if not {cell.shard for cell in table.cells} <= set(table.shards):
         raise InvalidInput(f"table {name!r} has a cell outside its own list of shards")

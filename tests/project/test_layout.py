@@ -73,6 +73,7 @@ def test_a_frame_is_ordinary_protobuf():
 def test_a_frame_can_be_finished_with_the_longest_names():
     name, most = "n" * limits.MAX_NAME_BYTES, 2**64 - 1
     header = {"namespace": name, "shard": name, "epoch": most, "seen": {"sequence": most}}
+    header["roster"] = most
     turn = {"job": name, "session": name, "step": most, "rank_timeout": 1}
     late = shard_pb2.StageRequest(header=header, turn=turn, note="fused")
     data = frame(shard_pb2.StageRequest(piece=3), [np.arange(3)], unfinished=True)[0]

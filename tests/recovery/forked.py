@@ -82,3 +82,16 @@ def _serve(flags, lifeline, prepare):
 
         install()
     main()
+
+
+def run_command(prepare, *arguments):
+    """`rowbank ARGUMENTS`, with small pages and frequent bookmarks."""
+    from rowbank.cli import main
+    from rowbank.tables import snapshot, table_copy
+
+    snapshot._PAGE_BYTES, table_copy._BOOKMARK_SECONDS = 6000, 0.02
+    if prepare:
+        prepare()
+    sys.stdout.reconfigure(line_buffering=True)
+    sys.argv[1:] = arguments
+    main()

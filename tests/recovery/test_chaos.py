@@ -14,57 +14,13 @@ import time
 import pytest
 
 from tests.proxy import Proxy
-from tests.recovery.forked import CONTEXT, Forked, ForkedServer
-from tests.recovery.workload import assert_same, contents, train_as_rank
+from tests.recovery.forked import ForkedServer
+from tests.recovery.job import Job
+from tests.recovery.workload import assert_same, contents
 from tests.servers import addresses, start_all
 
 FAULTS = int(os.environ.get("ROWBANK_CHAOS_FAULTS", "100"))
 SEED = int(os.environ.get("ROWBANK_CHAOS_SEED", "5"))
-PATIENCE = 200  # Seconds without a finished round, after which the job counts as hung.
-
-
-class Job:
-    """Two ranks. When one has died, both are started again, as torchrun does."""
-
-    def __init__(self, folder, addresses, namespace, rounds=2**62):
-        folder.mkdir()
-        self._folder, self._where = folder, (addresses, namespace)
-        self.progress, self.rounds = CONTEXT.RawValue("q", 0), CONTEXT.RawValue("q", rounds)
-        self.cuts = CONTEXT.RawValue("q", 0)
-        self.ranks, self._starts = [], 0
-
-    @property
-    def log(self):
-        return (self._folder / "log").read_text()
-
-    def start(self):
-        self.kill()
-        self._starts += 1
-        store = self._folder / f"store{self._starts}"
-        shared = (store, *self._where, self.progress, self.rounds, self.cuts)
-        self.ranks = [Forked(self._folder / "log", train_as_rank, r, *shared) for r in range(2)]
-
-    def check(self):
-        assert not any(rank.poll() for rank in self.ranks), self.log[-5000:]
-
-    def advance(self):
-        """Wait for one more round."""
-        before, deadline = self.progress.value, time.monotonic() + PATIENCE
-        while self.progress.value == before:
-            self.check()
-            assert time.monotonic() < deadline, f"the job hangs\n{self.log[-5000:]}"
-            time.sleep(0.005)
-
-    def finish(self):
-        while self.progress.value < self.rounds.value:
-            self.advance()
-        assert [rank.wait(PATIENCE) for rank in self.ranks] == [0, 0], self.log[-5000:]
-
-    def kill(self):
-        for rank in self.ranks:
-            rank.kill()
-        for rank in self.ranks:
-            rank.wait()
 
 
 class Chaos:

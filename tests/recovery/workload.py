@@ -19,21 +19,25 @@ IDS = 400
 BATCH = 16
 
 
-def open_modules(cluster):
-    """A fused and a stepped module, each with rows on every shard."""
+def open_modules(cluster, gentle=False):
+    """A fused and a stepped module, each with rows on every shard.
+
+    If `gentle`, nothing magnifies the rounding in which two placements differ.
+    """
+    adam = rb.optim.Adam(lr=0.01, eps=1.0) if gentle else rb.optim.Adam(lr=0.05)
     fused = [
-        rb.Table("adam", 8, sharding=rb.sharding.RowWise(), optimizer=rb.optim.Adam(lr=0.05)),
+        rb.Table("adam", 8, sharding=rb.sharding.RowWise(), optimizer=adam),
         rb.Table(
             "fading",
             6,
-            dtype=torch.bfloat16,
+            dtype=torch.float32 if gentle else torch.bfloat16,
             sharding=rb.sharding.RowWise(),
             admit_after=2,
             expire_after_steps=9,
         ),
     ]
     stepped = [rb.Table("sliced", 16, num_embeddings=IDS, sharding=rb.sharding.ColumnWise(2))]
-    optimizer = rb.optim.Adagrad(lr=0.1)
+    optimizer = rb.optim.Adagrad(lr=0.1, eps=1.0) if gentle else rb.optim.Adagrad(lr=0.1)
     return (
         rb.EmbeddingBagCollection(cluster, fused, optimizer=optimizer),
         rb.EmbeddingBagCollection(cluster, stepped, optimizer=optimizer, fused=False),
@@ -46,13 +50,13 @@ def loss_of(module, keys, random):
     return (out - torch.from_numpy(random.normal(size=out.shape)).float()).square().sum()
 
 
-def train(cluster, rounds, rank=0, writes=True):
+def train(cluster, rounds, rank=0, writes=True, gentle=False):
     """A round makes six changes on each shard of one trainer.
 
     They are a fused step's stage and commit, a stepped one's, a write and a deletion. `rounds` is
     an iterable of numbers, so that a caller can decide when to stop.
     """
-    fused, stepped = open_modules(cluster)
+    fused, stepped = open_modules(cluster, gentle)
     optimizer, table = rb.optim.SparseOptimizer(stepped), cluster.table("adam")
     for number in rounds:
         random = np.random.default_rng([rank, number])
@@ -77,7 +81,7 @@ def cut_streams_on_request(cluster, cuts):
                     print("cut a stream", flush=True)
 
 
-def train_as_rank(rank, store, addresses, namespace, progress, rounds, cuts):
+def train_as_rank(rank, store, addresses, namespace, progress, rounds, cuts, gentle=False):
     """As one of two ranks, go on from wherever the tables' step counters say that a job stopped.
 
     `progress` and `rounds` are shared with the parent. Rank 0 counts the finished rounds in the
@@ -87,7 +91,7 @@ def train_as_rank(rank, store, addresses, namespace, progress, rounds, cuts):
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     with rb.connect(addresses, namespace, timeout=240, rank_timeout=120) as cluster:
         threading.Thread(target=cut_streams_on_request, args=[cluster, cuts], daemon=True).start()
-        fused, stepped = open_modules(cluster)
+        fused, stepped = open_modules(cluster, gentle)
         optimizer, table = rb.optim.SparseOptimizer(stepped), cluster.table("adam")
         fused_steps, number = table.step, cluster.table("sliced").step
         assert fused_steps == cluster.table("fading").step
@@ -109,6 +113,8 @@ def train_as_rank(rank, store, addresses, namespace, progress, rounds, cuts):
                 random = np.random.default_rng([rank, number, 0])
                 loss_of(fused, ["adam", "fading"], random).backward()
             loss_of(stepped, ["sliced"], np.random.default_rng([rank, number, 1])).backward()
+            if gentle and number % 2:  # The step is then staged early, and rank 0 ends it.
+                rb.optim.clip_grad_norm_(stepped, 5.0)
             optimizer.step()
             number += 1
             if rank == 0:

@@ -3,7 +3,6 @@
 import contextlib
 import random
 import signal
-import sys
 import threading
 import time
 
@@ -11,9 +10,8 @@ import pytest
 import torch
 
 import rowbank as rb
-from tests.recovery.forked import Forked, ForkedServer
 from tests.recovery.workload import IDS, assert_same, contents, train
-from tests.servers import addresses, start_all, traffic
+from tests.servers import addresses, traffic
 
 NAMES = ["adam", "fading", "sliced"]
 
@@ -102,31 +100,9 @@ def test_a_shard_of_the_target_switches_at_once(connect, elsewhere, roomy):
     assert {len(values) for values in seen} == {1} and len(set(map(tuple, seen))) > 4
 
 
-def command(*arguments):
-    from rowbank.cli import main
-    from rowbank.copying import table_copy
-    from rowbank.tables import snapshot
-
-    snapshot._PAGE_BYTES, table_copy._BOOKMARK_SECONDS = 6000, 0.02
-    sys.stdout.reconfigure(line_buffering=True)
-    sys.argv[1:] = arguments
-    main()
-
-
 @pytest.fixture
-def forked(tmp_path):
-    """Four shards, and a function that starts a command."""
-    shards = [ForkedServer(tmp_path / str(at), hot_memory="8KiB") for at in range(4)]
-    with contextlib.ExitStack() as stack:
-
-        def run(*arguments):
-            stack.callback((process := Forked(tmp_path / "log", command, *arguments)).kill)
-            return process
-
-        for shard in shards:
-            stack.callback(shard.kill)
-        start_all(shards)
-        yield shards, run
+def forked(forked_shards, command):
+    return forked_shards(4), command
 
 
 def test_a_first_copy_that_is_killed_resumes(forked, connect, namespace, tmp_path):

@@ -56,7 +56,8 @@ def load(
     manifest = read_manifest(as_folder(path))
     layers = read_layers(manifest, _chosen(manifest, names))
     extra = extra_of(manifest) if with_extra else None
-    together(catalog.job, _Loading(catalog, manifest, layers, weights_only, row_type).run)
+    loading = _Loading(catalog, manifest, layers, weights_only, row_type)
+    together(catalog.job, lambda: catalog.connection.following(loading.run))
     catalog.refresh()
     for module in open_modules(catalog):
         # Pending gradients were computed from the old rows, so they are dropped.

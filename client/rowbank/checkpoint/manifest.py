@@ -22,6 +22,7 @@ from ..checks import integer, one_of
 from ..quantising import PACKINGS
 from ..tables.config import from_spec
 from ..tables.rows import Columns
+from ..tables.snapshot import BEFORE_ARRIVAL
 
 NAME = "manifest.json"
 CHECKPOINT, EXPORT = "rowbank-checkpoint", "rowbank-export"
@@ -75,7 +76,7 @@ class Manifest:
     def since(self, record: table_pb2.Table, shard: str) -> pb.Position | None:
         """The position at which a shard had just these rows of the table, if it ever had."""
         if self.tables[record.spec.name].generation == record.generation:
-            return self.positions[shard]
+            return self.positions.get(shard, BEFORE_ARRIVAL)
         return pb.Position() if record.origin == self.id else None
 
     def encode(self) -> bytes:

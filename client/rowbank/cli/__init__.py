@@ -10,10 +10,11 @@ from ..demo.command import demo
 from .checkpoints import export, load, save
 from .inspect import inspect
 from .mirror import mirror
+from .reshard import reshard
 from .status import status
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (demo, status, inspect, save, load, export, mirror):
+for command in (demo, status, inspect, save, load, export, mirror, reshard):
     app.command()(command)
 
 

@@ -20,7 +20,7 @@ from rowbank_proto.specs import check_name
 from rowbank_proto.tokens import read_token
 
 from ..cluster import connect
-from ..copying.mirror import Mirror, NothingToMirror
+from ..mirror import Mirror, NothingToMirror
 from ..net.options import parse_addresses
 from .arguments import Namespace, Shards, Timeout
 

@@ -91,6 +91,9 @@ def _report(stats: dict[str, Any]) -> Iterator[str]:
     elif not errors:
         yield "There are no tables."
     yield from map(inert, errors)
+    for shard in shards:
+        if shard.get("retired"):
+            yield inert(f"{shard['address']} is retired and empty, and can be stopped.")
 
 
 def _lag(table: dict[str, Any]) -> list[str]:
@@ -103,7 +106,7 @@ def _shard_row(shard: dict[str, Any], counts: list[str]) -> list[str]:
         return [shard["address"], "down"]
     return [
         shard["address"],
-        "up",
+        "retired" if shard.get("retired") else "moving" if shard.get("moving") else "up",
         shard["device"],
         shard["transport"],
         *(f"{shard[key]:,}" for key in counts),

@@ -13,6 +13,8 @@ from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..checks import ROW_TYPES, float_array, integer, integer_array, one_of
 from ..exchange.trainer import Trainer
+from ..moving import move_table
+from ..sharding import Sharding
 from ..tables.bound import BoundTable
 from ..tables.config import Table, from_spec
 from ..tables.growing import resize
@@ -55,8 +57,11 @@ class TableHandle:
 
     def __len__(self) -> int:
         """How many ids have a stored row. If some may have expired, it waits for a sweep."""
+        return self._connection.following(self._count)
+
+    def _count(self) -> int:
         found = self._find()
-        if not found.horizon:
+        if not (found.horizon or found.has_strays):
             return found.rows
         generation, holders = found.table.generation, {cell.shard for cell in found.table.cells}
         replies = self._connection.each(
@@ -157,6 +162,18 @@ class TableHandle:
         self._find()
         resize(self._catalog, self._bound, size)
 
+    def move(self, sharding: Sharding | None) -> None:
+        """Give the table another layout, or with None the planner's, while training goes on.
+
+        In a job, call this on one rank. If it is interrupted, calling it again finishes it.
+        """
+        if not isinstance(sharding, Sharding | None):
+            raise InvalidInput(f"sharding must be one of rb.sharding's, not {sharding!r}")
+        self._connection.check_writable(f"move table {self.name!r}")
+        self._find()
+        move_table(self._connection, self.name, sharding)
+        self._find()
+
     def reset_optimizer(self, optimizer: Optimizer) -> None:
         """Keep the weights and start `optimizer` from zero state. In a job, call it on every rank.
 
@@ -165,7 +182,9 @@ class TableHandle:
         check_optimizer(optimizer, f"the optimizer of table {self.name!r}")
         self._job.claim(f"change the optimizer of table {self.name!r}")
         self._find()
-        self._job.on_rank_zero(lambda: self._copy_for(optimizer))
+        self._job.on_rank_zero(
+            lambda: self._connection.following(lambda: self._copy_for(optimizer))
+        )
         self._find()
         self._bound.use(optimizer)
 

@@ -131,25 +131,29 @@ class TableArray:
         for ids in id_ranges(found.table):
             check_finite(name, ids, self._rows_of(source, ids))
         with catalog.job.changing(f"write to table {name!r}"):
-            found = self._check()
-            record = found.table
-            if not self.state and not (found.rows and any(STATE[Rule(record.spec.optimizer.rule)])):
-                for ids in id_ranges(record):
-                    block = RowBlock(ids, self._rows_of(source, ids))
-                    write_rows(catalog.connection, record, block)
-                return
-            with Snapshot(catalog, [name]) as snapshot:
-                for block in snapshot.dense_blocks(name):
-                    assert block.history is not None
-                    values = self._rows_of(source, block.ids)
-                    if self.state:
-                        block.state[self.state] = values.numpy()
-                        stored = block.history["flags"] & STORED > 0
-                        block = block.select(stored | values.numpy().any(1))
-                    else:
-                        block.weights = values
-                    block.history = None
-                    write_rows(catalog.connection, record, block)
+            catalog.connection.following(lambda: self._overwrite(source))
+
+    def _overwrite(self, source: Any) -> None:
+        catalog, name = self._catalog, self.bound.name
+        found = self._check()
+        record = found.table
+        if not self.state and not (found.rows and any(STATE[Rule(record.spec.optimizer.rule)])):
+            for ids in id_ranges(record):
+                block = RowBlock(ids, self._rows_of(source, ids))
+                write_rows(catalog.connection, record, block)
+            return
+        with Snapshot(catalog, [name]) as snapshot:
+            for block in snapshot.dense_blocks(name):
+                assert block.history is not None
+                values = self._rows_of(source, block.ids)
+                if self.state:
+                    block.state[self.state] = values.numpy()
+                    stored = block.history["flags"] & STORED > 0
+                    block = block.select(stored | values.numpy().any(1))
+                else:
+                    block.weights = values
+                block.history = None
+                write_rows(catalog.connection, record, block)
 
     def _rows_of(self, source: Any, ids: NDArray[np.int64]) -> torch.Tensor:
         with torch.no_grad():

@@ -57,10 +57,16 @@ def is_shared(held: "NDArray[np.float32] | DeviceGradient", gradient: torch.Tens
 class StepGradients:
     """One rank's gradients for a step. It reads the optimizers' settings when it is made."""
 
-    def __init__(self, contributions: Sequence[Contribution], scale: float = 1.0) -> None:
+    def __init__(
+        self,
+        contributions: Sequence[Contribution],
+        scale: float = 1.0,
+        hypers: list[NDArray[np.float64]] | None = None,
+    ) -> None:
+        """`hypers` takes the place of each contribution's `Layout.hyper`."""
         self._contributions = sorted(contributions, key=lambda c: c.order)
         self._scale = scale
-        self._hypers = [c.route.layout.hyper() for c in self._contributions]
+        self._hypers = hypers or [c.route.layout.hyper() for c in self._contributions]
         self._prepared: dict[int, tuple[NDArray[np.float32], float, NDArray[np.float32]]] = {}
         self._ready: dict[Link, list[Frame]] = {}
         # Gradients on a device start for the host now, on the caller's stream.
@@ -69,6 +75,10 @@ class StepGradients:
             for at, own in enumerate(self._contributions)
             if not isinstance(own.gradient, np.ndarray)
         }
+
+    def parts(self) -> list[tuple[Contribution, NDArray[np.float64]]]:
+        """Each contribution, with its tables' settings as they were read."""
+        return list(zip(self._contributions, self._hypers))
 
     def frame_now(self, connection: Connection) -> dict[Link, NDArray[np.float32]]:
         """Frame every shard's values, and return them. The given gradients may then change."""

@@ -34,6 +34,8 @@ class Layout:
         self.tables = list(dict.fromkeys(feature.table for feature in features))
         for table in self.tables:
             table.check()
+        self.switches = min((table.switches for table in self.tables), default=0)
+        self.records = {table: table.record for table in self.tables}
         self.uneven = [table for table in self.tables if table.uneven]
         self.widths = [feature.table.spec.dim for feature in features]
         self.dims = np.array(self.widths, np.int64)
@@ -56,10 +58,10 @@ class Layout:
         lane_places = []
         maps: dict[tuple[int, ...], int] = {}
         # Partial sums add up in the order of the placement, however the addresses were listed.
-        shards = dict.fromkeys(s for table in self.tables for s in table.record.shards)
+        shards = dict.fromkeys(s for record in self.records.values() for s in record.shards)
         order = {identity: rank for rank, identity in enumerate(shards)}
         for at, feature in enumerate(self.features):
-            record, slices = feature.table.record, {}  # type: ignore[var-annotated]
+            record, slices = self.records[feature.table], {}  # type: ignore[var-annotated]
             for index, cell in enumerate(record.cells):
                 slices.setdefault((cell.column_start, cell.column_end), []).append((index, cell))
             for (start, end), cells in slices.items():

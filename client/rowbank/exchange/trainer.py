@@ -18,7 +18,7 @@ from rowbank_proto.specs import handle_of
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..job.session import Outcome, stating_fate
-from ..job.step import Phase
+from ..job.step import Overrides, Phase
 from ..net.workers import Task
 from ..tables.bound import BoundTable
 from ..tables.catalog import Catalog
@@ -28,6 +28,7 @@ from .inputs import Inputs
 from .layout import Feature, Layout
 from .lookup import Lookup, Request
 from .phases import phase
+from .rerouting import packer_for
 from .scaling import refuse_scaled
 
 if TYPE_CHECKING:
@@ -84,12 +85,16 @@ class _Inspection:
         bounded_alike = all(table.hyper()[-1] == old[-1] for table, old in self.hypers.items())
         return bounded_alike and self.versions == _versions(modules)
 
-    def overrides(self) -> list[NDArray[Any]]:
+    def overrides(self) -> Overrides:
         """The cells whose optimizer's settings have changed since, and their new ones."""
-        changed = [table for table, old in self.hypers.items() if table.hyper() != old]
-        cells = [(table, at) for table in changed for at in range(len(table.record.cells))]
-        handles = np.array([handle_of(table.record, at) for table, at in cells], np.int64)
-        return [handles, np.array([table.hyper()[:-1] for table, _ in cells])] if cells else []
+        changed = {t: t.hyper()[:-1] for t, old in self.hypers.items() if t.hyper() != old}
+
+        def arrays() -> list[NDArray[Any]]:
+            cells = [(table, at) for table in changed for at in range(len(table.record.cells))]
+            handles = np.array([handle_of(table.record, at) for table, at in cells], np.int64)
+            return [handles, np.array([changed[table] for table, _ in cells])] if cells else []
+
+        return arrays
 
 
 def _versions(modules: Modules) -> dict[Pending, int]:
@@ -274,7 +279,8 @@ class Trainer:
     def _stage(self, kind: Any, gradients: StepGradients, want_norm: bool = False) -> Outcome:
         note = _FUSED if kind == Kind.FUSED else ""
         with phase("stage"):
-            outcome = self.job.steps.stage(kind, gradients.pack, want_norm, note)
+            packer = functools.partial(packer_for, self.catalog, gradients)
+            outcome = self.job.steps.stage(kind, packer, want_norm, note)
         if outcome.non_finite:
             self.job.steps.abort()
         return outcome
@@ -286,7 +292,7 @@ class Trainer:
         with phase("commit"):
             self.job.steps.commit()
 
-    def _commit_staged(self, scale: float, overrides: Sequence[NDArray[Any]]) -> None:
+    def _commit_staged(self, scale: float, overrides: Overrides) -> None:
         with phase("commit"):
             self.job.steps.decide(True, scale, overrides)
 

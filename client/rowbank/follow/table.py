@@ -20,9 +20,9 @@ from ..checks import ROW_TYPES
 from ..direct.handle import TableHandle
 from ..direct.table_array import MAX_WHOLE_BYTES
 from ..exchange.gradients import Contribution
-from ..exchange.inputs import Inputs, offsets_of
 from ..exchange.layout import Feature, Layout
 from ..exchange.lookup import Lookup, Request
+from ..exchange.rerouting import contribution_of
 from ..exchange.trainer import Pending, Trainer
 from ..job.team import awaits_group
 from ..tables.bound import BoundTable
@@ -164,11 +164,14 @@ class FollowedTable:
                 )
                 yield RowBlock(own, chunk.contiguous())
 
+        def attempt() -> None:
+            bound.check()
+            for block in blocks():
+                write_rows(job.connection, bound.record, block, weights_only=True)
+
         def write() -> None:
             with job.changing(f"write to table {self.name!r}"):
-                bound.check()
-                for block in blocks():
-                    write_rows(job.connection, bound.record, block, weights_only=True)
+                self.follower.trainer.catalog.following(attempt)
 
         for block in blocks():
             check_finite(self.name, block.ids, block.weights)
@@ -268,10 +271,5 @@ class Follower:
     def _routed(self, rows: dict[FollowedTable, SparseRows]) -> Contribution:
         """Summed gradients as the contribution of a lookup that had one bag for each id."""
         layout = self.layout(tuple(Wanted(table.name, table, False, True) for table in rows))
-        ids = torch.cat([own.ids for own in rows.values()]).numpy()
-        strides = np.array([len(own.ids) for own in rows.values()])
-        offsets = offsets_of(np.ones(len(ids), np.int64))
-        inputs = Inputs(tuple(layout.names), ids, offsets, strides, torch.device("cpu"))
-        route = Lookup(self.trainer.job, layout, Request(inputs, blocks=True), True).route
-        gradient = torch.cat([own.rows.reshape(-1) for own in rows.values()]).numpy()
-        return Contribution(next(self.trainer.calls), route, gradient)
+        own = contribution_of(self.trainer.job, layout, list(rows.values()))
+        return own._replace(order=next(self.trainer.calls))

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -54,7 +55,6 @@ def has_split_step(replies: list[pb.Sessions]) -> bool:
 
 def claim_namespace(
     connection: Connection,
-    namespace: str,
     job: str,
     check: Callable[[list[pb.Listing]], None] = lambda listings: None,
 ) -> tuple[int, bool]:
@@ -62,28 +62,26 @@ def claim_namespace(
 
     Returns the new epoch, and whether the old job's last step was split.
     """
+    view = connection.view
     for attempt in reversed(range(_CLAIM_ATTEMPTS)):
-        listings = connection.each(
-            lambda link: link.call("List", pb.ListRequest(header=link.header(namespace)))
-        )
+        listings = connection.broadcast("List", pb.ListRequest)
         check(listings)
         epoch = max(listing.epoch for listing in listings)
         # The same epoch again if another rank, or another asynchronous trainer, got there first.
         epoch += any(listing.job != job for listing in listings if listing.epoch == epoch)
 
         def claim(link: Link, epoch: int = epoch) -> pb.Sessions:
-            header = link.header(namespace)
+            header = view.header(link)
             header.epoch = epoch
             return link.call("Claim", pb.ClaimRequest(header=header, job=job))
 
         try:
-            replies = connection.each(claim)
+            replies = connection.each(claim, view.links)
             break
         except Fenced:
             if not attempt:
                 raise
-    for link, request in unfinished_steps(connection.links, replies):
-        request.header.namespace = namespace
+    for link, request in unfinished_steps(view.links, replies):
         link.call("Finish", request)
     return epoch, has_split_step(replies)
 
@@ -145,12 +143,11 @@ class Job:
         with self.lock:
             if not self.epoch:
                 name = self.team.job if self.is_synchronous else "async"
-                namespace = self.connection.options.namespace
-                epoch, split = claim_namespace(self.connection, namespace, name, self.before_claim)
-                for link in self.connection.links:
-                    link.epoch = epoch
-                self.epoch = epoch
-                self.on_claim(split)
+                connection = self.connection
+                claim = functools.partial(claim_namespace, connection, name, self.before_claim)
+                epoch, split = connection.following(claim)
+                self.epoch = connection.fleet.standing.epoch = epoch
+                connection.following(lambda: self.on_claim(split))
 
     @contextlib.contextmanager
     def changing(self, action: str) -> Iterator[None]:
@@ -225,7 +222,8 @@ class Job:
         team, timeout = self.team, self.connection.options.rank_timeout
         turn = pb.Turn(job=team.job, session="-", rank=team.rank, world=team.world)
         turn.rank_timeout = timeout
-        self.connection.links[0].call("Await", pb.AwaitRequest(turn=turn))
+        connection = self.connection
+        connection.following(lambda: connection.links[0].call("Await", pb.AwaitRequest(turn=turn)))
 
     def close(self) -> None:
         try:

@@ -3,23 +3,22 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
-
-from numpy.typing import NDArray
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 from rowbank_proto import errors
 from rowbank_proto.framing import Frame, frame
 from rowbank_proto.v1 import shard_pb2 as pb
 
-from ..net.connection import Connection
+from ..net.connection import Connection, View
 from ..net.link import Link, Reply
 from ..net.workers import Later, Task, results
-from .step import Phase, Step
+from .step import Overrides, Phase, Step
 from .team import Team
 
 log = logging.getLogger("rowbank")
 
+T = TypeVar("T")
 # Turns a request that has everything but its arrays into the messages for one shard.
 Packer = Callable[[Link, pb.StageRequest], list[Frame]]
 
@@ -65,6 +64,14 @@ def _no_arrays(link: Link, request: pb.StageRequest) -> list[Frame]:
     return [request.SerializeToString()]
 
 
+class _OwnShare(NamedTuple):
+    """What this rank stages. A move drops staged steps, so it is kept until its step has ended."""
+
+    request: pb.StageRequest
+    packer_for: Callable[[View], Packer]
+    hint: str
+
+
 class Session:
     """Takes steps. After `stage` returns, call `commit`, `abort`, `decide` or `follow`.
 
@@ -77,11 +84,14 @@ class Session:
         self._connection, self._team, self._name = connection, team, name
         self._on_failure = on_failure
         self.step = Step()
+        self._share: _OwnShare | None = None
+        self._staged_in: View | None = None
+        self._is_packed = False  # Every shard has been sent its part of the share.
 
     def stage(
         self,
         kind: "pb.StageRequest.Kind",
-        pack: Packer = _no_arrays,
+        packer_for: Callable[[View], Packer] = lambda view: _no_arrays,
         want_norm: bool = False,
         note: str = "",
         hint: str = "",
@@ -89,27 +99,16 @@ class Session:
         """Waits for the other ranks, for as long as they are alive. A long wait logs `hint`."""
         with stating_fate(False):
             self.abandon()
-        links = self._connection.links
-        sent: list[Task[pb.Verdict]] = []
-        packed = 0
+        request = pb.StageRequest(turn=self._turn(), kind=kind, want_norm=want_norm, note=note)
+        request.wire_type = self._connection.options.wire_type  # type: ignore[assignment]
+        self._share, self._is_packed = _OwnShare(request, packer_for, hint), False
         try:
             self.step.begin()
-            for link in links:  # Each is on its way while the next is packed.
-                request = pb.StageRequest(
-                    header=link.header(),
-                    turn=self._turn(),
-                    kind=kind,
-                    wire_type=self._connection.options.wire_type,  # type: ignore[arg-type]
-                    want_norm=want_norm,
-                    note=note,
-                )
-                messages, packed = pack(link, request), packed + 1
-                sent.append(self._send(link, request.turn, messages, hint))
-            verdicts = results(sent)
+            verdicts = self._connection.following(self._send_share)
             self.step.staged(verdicts[0].deciders)
         except BaseException as error:
             with stating_fate(None if self._team.world > 1 else False):
-                self._give_up(error, refused=packed < len(links))
+                self._give_up(error, refused=not self._is_packed)
                 raise
         names = sorted({name for verdict in verdicts for name in verdict.non_finite})
         for verdict in verdicts:
@@ -119,16 +118,14 @@ class Session:
         norm = sum(verdict.squared_norm for verdict in verdicts)
         return Outcome(names, norm, verdicts[0].note, not verdicts[0].deciders)
 
-    def commit(self, scale: float = 1.0, overrides: Sequence[NDArray[Any]] = ()) -> None:
+    def commit(self, scale: float = 1.0, overrides: Overrides = tuple) -> None:
         self._finish(pb.FinishRequest(commit=True, scale=scale), overrides)
 
     def abort(self, reason: str = "") -> None:
         """Give a reason only if the other ranks cannot come to the same end by themselves."""
         self._finish(pb.FinishRequest(reason=reason[:2000]))
 
-    def decide(
-        self, commit: bool, scale: float = 1.0, overrides: Sequence[NDArray[Any]] = ()
-    ) -> None:
+    def decide(self, commit: bool, scale: float = 1.0, overrides: Overrides = tuple) -> None:
         """End a step on which the ranks could disagree. One rank decides it for all shards."""
         if self._team.rank not in self.step.deciders:
             if self.follow() != commit:
@@ -152,20 +149,25 @@ class Session:
 
     def follow(self) -> bool:
         """Wait for another rank to end the step, and say whether it committed."""
-        turn = self._turn()
+        turn, each = self._turn(), self._connection.each
+
+        def wait(view: View) -> list[pb.Verdict]:
+            return each(lambda link: _wait(view, link, turn, pb.Verdict(), True), view.links)
+
         try:
-            ends = self._connection.each(lambda link: _wait(link, turn, pb.Verdict(), True))
+            ends = self._where_staged(wait)
         except BaseException as error:
             with stating_fate(None):
                 self._give_up(error, refused=False)
                 raise
         self.step.ended()
+        self._share = None
         return all(end.state == pb.Verdict.COMMITTED for end in ends)
 
     def leave(self) -> None:
         self.abandon()
-        leave = pb.StageRequest.LEAVE
-        self._connection.broadcast("Stage", pb.StageRequest, turn=self._turn(), kind=leave)
+        connection, fields = self._connection, {"turn": self._turn(), "kind": pb.StageRequest.LEAVE}
+        connection.following(lambda: connection.broadcast("Stage", pb.StageRequest, **fields))
 
     def close(self) -> None:
         """A timeout promised that its commit would be completed, so try once more, briefly."""
@@ -179,44 +181,87 @@ class Session:
 
     def settle(self, timeout: float | None = None) -> None:
         """Deliver the end of a step, if a shard was out of reach when it was decided."""
-        step, request, arrays = self.step, self.step.ending, self.step.overrides
+        step, request = self.step, self.step.ending
         if step.phase is Phase.FAILED:
             raise type(step.failure)(*step.failure.args)
         if step.phase is not Phase.ENDING:
             return
 
-        def finish(link: Link) -> Task[Reply]:
-            own = pb.FinishRequest(header=link.header(), session=self._name, step=step.number)
-            own.MergeFrom(request)
-            return link.start("Finish", frame(own, arrays)[0] if arrays else own, timeout)
+        def finish(view: View) -> list[Reply]:
+            arrays, calls = step.overrides(), []
+            for link in view.links:
+                own = pb.FinishRequest(header=view.header(link), session=self._name)
+                own.MergeFrom(request)
+                own.step = step.number
+                calls.append(
+                    link.start("Finish", frame(own, arrays)[0] if arrays else own, timeout)
+                )
+            return results(calls)
 
         self._connection.check()
-        verdicts = [reply for reply, _ in results(map(finish, self._connection.links))]
+        verdicts = [reply for reply, _ in self._where_staged(finish)]
         step.ended()
+        self._share = None
         for verdict in verdicts if request.commit else ():
             if verdict.state != pb.Verdict.COMMITTED:
                 raise errors.Error(f"a shard did not apply the step: {verdict.reason}")
 
-    def _send(self, link: Link, turn: pb.Turn, frames: list[Frame], hint: str) -> Task[pb.Verdict]:
+    def _send_share(self) -> list[pb.Verdict]:
+        assert self._share
+        (template, packer_for, hint), view, sent = self._share, self._connection.view, []
+        pack = packer_for(view)
+        for link in view.links:  # Each is on its way while the next is packed.
+            request = pb.StageRequest(header=view.header(link))
+            request.MergeFrom(template)
+            messages = pack(link, request)
+            self._is_packed |= link is view.links[-1]
+            sent.append(self._send(view, link, template.turn, messages, hint))
+        verdicts = results(sent)
+        self._staged_in = view
+        return verdicts
+
+    def _where_staged(self, action: Callable[[View], T]) -> T:
+        """Act on the shards that have the step. After a move, that takes staging it again."""
+
+        def attempt() -> T:
+            view = self._connection.view
+            if self._share and view is not self._staged_in:
+                try:
+                    self._send_share()
+                except _REFUSALS as error:
+                    if isinstance(error, errors.Moved) or view is not self._connection.view:
+                        raise
+                    self._share = None
+                    if self.step.phase is Phase.ENDING:  # The next call delivers this.
+                        self.step.ending = pb.FinishRequest(reason=str(error)[:2000])
+                    raise
+            return action(self._staged_in if self._share and self._staged_in else view)
+
+        return self._connection.following(attempt)
+
+    def _send(
+        self, view: View, link: Link, turn: pb.Turn, frames: list[Frame], hint: str
+    ) -> Task[pb.Verdict]:
         first = link.start("Stage", frames.pop(0))
 
         def rest() -> pb.Verdict:
             verdict = first.result()[0]
             while frames:
                 verdict = link.call("Stage", frames.pop(0))
-            return _wait(link, turn, verdict, finished=False, hint=hint)
+            return _wait(view, link, turn, verdict, finished=False, hint=hint)
 
         # Waiting for other ranks on one shard must not put off a retry on the next, where those
         # ranks may be waiting for this one.
         alone = self._team.world == 1
         return Later(rest) if alone and not frames else self._connection.workers.submit(rest)
 
-    def _finish(self, request: pb.FinishRequest, arrays: Sequence[NDArray[Any]] = ()) -> None:
-        self.step.decided(request, arrays)
+    def _finish(self, request: pb.FinishRequest, overrides: Overrides = tuple) -> None:
+        self.step.decided(request, overrides)
         with stating_fate(request.commit):
             self.settle()
 
     def _give_up(self, error: BaseException, refused: bool) -> None:
+        self._share = None
         if self.step.phase is Phase.IDLE:
             return
         if isinstance(error, _FATAL):
@@ -243,7 +288,7 @@ class Session:
 
 
 def _wait(
-    link: Link, turn: pb.Turn, verdict: pb.Verdict, finished: bool, hint: str = ""
+    view: View, link: Link, turn: pb.Turn, verdict: pb.Verdict, finished: bool, hint: str = ""
 ) -> pb.Verdict:
     due = time.monotonic() + (_HINT_AFTER_SECONDS if hint else _LOG_EVERY_SECONDS)
     while verdict.state < (pb.Verdict.COMMITTED if finished else pb.Verdict.READY):
@@ -251,5 +296,6 @@ def _wait(
             due = time.monotonic() + _LOG_EVERY_SECONDS
             ranks, why = list(verdict.missing or verdict.deciders), hint and f"; {hint}"
             log.warning("step %d waits for ranks %s, which are alive%s", turn.step, ranks, why)
-        verdict = link.call("Await", pb.AwaitRequest(turn=turn, finished=finished))
+        request = pb.AwaitRequest(header=view.header(link), turn=turn, finished=finished)
+        verdict = link.call("Await", request)
     return verdict

@@ -1,6 +1,6 @@
 """Where this rank's current step stands. docs/architecture.md draws these states."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any
 
@@ -10,6 +10,8 @@ from rowbank_proto.errors import Error
 from rowbank_proto.v1 import shard_pb2 as pb
 
 Phase = Enum("Phase", "IDLE STAGING STAGED ENDING FAILED")
+# Gives the arrays of a commit. They name cells, so they are made anew after a move.
+Overrides = Callable[[], Sequence[NDArray[Any]]]
 
 
 class Step:
@@ -19,7 +21,7 @@ class Step:
         self.number, self.phase = 0, Phase.IDLE
         self.deciders: Sequence[int] = ()  # The rank that speaks for all, once the step is staged.
         self.ending = pb.FinishRequest()  # The commit or abort, which every shard is owed.
-        self.overrides: Sequence[NDArray[Any]] = ()  # The arrays of that message.
+        self.overrides: Overrides = tuple
         self.failure = Error()
 
     def begin(self) -> None:
@@ -29,7 +31,7 @@ class Step:
         self.deciders = deciders
         self._move(Phase.STAGED, Phase.STAGING)
 
-    def decided(self, ending: pb.FinishRequest, overrides: Sequence[NDArray[Any]] = ()) -> None:
+    def decided(self, ending: pb.FinishRequest, overrides: Overrides = tuple) -> None:
         self.ending, self.overrides = ending, overrides
         self._move(Phase.ENDING, Phase.STAGING, Phase.STAGED)
 

@@ -1,9 +1,10 @@
 """This process's place among the ranks of its job, and the heartbeats that show it is alive."""
 
+import functools
 import logging
 import os
+import threading
 import uuid
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch.distributed as dist
@@ -61,15 +62,33 @@ class Heartbeats:
     """A thread for each shard, so that a dead shard delays no other's."""
 
     def __init__(self, connection: Connection, team: Team) -> None:
-        period = min(connection.options.rank_timeout / 5, 2.0)
-
-        def beat(link: Link, goodbye: bool) -> Callable[[], None]:
-            request = pb.HeartbeatRequest(job=team.job, rank=team.rank, goodbye=goodbye)
-            return lambda: link.notify("Heartbeat", request, 2.0)
-
-        self._pulses = [Pulse(period, beat(k, False), beat(k, True)) for k in connection.links]
+        self._connection, self._team = connection, team
+        self._pulses: dict[Link, Pulse] = {}
+        self._lock, self._is_stopped = threading.RLock(), False
+        connection.on_switch = self._follow
+        self._follow()
 
     def stop(self) -> None:
+        with self._lock:
+            self._is_stopped = True
         for wait in (False, True):
-            for pulse in self._pulses:
+            for pulse in self._pulses.values():
                 pulse.stop(wait)
+
+    def _follow(self) -> None:
+        """Beat for the shards that the connection now has."""
+        period = min(self._connection.options.rank_timeout / 5, 2.0)
+        with self._lock:
+            if self._is_stopped:
+                return
+            links = self._connection.links
+            for link in self._pulses.keys() - links:
+                self._pulses.pop(link).stop()
+            for link in links - self._pulses.keys():
+                beats = (functools.partial(self._beat, link, last) for last in (False, True))
+                self._pulses[link] = Pulse(period, *beats)
+
+    def _beat(self, link: Link, goodbye: bool) -> None:
+        if link in self._connection.links:  # A shard that has left may come back.
+            request = pb.HeartbeatRequest(job=self._team.job, rank=self._team.rank, goodbye=goodbye)
+            link.notify("Heartbeat", request, 2.0)

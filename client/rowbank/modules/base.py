@@ -124,6 +124,7 @@ class RemoteModule(nn.Module):
     @property
     def plan(self) -> Plan:
         """Where the tables are; print it."""
+        self._trainer.catalog.catch_up()
         return Plan(self._trainer.job.connection, [table.record for table in self._tables])
 
     def sparse_grads(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:

@@ -3,22 +3,26 @@
 import collections
 import functools
 import itertools
+import math
 import os
+import threading
 import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from rowbank_proto.errors import AccessDenied, Error, Moved
+from rowbank_proto.errors import AccessDenied, DataLost, Error, InvalidInput, Moved, TableNotFound
+from rowbank_proto.v1 import shard_pb2 as pb
 
 from .fallback import Fallback
 from .fleet import Fleet
-from .link import Link
+from .link import Link, Standing
 from .options import Options
 from .workers import Pulse, Workers, results
 
 T = TypeVar("T")
+_WATCH_SECONDS = 0.25
 
 _live: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 _inherited: list["Connection"] = []
@@ -42,10 +46,26 @@ def _warn_of_waits(links: list[Link]) -> None:
         link.warn_of_wait()
 
 
+class View(NamedTuple):
+    """The shards in use at one moment. A move or a fallback puts another view in its place."""
+
+    links: list[Link]
+    roster: int
+    switches: int  # How many views came before.
+
+    def header(self, link: Link) -> pb.Header:
+        return link.header(self.roster)
+
+
 class Connection:
     def __init__(
-        self, addresses: list[str], options: Options, fallback: list[str] | None = None
+        self,
+        addresses: list[str],
+        options: Options,
+        fallback: list[str] | None = None,
+        follows: bool = True,
     ) -> None:
+        """Unless it `follows` moves, it keeps to these addresses."""
         global _grpc_pid
         _check_process()
         _grpc_pid = os.getpid()
@@ -54,25 +74,32 @@ class Connection:
         self.closed = False
         self.workers = Workers("rowbank-call", 1024)
         self.write_numbers = itertools.count()
-        self.switches = 0  # Rises whenever the tables must be looked for anew.
-        self._dialled: list[Link] = []
-        self._warnings = Pulse(1.0, functools.partial(_warn_of_waits, self._dialled))
-        self._fleet = Fleet(addresses, self._dial, self.workers)
-        fleets = [self._fleet, *([Fleet(fallback, self._dial, self.workers)] if fallback else [])]
+        self.on_switch: Callable[[], None] = lambda: None
+        self.dialled: list[Link] = []
+        self._pulses = [Pulse(1.0, functools.partial(_warn_of_waits, self.dialled))]
+        on_move, self._follows = self._on_move if follows else None, follows
+        fleets = [
+            Fleet(own, options, self._dial, self.workers, on_move)
+            for own in filter(None, (addresses, fallback))
+        ]
+        self.fleet, self._switching = fleets[0], threading.Lock()
+        self.view = View(self.fleet.links, self.fleet.standing.roster, 0)
         self.by_identity = collections.ChainMap(*(fleet.by_identity for fleet in fleets))
         self.fallback = Fallback(fleets[0], fleets[1], self._use) if fallback else None
         _live.add(self)
 
     @property
     def links(self) -> list[Link]:
-        """The shards in use. The list never changes, but another may take its place."""
-        return self._fleet.links
+        return self.view.links
 
     def greet(self) -> None:
         if self.fallback:
             self.fallback.greet(self.options.timeout)
         else:
-            self._fleet.greet()
+            self.fleet.greet()
+        self.view = self.view._replace(links=self.fleet.links, roster=self.fleet.standing.roster)
+        if self._follows:
+            self._pulses.append(Pulse(_WATCH_SECONDS, lambda: self.fleet.watch()))
 
     def check(self) -> None:
         _check_process()
@@ -85,46 +112,65 @@ class Connection:
             raise AccessDenied(f"cannot {action}: the connection is read-only")
 
     def each(self, task: Callable[[Link], T], links: Iterable[Link] | None = None) -> list[T]:
-        """Run a task for every shard at once, and wait for them all."""
+        """Run a task for these shards at once, and wait for them all. By default for every one."""
         self.check()
-        links = self.links if links is None else links
-        return results([self.workers.submit(task, link) for link in links])
+        view = self.view
+        own = view.links if links is None else links
+        found = results([self.workers.submit(task, link) for link in own])
+        if links is None and view is not self.view:
+            raise Moved("the tables have moved, and a call may have missed their new shards")
+        return found
 
     def broadcast(self, method: str, kind: Callable[..., Any], /, **fields: Any) -> list[Any]:
         return self.each(lambda link: link.call(method, kind(**fields)))
 
     def following(self, attempt: Callable[[], T]) -> T:
-        """Try again for as long as the rows turn out to be elsewhere, up to the timeout."""
-        deadline = time.monotonic() + self.options.timeout
+        """Try again for as long as the rows turn out to be elsewhere."""
+        deadline = math.inf
         while True:
+            view = self.view
             try:
                 return attempt()
-            except Moved:
-                if time.monotonic() > deadline:
+            except (TableNotFound, InvalidInput, DataLost) as error:
+                # Another thread may have followed a move in the middle of the attempt.
+                if view is not self.view:
+                    deadline = math.inf
+                    continue
+                deadline = min(deadline, time.monotonic() + self.options.timeout)
+                if not (isinstance(error, Moved) and self._follows) or time.monotonic() > deadline:
                     raise
+                time.sleep(0.01)
 
     def is_inherited(self) -> bool:
         return _grpc_pid != os.getpid()
 
     def close(self) -> None:
         self.closed = True
-        self._warnings.stop()
+        for pulse in self._pulses:
+            pulse.stop()
         if self.fallback:
             self.fallback.close()
-        for link in self._dialled:
+        for link in self.dialled:
             link.close()
         self.workers.close()
 
-    def _dial(self, address: str) -> Link:
-        link = Link(address, self.options, self.workers)
+    def _dial(self, address: str, standing: Standing) -> Link:
+        self.check()
+        link = Link(address, self.options, self.workers, standing)
         link.on_failure = self._on_failure
-        self._dialled.append(link)
+        self.dialled.append(link)
         return link
 
     def _on_failure(self, link: Link, seconds: float) -> None:
         if self.fallback:
             self.fallback.on_failure(link, seconds)
 
+    def _on_move(self, fleet: Fleet) -> None:
+        if fleet is self.fleet:
+            self._use(fleet)
+
     def _use(self, fleet: Fleet) -> None:
-        self._fleet = fleet
-        self.switches += 1
+        with self._switching:
+            self.fleet = fleet
+            self.view = View(fleet.links, fleet.standing.roster, self.view.switches + 1)
+            self.on_switch()

@@ -80,6 +80,7 @@ def _objection(fleet: Fleet) -> str:
     try:
         if not all(link.identity for link in fleet.links) or not fleet.by_identity:
             fleet.greet(_PROBE_SECONDS, patient=False)
+        fleet.look_around()
         listings = [
             link.call("List", pb.ListRequest(), _PROBE_SECONDS, False) for link in fleet.links
         ]

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rowbank_proto import errors
-from rowbank_proto.calls import CALLS, CHANGES
+from rowbank_proto.calls import CALLS, CHANGES, NO_ROSTER
 from rowbank_proto.framing import Frame, unframe
 from rowbank_proto.limits import PROTOCOL_VERSION
 from rowbank_proto.v1 import shard_pb2 as pb
@@ -26,6 +26,7 @@ from .workers import Later, Task, Workers
 log = logging.getLogger("rowbank")
 
 _LOG_AFTER_SECONDS, _LOG_EVERY_SECONDS = 0.25, 10.0
+_ASK_SECONDS = 1.0
 _RECONNECT_SECONDS = 1.0  # Enough for gRPC to notice that a shard is back.
 # A release 1 shard sends this as a StorageError, although the change may be in its log.
 _STOPPING = "the shard is stopping after a failure"
@@ -33,6 +34,16 @@ _LAST_SECONDS = 10.0  # The least that is left to a started call when its caller
 _RETRIES = random.Random()  # Jitter must not disturb the program's seeded generator.
 
 Reply = tuple[Any, memoryview]  # A message and its payload.
+
+
+@dataclass
+class Standing:
+    """What the headers to all shards of a cluster have in common."""
+
+    namespace: str
+    epoch: int = 0
+    roster: int = NO_ROSTER
+    mover: str = ""
 
 
 @dataclass(eq=False)
@@ -58,14 +69,16 @@ class _Outgoing:
 class Link:
     """Calls one shard, from any thread. Repeating a call changes nothing, so any can be retried."""
 
-    def __init__(self, address: str, options: Options, workers: Workers) -> None:
-        self.address = address
+    def __init__(
+        self, address: str, options: Options, workers: Workers, standing: Standing
+    ) -> None:
+        self.address, self.standing = address, standing
         self.info = pb.ShardInfo()
-        self.epoch = 0
         self.outage = ""  # A new object each time that a call runs out of time.
         self.bytes_sent = self.bytes_received = self.calls = 0
         # Told how long a call has been failing. It raises if the call should go elsewhere.
         self.on_failure: Callable[[Link, float], None] = lambda link, seconds: None
+        self.on_moved: Callable[[Link], None] = lambda link: None  # Finds the new roster.
         # A shard applies a client's writes in the order of their numbers.
         self.writing = threading.Lock()
         self._options, self._workers = options, workers
@@ -81,7 +94,7 @@ class Link:
         return self.info.identity
 
     def greet(self, timeout: float | None = None, patient: bool = True) -> None:
-        info = self.call("Hello", pb.HelloRequest(protocol=PROTOCOL_VERSION), timeout, patient)
+        info = self.call("Hello", self._hello(), timeout, patient)
         if info.protocol != PROTOCOL_VERSION:
             raise errors.Error(
                 f"shard {self.address} speaks protocol version {info.protocol}, and this"
@@ -93,13 +106,27 @@ class Link:
             raise errors.Error(f"shard {self.address}: {error}") from None
         self.info = info
 
-    def header(self, namespace: str | None = None) -> pb.Header:
-        boot, sequence = self._seen
+    def ask(self) -> pb.Whereabouts | None:
+        """What the shard knows of moves, if it answers at once. Not for the main thread."""
+        with contextlib.suppress(NoAnswer, errors.Error):
+            data = self.transports.send("Hello", self._hello().SerializeToString(), _ASK_SECONDS)
+            if (info := unframe(pb.ShardInfo, data)[0]).identity == self.identity:
+                return info.whereabouts
+        return None
+
+    def is_failing(self) -> bool:
+        """Whether a call is being retried."""
+        return any(wait.cause for wait in self._waits.copy())
+
+    def header(self, roster: int = 0) -> pb.Header:
+        (boot, sequence), standing = self._seen, self.standing
         return pb.Header(
-            namespace=namespace or self._options.namespace,
+            namespace=standing.namespace,
             shard=self.identity,
             seen=pb.Position(boot=boot, sequence=sequence),
-            epoch=self.epoch,
+            epoch=standing.epoch,
+            roster=roster or standing.roster,
+            mover=standing.mover,
         )
 
     def call(
@@ -150,6 +177,16 @@ class Link:
     def close(self) -> None:
         self._closed = True
         self.transports.close()
+
+    def _hello(self) -> pb.HelloRequest:
+        return pb.HelloRequest(protocol=PROTOCOL_VERSION, namespace=self.standing.namespace)
+
+    def _check_roster(self, call: _Outgoing) -> None:
+        """A failing call that was made before a move must not wait for a shard that has left."""
+        if (roster := self.standing.roster) != NO_ROSTER:
+            header = unframe(CALLS[call.method].request, call.request)[0].header
+            if header.roster < roster:
+                raise errors.Moved(f"the tables have moved while shard {self.address} was called")
 
     def _warn(self, wait: _Wait) -> None:
         self._warned = now = time.monotonic()
@@ -211,6 +248,8 @@ class Link:
                 except errors.Error as error:
                     if not isinstance(error, errors.Busy) and not str(error).startswith(_STOPPING):
                         error.args, error.in_doubt = (f"{shard}: {error}",), unanswered
+                        if isinstance(error, errors.Moved):
+                            self.on_moved(self)
                         raise
                     wait.cause = str(error)
                 except NoAnswer as error:
@@ -223,6 +262,7 @@ class Link:
                             raise errors.AccessDenied(f"{shard}: {found}") from None
                         suspicion = found
                 if patient and method != "Hello":
+                    self._check_roster(call)
                     self.on_failure(self, time.monotonic() - started)
                 now = time.monotonic()
                 if now + pause >= wait.deadline:

@@ -18,13 +18,14 @@ from .survey import uneven_table
 class BoundTable:
     """An open table, which all of the connection's modules and handles for it share.
 
-    `record` changes when the table is loaded, is resized or gets another optimizer.
+    `record` changes when the table is loaded, is resized, moves or gets another optimizer.
     """
 
     def __init__(self, record: table_pb2.Table) -> None:
         self.record = record
         self.name = record.spec.name
         self.gone = False
+        self.switches = 0  # Of the connection's view in which the record was found.
         self.ask_shards: Callable[[], object] = lambda: None  # Brings `record` up to date.
         self.uneven = False  # A rollback left its shards at different steps.
         # The optimizer's settings. SparseOptimizer makes this very dict a parameter group.

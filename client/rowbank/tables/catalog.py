@@ -7,6 +7,7 @@ published on one shard and hidden on another completes the job.
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import secrets
 import threading
@@ -15,13 +16,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from rowbank_proto.calls import MIRROR_JOB
-from rowbank_proto.errors import DataLost, Error, ShardUnavailable, TableNotFound
+from rowbank_proto.errors import DataLost, Error, Moved, ShardUnavailable, TableNotFound
 from rowbank_proto.limits import HASH_VERSION
 from rowbank_proto.specs import covers
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
 from ..job.job import Job, claim_namespace
+from ..net.connection import Connection
 from ..net.link import Link
 from .bound import BoundTable
 from .config import stored_optimizer
@@ -55,6 +57,11 @@ def _succeeds(record: table_pb2.Table, old: table_pb2.Table) -> bool:
     return record.lineage == old.lineage and same_rows(record.spec, old.spec) and large_enough
 
 
+def _traits(bound: BoundTable) -> tuple[int, ...]:
+    """What a layout depends on."""
+    return bound.record.generation, bound.spec.num_embeddings, bound.uneven, bound.switches
+
+
 class Catalog:
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -86,6 +93,8 @@ class Catalog:
         record.CopyFrom(found.table)
         with self._lock:
             bound = self.bound.get(record.spec.name)
+            if bound and found.switches < bound.switches:  # Another thread has seen a move since.
+                return bound
             same = bound and bound.record.generation == record.generation
             if bound and same and covers(bound.spec.num_embeddings, record.spec.num_embeddings):
                 # The listing may be older than a resize that another thread has seen.
@@ -99,41 +108,53 @@ class Catalog:
             if bound.spec.optimizer.rule != record.spec.optimizer.rule:
                 bound.use(stored_optimizer(record.spec))
             uneven = found.uneven and (found.rolled_back or record.generation in self._split)
-            before = (bound.record.generation, bound.spec.num_embeddings, bound.uneven)
-            bound.record, bound.uneven = record, uneven
-            self.version += before != (record.generation, record.spec.num_embeddings, uneven)
+            before = _traits(bound)
+            bound.record, bound.uneven, bound.switches = record, uneven, found.switches
+            self.version += before != _traits(bound)
             return bound
 
     def refresh(self) -> None:
-        """Follow the bound tables that were loaded or resized, and retire dropped or reset ones."""
-        switches, survey = self.connection.switches, self.survey()
-        fallback = self.connection.fallback
+        """Follow the bound tables that were loaded, resized or moved, and retire dropped ones."""
+        survey, fallback = self.survey(), self.connection.fallback
+        switches = survey.view.switches
         for name, bound in list(self.bound.items()):
             if name not in survey.published:
                 if not (fallback and fallback.is_in_use):  # It may only be lagging.
                     self._forget(name)
-            elif survey.published[name] != [bound.record.generation] or shape_of(
-                survey.record(bound.record.generation).spec
-            ) != shape_of(bound.spec):
+            elif (
+                bound.switches != switches
+                or survey.published[name] != [bound.record.generation]
+                or shape_of(survey.record(bound.record.generation).spec) != shape_of(bound.spec)
+            ):
                 self.bind(self.find([name], survey)[0])
         self._switches = switches
 
-    def following(self, attempt: Callable[[], T]) -> T:
-        """Try again if a table was replaced meanwhile. `attempt` must check its tables."""
-        if self._switches != self.connection.switches:
+    def catch_up(self) -> None:
+        """Refresh, if the connection has followed a move since the last time."""
+        if self._switches != self.connection.view.switches:
             self.refresh()
-        for pause in _RETRY_PAUSES:
-            try:
-                return attempt()
-            except TableNotFound:
-                time.sleep(pause)
-                self.refresh()
-        return attempt()
+
+    def following(self, attempt: Callable[[], T]) -> T:
+        """Try again if a table was replaced or moved meanwhile. `attempt` must check its tables."""
+
+        def where_they_are() -> T:
+            self.catch_up()
+            for pause in _RETRY_PAUSES:
+                try:
+                    return attempt()
+                except Moved:
+                    raise
+                except TableNotFound:
+                    time.sleep(pause)
+                    self.refresh()
+            return attempt()
+
+        return self.connection.following(where_they_are)
 
     def design(self, survey: Survey, specs: Sequence[table_pb2.TableSpec]) -> list[table_pb2.Table]:
         """Records for new tables, placed by the planner."""
         cells = plan(specs, survey.loads({spec.name for spec in specs}))
-        shards = [link.identity for link in self.connection.links]
+        shards = [link.identity for link in survey.links]
         return [
             self.renew(
                 table_pb2.Table(
@@ -152,7 +173,7 @@ class Catalog:
         record = table_pb2.Table()
         record.CopyFrom(old)
         record.generation = _random_generation()
-        for name in ("origin", "patches", "last_patch", "bookmark"):
+        for name in ("origin", "patches", "last_patch", "bookmark", "moves", "destination"):
             record.ClearField(name)  # type: ignore[arg-type]
         for cell in record.cells:
             cell.handle = 0
@@ -207,7 +228,14 @@ class Catalog:
             if request.ByteSize():
                 link.call("Alter", request)
 
-        self.connection.each(alter)
+        view = self.connection.view
+        left = self.connection.by_identity.keys() - {link.identity for link in view.links}
+        if any(left.intersection(one.table.shards) for one in create):
+            raise Moved("a new table was placed on a shard that has since been retired")
+        if create or publish or advance:
+            self.connection.each(alter)
+        else:
+            self.connection.following(lambda: self.connection.each(alter))
 
     def complete(self, survey: Survey, names: Sequence[str]) -> None:
         """Publish everywhere those of the named tables that are published somewhere."""
@@ -258,16 +286,14 @@ class Catalog:
                 self.alter(drop=list(self.survey().states))
                 self.refresh()
             return
-        epoch, _ = claim_namespace(connection, namespace, secrets.token_hex(16))
-
-        def drop(link: Link) -> None:
-            header = link.header(namespace)
-            header.epoch = epoch
-            tables = link.call("List", pb.ListRequest(header=header)).tables
-            generations = [state.table.generation for state in tables]
-            link.call("Alter", pb.AlterRequest(header=header, drop=generations))
-
-        connection.each(drop)
+        options = dataclasses.replace(connection.options, namespace=namespace, transport="grpc")
+        addresses = [link.address for link in connection.links]
+        with contextlib.closing(Connection(addresses, options)) as other:
+            other.greet()
+            claim = functools.partial(claim_namespace, other, secrets.token_hex(16))
+            other.fleet.standing.epoch = other.following(claim)[0]
+            drop = list(Survey(other).states)
+            other.following(lambda: other.broadcast("Alter", pb.AlterRequest, drop=drop))
 
     def _follow(self, name: str) -> None:
         self.bind(self.find([name])[0])

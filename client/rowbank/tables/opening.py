@@ -64,33 +64,43 @@ def open_tables(catalog: Catalog, openings: Sequence[Opening], if_exists: str) -
     with job.changing("open tables for training"):
         if if_exists != "attach":
             catalog.openings.update(names)
-        alone = if_exists != "attach" or any(opening.fill for opening in openings)
-        created = set()
-        if alone and job.team.rank:
-            _wait_for_rank_zero(catalog, names, if_exists != "attach")
-        else:
-            created = _create(catalog, openings, specs, if_exists)
-        survey = catalog.survey(names)
-        catalog.complete(survey, names)
-        tables = catalog.find(names, survey)
-        changed = []
-        for opening, found in zip(openings, tables):
-            spec = specs[opening.table.name]
-            _check_fit(catalog, survey, opening, spec, found.table, reading=False)
-            if spec.name not in created:
-                _announce(spec, found)
-            if not opening.table.frozen and _take_settings(opening, spec, found.table.spec):
-                changed.append(found.table)
-        catalog.configure(changed)
-        if _grow_to_fit(catalog, specs, tables):
-            tables = catalog.find(names)
-        _warn_of_training(catalog, [f for o, f in zip(openings, tables) if not o.table.frozen])
-        bound = list(map(catalog.bind, tables))
+        bound = catalog.connection.following(lambda: _open(catalog, openings, specs, if_exists))
     for opening, table in zip(openings, bound):
         catalog.asked_sizes[table.record.lineage] = specs[table.name].num_embeddings
         if opening.table.optimizer and not opening.table.frozen:
             table.use(opening.table.optimizer)
     return bound
+
+
+def _open(
+    catalog: Catalog,
+    openings: Sequence[Opening],
+    specs: dict[str, table_pb2.TableSpec],
+    if_exists: str,
+) -> list[BoundTable]:
+    names = list(specs)
+    alone = if_exists != "attach" or any(opening.fill for opening in openings)
+    created = set()
+    if alone and catalog.job.team.rank:
+        _wait_for_rank_zero(catalog, names, if_exists != "attach")
+    else:
+        created = _create(catalog, openings, specs, if_exists)
+    survey = catalog.survey(names)
+    catalog.complete(survey, names)
+    tables = catalog.find(names, survey)
+    changed = []
+    for opening, found in zip(openings, tables):
+        spec = specs[opening.table.name]
+        _check_fit(catalog, survey, opening, spec, found.table, reading=False)
+        if spec.name not in created:
+            _announce(spec, found)
+        if not opening.table.frozen and _take_settings(opening, spec, found.table.spec):
+            changed.append(found.table)
+    catalog.configure(changed)
+    if _grow_to_fit(catalog, specs, tables):
+        tables = catalog.find(names)
+    _warn_of_training(catalog, [f for o, f in zip(openings, tables) if not o.table.frozen])
+    return list(map(catalog.bind, tables))
 
 
 def _is_ours(catalog: Catalog, survey: Survey, name: str, opening: int) -> bool:
@@ -116,7 +126,13 @@ def _create(
     if_exists: str,
 ) -> set[str]:
     survey, replace = catalog.survey(list(specs)), if_exists == "reset"
-    new = [o for o in openings if replace or o.table.name not in survey.published]
+
+    def is_due(name: str) -> bool:
+        if replace:  # A move may have interrupted this opening after it had made the table.
+            return not _is_ours(catalog, survey, name, catalog.openings[name])
+        return name not in survey.published
+
+    new = [opening for opening in openings if is_due(opening.table.name)]
     if new:
         records = catalog.design(survey, [specs[opening.table.name] for opening in new])
         with catalog.creating([pb.Creation(table=record) for record in records], replace):
@@ -218,7 +234,7 @@ def _warn_of_training(catalog: Catalog, tables: list[Found]) -> None:
 def _announce(wanted: table_pb2.TableSpec, found: Found) -> None:
     log.info("attached to table %r at step %d", wanted.name, found.step)
     if wanted.sharding and wanted.sharding != found.table.spec.sharding:
-        log.warning("table %r keeps its placement; save, reset and load to move it", wanted.name)
+        log.warning("table %r keeps its placement; table.move changes it", wanted.name)
     if found.rolled_back:
         log.warning(
             "table %r lost updates when a shard crashed under --durability snapshot, or may have"

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from rowbank_proto.arrays import HISTORY, STORED
-from rowbank_proto.errors import LimitExceeded, SnapshotLost, TableNotFound
+from rowbank_proto.errors import LimitExceeded, Moved, SnapshotLost, TableNotFound
 from rowbank_proto.framing import unpack
 from rowbank_proto.specs import handle_of
 from rowbank_proto.v1 import shard_pb2 as pb
@@ -21,7 +21,7 @@ from rowbank_proto.v1 import table_pb2
 
 from ..checks import ROW_TYPES
 from ..job.job import has_split_step, unfinished_steps
-from ..net.connection import Connection
+from ..net.connection import Connection, View
 from ..net.link import Link
 from ..net.workers import Pulse, Task
 from .catalog import Catalog
@@ -47,6 +47,10 @@ _RENEW_SECONDS = 2.0
 Since = Callable[[table_pb2.Table, str], pb.Position | None]
 
 
+# For a shard that had none of a table's rows at the time: all that it has now is new.
+BEFORE_ARRIVAL = pb.Position(boot=1)
+
+
 class TornRow(SnapshotLost):
     """A row has changed in only some of its column slices, so the changes do not describe it."""
 
@@ -60,8 +64,13 @@ class Snapshot:
         names: Sequence[str] | None,
         since: Since = lambda *_: None,
         lenient: bool = False,
+        for_move: bool = False,
     ) -> None:
-        """`names` defaults to every table. If `lenient`, shards may be a step or a patch apart."""
+        """`names` defaults to every table. If `lenient`, shards may be a step or a patch apart.
+
+        One `for_move` has the marks of all deletions, and no half of even an asynchronous step.
+        """
+        self._for_move = for_move
         self._connection = connection = catalog.connection
         self._name, self._since, self._lenient = "", since, lenient
         self._renewals: list[Pulse] = []
@@ -74,8 +83,8 @@ class Snapshot:
             records = [found.table for found in catalog.find(wanted, survey)]
             waited, self.time = time.monotonic() - started, time.time()
             try:
-                listings = self._take(records, waited > _PATIENCE_SECONDS)
-                survey = Survey(connection, listings=listings)
+                listings = self._take(survey.view, records, waited > _PATIENCE_SECONDS)
+                survey = Survey(connection, answers=(survey.view, listings))
                 if survey.unfinished_patches() and not lenient:
                     raise SnapshotLost(
                         "a load or a mirror has reached some shards only; run it again, or let a"
@@ -93,7 +102,7 @@ class Snapshot:
                 if not passing or waited > connection.options.timeout:
                     raise
                 time.sleep(min(0.01 + waited / 4, 0.5))
-        self.positions = {link.identity: listing.position for link, listing in listings.items()}
+        self.positions = {link.identity: own.position for link, own in zip(survey.links, listings)}
         lacking = {generation for listing in survey.listings for generation in listing.incomplete}
         # The tables whose deletions the shards can no longer all list. They must be read whole.
         self.incomplete = {
@@ -101,20 +110,22 @@ class Snapshot:
         }
         self.epoch = max(listing.epoch for listing in survey.listings)
 
-    def _take(self, records: list[table_pb2.Table], overdue: bool) -> dict[Link, pb.Listing]:
+    def _take(self, view: View, records: list[table_pb2.Table], overdue: bool) -> list[pb.Listing]:
         """Hold every shard, so that none can commit, and take the snapshot if they agree."""
         connection = self._connection
         self._name = name = uuid.uuid4().hex
         # A shard that joined the list after the tables were placed has nothing to hold.
         placed = {identity for record in records for identity in record.shards}
-        self._links = every = connection.links
+        self._links = every = view.links
         links = [link for link in every if link.identity in placed]
         # One at a time and in a fixed order, or two readers could each hold the other's shard.
         links.sort(key=lambda link: link.identity)
-        replies = [link.call("Hold", pb.SnapshotRequest(name=name)) for link in links]
+        holds = ((link, pb.SnapshotRequest(header=view.header(link), name=name)) for link in links)
+        replies = [link.call("Hold", request) for link, request in holds]
         self._synchronous = synchronous = all(reply.job != "async" for reply in replies)
         self._split = has_split_step(replies)
-        owed = unfinished_steps(links, replies) if synchronous and not self._lenient else []
+        whole = self._for_move or (synchronous and not self._lenient)
+        owed = unfinished_steps(links, replies) if whole else []
         if owed:
             self.close()
             for link, request in owed if overdue else ():
@@ -127,8 +138,9 @@ class Snapshot:
 
         def take(link: Link) -> pb.Listing:
             if link not in links:
-                return link.call("List", pb.ListRequest())
+                return link.call("List", pb.ListRequest(header=view.header(link)))
             request = pb.SnapshotRequest(name=name, renewed=True, accepts_incomplete=True)
+            request.MergeFrom(pb.SnapshotRequest(header=view.header(link), marks=self._for_move))
             for record in records:
                 if any(cell.shard == link.identity for cell in record.cells):
                     request.tables.add(
@@ -140,7 +152,7 @@ class Snapshot:
             renewal = pb.SnapshotRequest(header=link.header(), name=name)
             renew = functools.partial(link.notify, "Renew", renewal, _RENEW_SECONDS)
             self._renewals.append(Pulse(_RENEW_SECONDS, renew))
-        return dict(zip(every, connection.each(take, every)))
+        return connection.each(take, every)
 
     def check_even(self, action: str = "saved") -> None:
         """Refuse, or else warn of, a table whose shards are at different steps."""
@@ -156,18 +168,23 @@ class Snapshot:
         return self._name
 
     def blocks(
-        self, name: str, part: table_pb2.Table | None = None, after: int | None = None
+        self,
+        name: str,
+        part: table_pb2.Table | None = None,
+        after: int | None = None,
+        buckets: bytes = b"",
     ) -> Iterator[RowBlock]:
         """The table in unsigned id order, ids without a stored row included (see their flags).
 
         `part` may stand for some of its cells, and `after` is the id before the first one wanted.
+        `buckets` is as in a ScanRequest.
         """
         whole_record = self.tables[name].table
         record = part or whole_record
         parts = max(len(record.cells) // len(column_slices(record)), 1)
         limit = max(_PAGE_BYTES // (_row_bytes(record) * parts), 16)
         streams = [
-            _Stream(self._connection, self._name, record, index, limit, after)
+            _Stream(self._connection, self._name, record, index, limit, after, buckets)
             for index in range(len(record.cells))
         ]
         last = -1 if after is None else after
@@ -254,12 +271,14 @@ class _Stream:
         index: int,
         limit: int,
         after: int | None,
+        buckets: bytes,
     ) -> None:
         cell = record.cells[index]
         self.columns = (cell.column_start, cell.column_end)
         self._words = words_of(record.spec, self.columns)
         self._workers, self._link = connection.workers, connection.by_identity[cell.shard]
         self._fields = {"name": name, "cell": handle_of(record, index), "limit": limit}
+        self._fields["buckets"] = buckets
         self._reach = -1  # Every id up to this has arrived.
         self._page: list[NDArray[Any]] = []
         self._next = self._fetch(after)
@@ -270,7 +289,10 @@ class _Stream:
 
     def fill(self, taken: int) -> int:
         if self._reach <= taken:
-            reply, payload = self._next.result()
+            try:
+                reply, payload = self._next.result()
+            except Moved as error:  # Its shard was retired, and then stopped.
+                raise SnapshotLost(str(error)) from None
             ids, records, history = unpack(reply, payload, np.uint64, np.float32, HISTORY)
             self._page = [ids, records.reshape(-1, self._words), history]
             self._reach = reply.after if reply.HasField("after") else _LAST_ID

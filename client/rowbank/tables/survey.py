@@ -9,7 +9,7 @@ from rowbank_proto.specs import cell_traffic
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
-from ..net.connection import Connection
+from ..net.connection import Connection, View
 from ..net.link import Link
 from .planner import Load, cell_bytes
 
@@ -39,13 +39,18 @@ class Found:
     rows: int
     rolled_back: bool  # One of its shards has rolled back.
     uneven: bool  # Its shards are at different steps.
+    switches: int  # Of the connection's view in which it was found.
+    has_strays: bool  # `rows` counts some twice.
+    has_forgotten: bool
 
 
-def _list(connection: Connection, names: Sequence[str]) -> dict[Link, pb.Listing]:
-    def attempt() -> dict[Link, pb.Listing]:
-        links = connection.links
-        ask = connection.each(lambda link: link.call("List", pb.ListRequest(names=names)), links)
-        return dict(zip(links, ask))
+def _list(connection: Connection, names: Sequence[str]) -> tuple[View, list[pb.Listing]]:
+    def attempt() -> tuple[View, list[pb.Listing]]:
+        def ask(link: Link) -> pb.Listing:
+            return link.call("List", pb.ListRequest(header=view.header(link), names=names))
+
+        view = connection.view
+        return view, connection.each(ask, view.links)
 
     return connection.following(attempt)
 
@@ -55,16 +60,16 @@ class Survey:
         self,
         connection: Connection,
         names: Sequence[str] = (),
-        listings: dict[Link, pb.Listing] | None = None,
+        answers: tuple[View, list[pb.Listing]] | None = None,
     ) -> None:
         """With `names`, other tables may be left out, which spares the time to list them."""
         self._connection = connection
-        listings = listings or _list(connection, names)
-        self.links, self.listings = list(listings), list(listings.values())
+        self.view, self.listings = answers or _list(connection, names)
+        self.links = self.view.links
         self.states: dict[int, dict[Link, pb.TableState]] = {}  # By generation.
         self.published: dict[str, list[int]] = {}  # Each name's generations; normally one.
         self.patches: dict[str, set[int]] = {}  # Those that some shard has published, by name.
-        for link, listing in listings.items():
+        for link, listing in zip(self.links, self.listings):
             for state in listing.tables:
                 generation = state.table.generation
                 self.states.setdefault(generation, {})[link] = state
@@ -106,9 +111,9 @@ class Survey:
         held = []
         for identity in dict.fromkeys(cell.shard for cell in table.cells):
             link = self._connection.by_identity.get(identity)
-            if link is None:
+            if link is None or link not in self.links:
                 raise DataLost(self._explain_absence(table, identity))
-            if link not in states:
+            if link not in states or states[link].table.cells != table.cells:
                 raise DataLost(
                     f"shard {link.address} has lost its part of table {name!r}, in a rollback or"
                     " an interrupted drop; load a checkpoint, or drop or reset the table"
@@ -124,6 +129,9 @@ class Survey:
             sum(state.rows for state in held),
             rolled_back,
             lost_resize or len({state.step for state in held}) > 1,
+            self.view.switches,
+            any(state.has_strays for state in held),
+            any(state.has_forgotten for state in held),
         )
 
     def _explain_absence(self, table: table_pb2.Table, identity: str) -> str:

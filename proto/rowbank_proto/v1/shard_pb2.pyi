@@ -16,16 +16,20 @@ class Position(_message.Message):
     def __init__(self, boot: _Optional[int] = ..., sequence: _Optional[int] = ...) -> None: ...
 
 class Header(_message.Message):
-    __slots__ = ("namespace", "shard", "seen", "epoch")
+    __slots__ = ("namespace", "shard", "seen", "epoch", "roster", "mover")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     SEEN_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
+    ROSTER_FIELD_NUMBER: _ClassVar[int]
+    MOVER_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     shard: str
     seen: Position
     epoch: int
-    def __init__(self, namespace: _Optional[str] = ..., shard: _Optional[str] = ..., seen: _Optional[_Union[Position, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
+    roster: int
+    mover: str
+    def __init__(self, namespace: _Optional[str] = ..., shard: _Optional[str] = ..., seen: _Optional[_Union[Position, _Mapping]] = ..., epoch: _Optional[int] = ..., roster: _Optional[int] = ..., mover: _Optional[str] = ...) -> None: ...
 
 class Done(_message.Message):
     __slots__ = ("position",)
@@ -34,13 +38,15 @@ class Done(_message.Message):
     def __init__(self, position: _Optional[_Union[Position, _Mapping]] = ...) -> None: ...
 
 class HelloRequest(_message.Message):
-    __slots__ = ("protocol",)
+    __slots__ = ("protocol", "namespace")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     protocol: int
-    def __init__(self, protocol: _Optional[int] = ...) -> None: ...
+    namespace: str
+    def __init__(self, protocol: _Optional[int] = ..., namespace: _Optional[str] = ...) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("protocol", "version", "identity", "host", "device", "hot_bytes", "warm_bytes", "durability", "read_only", "revision", "streams")
+    __slots__ = ("protocol", "version", "identity", "host", "device", "hot_bytes", "warm_bytes", "durability", "read_only", "revision", "streams", "whereabouts")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +58,7 @@ class ShardInfo(_message.Message):
     READ_ONLY_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     STREAMS_FIELD_NUMBER: _ClassVar[int]
+    WHEREABOUTS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     identity: str
@@ -63,7 +70,8 @@ class ShardInfo(_message.Message):
     read_only: bool
     revision: int
     streams: StreamOffer
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., identity: _Optional[str] = ..., host: _Optional[str] = ..., device: _Optional[str] = ..., hot_bytes: _Optional[int] = ..., warm_bytes: _Optional[int] = ..., durability: _Optional[str] = ..., read_only: bool = ..., revision: _Optional[int] = ..., streams: _Optional[_Union[StreamOffer, _Mapping]] = ...) -> None: ...
+    whereabouts: Whereabouts
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., identity: _Optional[str] = ..., host: _Optional[str] = ..., device: _Optional[str] = ..., hot_bytes: _Optional[int] = ..., warm_bytes: _Optional[int] = ..., durability: _Optional[str] = ..., read_only: bool = ..., revision: _Optional[int] = ..., streams: _Optional[_Union[StreamOffer, _Mapping]] = ..., whereabouts: _Optional[_Union[Whereabouts, _Mapping]] = ...) -> None: ...
 
 class StreamOffer(_message.Message):
     __slots__ = ("key", "port", "socket", "user")
@@ -86,20 +94,24 @@ class ListRequest(_message.Message):
     def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TableState(_message.Message):
-    __slots__ = ("table", "hidden", "step", "horizon", "rows", "rolled_back")
+    __slots__ = ("table", "hidden", "step", "horizon", "rows", "rolled_back", "has_strays", "has_forgotten")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     HORIZON_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     ROLLED_BACK_FIELD_NUMBER: _ClassVar[int]
+    HAS_STRAYS_FIELD_NUMBER: _ClassVar[int]
+    HAS_FORGOTTEN_FIELD_NUMBER: _ClassVar[int]
     table: _table_pb2.Table
     hidden: bool
     step: int
     horizon: int
     rows: int
     rolled_back: bool
-    def __init__(self, table: _Optional[_Union[_table_pb2.Table, _Mapping]] = ..., hidden: bool = ..., step: _Optional[int] = ..., horizon: _Optional[int] = ..., rows: _Optional[int] = ..., rolled_back: bool = ...) -> None: ...
+    has_strays: bool
+    has_forgotten: bool
+    def __init__(self, table: _Optional[_Union[_table_pb2.Table, _Mapping]] = ..., hidden: bool = ..., step: _Optional[int] = ..., horizon: _Optional[int] = ..., rows: _Optional[int] = ..., rolled_back: bool = ..., has_strays: bool = ..., has_forgotten: bool = ...) -> None: ...
 
 class Listing(_message.Message):
     __slots__ = ("position", "tables", "namespaces", "epoch", "job", "planned_bytes", "resident_bytes", "unlisted_traffic", "incomplete")
@@ -205,16 +217,24 @@ class ClaimRequest(_message.Message):
     def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., job: _Optional[str] = ...) -> None: ...
 
 class SessionState(_message.Message):
-    __slots__ = ("name", "step", "ready", "last")
+    __slots__ = ("name", "step", "ready", "last", "last_verdict", "epoch", "world", "left")
     NAME_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
+    LAST_VERDICT_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    WORLD_FIELD_NUMBER: _ClassVar[int]
+    LEFT_FIELD_NUMBER: _ClassVar[int]
     name: str
     step: int
     ready: bool
     last: FinishRequest
-    def __init__(self, name: _Optional[str] = ..., step: _Optional[int] = ..., ready: bool = ..., last: _Optional[_Union[FinishRequest, _Mapping]] = ...) -> None: ...
+    last_verdict: Verdict
+    epoch: int
+    world: int
+    left: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., step: _Optional[int] = ..., ready: bool = ..., last: _Optional[_Union[FinishRequest, _Mapping]] = ..., last_verdict: _Optional[_Union[Verdict, _Mapping]] = ..., epoch: _Optional[int] = ..., world: _Optional[int] = ..., left: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Sessions(_message.Message):
     __slots__ = ("position", "sessions", "epoch", "job")
@@ -429,32 +449,36 @@ class Selection(_message.Message):
     def __init__(self, generation: _Optional[int] = ..., since: _Optional[_Union[Position, _Mapping]] = ...) -> None: ...
 
 class SnapshotRequest(_message.Message):
-    __slots__ = ("header", "name", "tables", "renewed", "accepts_incomplete")
+    __slots__ = ("header", "name", "tables", "renewed", "accepts_incomplete", "marks")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     RENEWED_FIELD_NUMBER: _ClassVar[int]
     ACCEPTS_INCOMPLETE_FIELD_NUMBER: _ClassVar[int]
+    MARKS_FIELD_NUMBER: _ClassVar[int]
     header: Header
     name: str
     tables: _containers.RepeatedCompositeFieldContainer[Selection]
     renewed: bool
     accepts_incomplete: bool
-    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., name: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[Selection, _Mapping]]] = ..., renewed: bool = ..., accepts_incomplete: bool = ...) -> None: ...
+    marks: bool
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., name: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[Selection, _Mapping]]] = ..., renewed: bool = ..., accepts_incomplete: bool = ..., marks: bool = ...) -> None: ...
 
 class ScanRequest(_message.Message):
-    __slots__ = ("header", "name", "cell", "after", "limit")
+    __slots__ = ("header", "name", "cell", "after", "limit", "buckets")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     CELL_FIELD_NUMBER: _ClassVar[int]
     AFTER_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
+    BUCKETS_FIELD_NUMBER: _ClassVar[int]
     header: Header
     name: str
     cell: int
     after: int
     limit: int
-    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., name: _Optional[str] = ..., cell: _Optional[int] = ..., after: _Optional[int] = ..., limit: _Optional[int] = ...) -> None: ...
+    buckets: bytes
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., name: _Optional[str] = ..., cell: _Optional[int] = ..., after: _Optional[int] = ..., limit: _Optional[int] = ..., buckets: _Optional[bytes] = ...) -> None: ...
 
 class ScanReply(_message.Message):
     __slots__ = ("after", "sizes", "payload")
@@ -503,3 +527,103 @@ class RankReply(_message.Message):
     sizes: _containers.RepeatedScalarFieldContainer[int]
     payload: bytes
     def __init__(self, after: _Optional[int] = ..., sizes: _Optional[_Iterable[int]] = ..., payload: _Optional[bytes] = ...) -> None: ...
+
+class Member(_message.Message):
+    __slots__ = ("identity", "address")
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    identity: str
+    address: str
+    def __init__(self, identity: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
+
+class Roster(_message.Message):
+    __slots__ = ("number", "cluster", "members")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    CLUSTER_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    cluster: str
+    members: _containers.RepeatedCompositeFieldContainer[Member]
+    def __init__(self, number: _Optional[int] = ..., cluster: _Optional[str] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ...) -> None: ...
+
+class Goal(_message.Message):
+    __slots__ = ("members", "namespace", "table", "sharding")
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    SHARDING_FIELD_NUMBER: _ClassVar[int]
+    members: _containers.RepeatedCompositeFieldContainer[Member]
+    namespace: str
+    table: str
+    sharding: str
+    def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., namespace: _Optional[str] = ..., table: _Optional[str] = ..., sharding: _Optional[str] = ...) -> None: ...
+
+class Whereabouts(_message.Message):
+    __slots__ = ("roster", "latest", "goal", "attempt", "leader")
+    ROSTER_FIELD_NUMBER: _ClassVar[int]
+    LATEST_FIELD_NUMBER: _ClassVar[int]
+    GOAL_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    LEADER_FIELD_NUMBER: _ClassVar[int]
+    roster: Roster
+    latest: int
+    goal: Goal
+    attempt: str
+    leader: Member
+    def __init__(self, roster: _Optional[_Union[Roster, _Mapping]] = ..., latest: _Optional[int] = ..., goal: _Optional[_Union[Goal, _Mapping]] = ..., attempt: _Optional[str] = ..., leader: _Optional[_Union[Member, _Mapping]] = ...) -> None: ...
+
+class Handover(_message.Message):
+    __slots__ = ("namespace", "sessions", "fenced", "tables")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    SESSIONS_FIELD_NUMBER: _ClassVar[int]
+    FENCED_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    sessions: Sessions
+    fenced: _containers.RepeatedScalarFieldContainer[str]
+    tables: _containers.RepeatedCompositeFieldContainer[TableState]
+    def __init__(self, namespace: _Optional[str] = ..., sessions: _Optional[_Union[Sessions, _Mapping]] = ..., fenced: _Optional[_Iterable[str]] = ..., tables: _Optional[_Iterable[_Union[TableState, _Mapping]]] = ...) -> None: ...
+
+class MoveRequest(_message.Message):
+    __slots__ = ("header", "phase", "goal", "attempt", "roster", "leader", "namespaces")
+    class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        BEGIN: _ClassVar[MoveRequest.Phase]
+        FREEZE: _ClassVar[MoveRequest.Phase]
+        SEAL: _ClassVar[MoveRequest.Phase]
+        PREPARE: _ClassVar[MoveRequest.Phase]
+        SWITCH: _ClassVar[MoveRequest.Phase]
+        THAW: _ClassVar[MoveRequest.Phase]
+        ABORT: _ClassVar[MoveRequest.Phase]
+    BEGIN: MoveRequest.Phase
+    FREEZE: MoveRequest.Phase
+    SEAL: MoveRequest.Phase
+    PREPARE: MoveRequest.Phase
+    SWITCH: MoveRequest.Phase
+    THAW: MoveRequest.Phase
+    ABORT: MoveRequest.Phase
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    GOAL_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    ROSTER_FIELD_NUMBER: _ClassVar[int]
+    LEADER_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACES_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    phase: MoveRequest.Phase
+    goal: Goal
+    attempt: str
+    roster: Roster
+    leader: Member
+    namespaces: _containers.RepeatedCompositeFieldContainer[Handover]
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., phase: _Optional[_Union[MoveRequest.Phase, str]] = ..., goal: _Optional[_Union[Goal, _Mapping]] = ..., attempt: _Optional[str] = ..., roster: _Optional[_Union[Roster, _Mapping]] = ..., leader: _Optional[_Union[Member, _Mapping]] = ..., namespaces: _Optional[_Iterable[_Union[Handover, _Mapping]]] = ...) -> None: ...
+
+class MoveReply(_message.Message):
+    __slots__ = ("position", "namespaces", "switched")
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACES_FIELD_NUMBER: _ClassVar[int]
+    SWITCHED_FIELD_NUMBER: _ClassVar[int]
+    position: Position
+    namespaces: _containers.RepeatedCompositeFieldContainer[Handover]
+    switched: bool
+    def __init__(self, position: _Optional[_Union[Position, _Mapping]] = ..., namespaces: _Optional[_Iterable[_Union[Handover, _Mapping]]] = ..., switched: bool = ...) -> None: ...

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class StoredCell(_message.Message):
-    __slots__ = ("number", "handle", "step", "horizon", "rows", "spilled", "created", "published", "deleted", "forgotten", "loaded")
+    __slots__ = ("number", "handle", "step", "horizon", "rows", "spilled", "created", "published", "deleted", "forgotten", "loaded", "strays")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -20,6 +20,7 @@ class StoredCell(_message.Message):
     DELETED_FIELD_NUMBER: _ClassVar[int]
     FORGOTTEN_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
+    STRAYS_FIELD_NUMBER: _ClassVar[int]
     number: int
     handle: int
     step: int
@@ -31,7 +32,8 @@ class StoredCell(_message.Message):
     deleted: int
     forgotten: int
     loaded: int
-    def __init__(self, number: _Optional[int] = ..., handle: _Optional[int] = ..., step: _Optional[int] = ..., horizon: _Optional[int] = ..., rows: _Optional[int] = ..., spilled: bool = ..., created: _Optional[int] = ..., published: _Optional[int] = ..., deleted: _Optional[int] = ..., forgotten: _Optional[int] = ..., loaded: _Optional[int] = ...) -> None: ...
+    strays: int
+    def __init__(self, number: _Optional[int] = ..., handle: _Optional[int] = ..., step: _Optional[int] = ..., horizon: _Optional[int] = ..., rows: _Optional[int] = ..., spilled: bool = ..., created: _Optional[int] = ..., published: _Optional[int] = ..., deleted: _Optional[int] = ..., forgotten: _Optional[int] = ..., loaded: _Optional[int] = ..., strays: _Optional[int] = ...) -> None: ...
 
 class StoredTable(_message.Message):
     __slots__ = ("table", "hidden", "rolled_back", "cells")
@@ -99,8 +101,29 @@ class StoredLayer(_message.Message):
     weight: int
     def __init__(self, point: _Optional[int] = ..., sequence: _Optional[int] = ..., weight: _Optional[int] = ...) -> None: ...
 
+class StoredMoves(_message.Message):
+    __slots__ = ("roster", "numbers", "begun", "prepared", "switched")
+    class NumbersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    ROSTER_FIELD_NUMBER: _ClassVar[int]
+    NUMBERS_FIELD_NUMBER: _ClassVar[int]
+    BEGUN_FIELD_NUMBER: _ClassVar[int]
+    PREPARED_FIELD_NUMBER: _ClassVar[int]
+    SWITCHED_FIELD_NUMBER: _ClassVar[int]
+    roster: _shard_pb2.Roster
+    numbers: _containers.ScalarMap[str, int]
+    begun: _shard_pb2.MoveRequest
+    prepared: _shard_pb2.MoveRequest
+    switched: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, roster: _Optional[_Union[_shard_pb2.Roster, _Mapping]] = ..., numbers: _Optional[_Mapping[str, int]] = ..., begun: _Optional[_Union[_shard_pb2.MoveRequest, _Mapping]] = ..., prepared: _Optional[_Union[_shard_pb2.MoveRequest, _Mapping]] = ..., switched: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class StoredShard(_message.Message):
-    __slots__ = ("sequence", "boots", "namespaces", "era", "layers", "freed", "lists_start")
+    __slots__ = ("sequence", "boots", "namespaces", "era", "layers", "freed", "lists_start", "moves")
     class FreedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -115,6 +138,7 @@ class StoredShard(_message.Message):
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     FREED_FIELD_NUMBER: _ClassVar[int]
     LISTS_START_FIELD_NUMBER: _ClassVar[int]
+    MOVES_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     boots: _containers.RepeatedScalarFieldContainer[int]
     namespaces: _containers.RepeatedCompositeFieldContainer[StoredNamespace]
@@ -122,4 +146,5 @@ class StoredShard(_message.Message):
     layers: _containers.RepeatedCompositeFieldContainer[StoredLayer]
     freed: _containers.ScalarMap[int, int]
     lists_start: int
-    def __init__(self, sequence: _Optional[int] = ..., boots: _Optional[_Iterable[int]] = ..., namespaces: _Optional[_Iterable[_Union[StoredNamespace, _Mapping]]] = ..., era: _Optional[int] = ..., layers: _Optional[_Iterable[_Union[StoredLayer, _Mapping]]] = ..., freed: _Optional[_Mapping[int, int]] = ..., lists_start: _Optional[int] = ...) -> None: ...
+    moves: StoredMoves
+    def __init__(self, sequence: _Optional[int] = ..., boots: _Optional[_Iterable[int]] = ..., namespaces: _Optional[_Iterable[_Union[StoredNamespace, _Mapping]]] = ..., era: _Optional[int] = ..., layers: _Optional[_Iterable[_Union[StoredLayer, _Mapping]]] = ..., freed: _Optional[_Mapping[int, int]] = ..., lists_start: _Optional[int] = ..., moves: _Optional[_Union[StoredMoves, _Mapping]] = ...) -> None: ...

@@ -7,6 +7,7 @@ from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1.table_pb2 import Table
 
 from ..state.catalog import LocalTable, planned_bytes
+from ..state.jobs import Writers
 from ..state.shard_state import DISK_BYTES_PER_ID, RECLAIM_BYTES, Change, ShardState
 from .patches import check_continues, merge
 
@@ -24,6 +25,9 @@ def prepare_alter(state: ShardState, request: pb.AlterRequest, data: bytes) -> C
             catalog.cells["step"][numbers] = creation.step
             catalog.cells["horizon"][numbers] = creation.horizon
             catalog.cells["created"][numbers] = state.sequence
+            if creation.table.moves:  # To an increment, every row that arrives is a change.
+                catalog.cells["published"][numbers] = state.sequence
+                state.writers.setdefault(namespace, Writers())
         published = (catalog.generations[g] for g in sorted(_published(state, request)))
         if patches := [local for local in published if local.table.patches]:
             merge(state, patches)
@@ -75,6 +79,9 @@ def _check_copies(state: ShardState, request: pb.AlterRequest, new: dict[int, pb
     catalog, namespace = state.catalog, request.header.namespace
     known = {g: catalog.generations[g].table for g in _published(state, request)}
     for table in [*(creation.table for creation in new.values()), *known.values()]:
+        published = any(own.generation == table.generation for own in request.publish)
+        if table.moves and (published or not request.header.mover):
+            raise InvalidInput(f"only a move can give table {table.spec.name!r} other cells")
         if table.patches:
             base = catalog.require(namespace, table.patches)
             if base.hidden:
@@ -151,26 +158,34 @@ def _check_residents(
 
 
 def remove(state: ShardState, tables: list[LocalTable]) -> None:
-    """Drop tables of one namespace, and any patches that were meant for them."""
-    meant = [(local, other) for local in tables for other in state.catalog.namesakes(local)]
-    patches = [other for local, other in meant if other.table.patches == local.table.generation]
-    tables = list(dict.fromkeys([*tables, *patches]))
-    numbers = [number for local in tables for number in local.numbers]
-    if numbers:
+    """Drop tables of one namespace, and any patches and arrivals that were meant for them."""
+    meant = [
+        other
+        for local in tables
+        for other in state.catalog.namesakes(local)
+        if local.table.generation in (other.table.patches, other.table.moves)
+    ]
+    tables = list(dict.fromkeys([*tables, *meant]))
+    if numbers := [number for local in tables for number in local.numbers]:
         wanted = state.catalog.mask(numbers)
         for session in state.writers[tables[0].namespace].sessions.values():
             if session.touches(wanted):
                 reason = "a table was dropped or replaced in the middle of the step"
                 session.end(pb.FinishRequest(step=session.step, reason=reason))
-        held = sum(tier.used for tier in state.store.memory)
-        cells = state.catalog.cells[numbers]
-        state.store.drop(wanted, cells["created"].min() - 1 if cells["is_patch"].all() else None)
-        held -= sum(tier.used for tier in state.store.memory)
-        # A patch that never left memory is too short-lived to be worth a recovery point.
-        for cell in cells[(cells["is_patch"] == 0) | (cells["spilled"] > 0)]:
-            # RocksDB may hold any number of its admission counts and deletions, which are not rows.
-            size = cell["rows"] * (4 * cell["words"] + DISK_BYTES_PER_ID) + 4 * held // len(numbers)
-            state.freed[int(cell["handle"])] += int(size + cell["spilled"] * RECLAIM_BYTES)
-        state.recent.clear()
+        drop_rows(state, numbers)
     for local in tables:
         state.catalog.remove(local)
+
+
+def drop_rows(state: ShardState, numbers: list[int]) -> None:
+    """Empty cells that are about to leave the catalog."""
+    held = sum(tier.used for tier in state.store.memory)
+    cells, wanted = state.catalog.cells[numbers], state.catalog.mask(numbers)
+    state.store.drop(wanted, cells["created"].min() - 1 if cells["is_patch"].all() else None)
+    held -= sum(tier.used for tier in state.store.memory)
+    # A patch that never left memory is too short-lived to be worth a recovery point.
+    for cell in cells[(cells["is_patch"] == 0) | (cells["spilled"] > 0)]:
+        # RocksDB may hold any number of its admission counts and deletions, which are not rows.
+        size = cell["rows"] * (4 * cell["words"] + DISK_BYTES_PER_ID) + 4 * held // len(numbers)
+        state.freed[int(cell["handle"])] += int(size + cell["spilled"] * RECLAIM_BYTES)
+    state.recent.clear()

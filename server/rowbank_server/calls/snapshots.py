@@ -17,6 +17,7 @@ from rowbank_kernels.cpu.backend import aligned_empty
 from rowbank_proto.arrays import DELETED, HISTORY, STORED
 from rowbank_proto.errors import InvalidInput, SnapshotLost
 from rowbank_proto.framing import Blank, frame
+from rowbank_proto.routing import BUCKETS, buckets_of
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..state.shard_state import ShardState
@@ -60,6 +61,11 @@ class Page(NamedTuple):
     last: int
     ids: NDArray[np.int64]  # Those whose newest version may be outside RocksDB.
     cold: list[Source]  # What a scan of RocksDB found, if there was one.
+
+    def within(self, buckets: NDArray[np.bool_]) -> "Page":
+        kept = [buckets[buckets_of(entries["id"])] for entries, _ in self.cold]
+        cold = [(take(entries, own), rows[own]) for (entries, rows), own in zip(self.cold, kept)]
+        return Page(self.last, self.ids[buckets[buckets_of(self.ids)]], cold)
 
 
 class ShardSnapshot:
@@ -107,13 +113,24 @@ class ShardSnapshot:
         first = request.after + 1 if request.HasField("after") else 0
         if first > LAST_ID:
             return frame(pb.ScanReply(), [])[0]
-        last, ids, sources = yield from self.page(cell, first, LAST_ID, request.limit)
+        if len(request.buckets) not in (0, BUCKETS // 8):
+            raise InvalidInput(f"a scan must have a bit for each of {BUCKETS} buckets, or none")
+        bits = np.unpackbits(np.frombuffer(request.buckets, np.uint8), bitorder="little")
+        buckets = bits > 0 if len(bits) else None
+        last, ids, sources = yield from self.page(cell, first, LAST_ID, request.limit, buckets)
         if len(ids):
             sources.insert(0, self.read(cell, ids))
         reply = pb.ScanReply(after=last if last < LAST_ID else None)
         return _merge(reply, cell, sources) if sources else frame(reply, [])[0]
 
-    def page(self, cell: HeldCell, first: int, last: int, limit: int) -> Slices[Page]:
+    def page(
+        self,
+        cell: HeldCell,
+        first: int,
+        last: int,
+        limit: int,
+        buckets: NDArray[np.bool_] | None = None,
+    ) -> Slices[Page]:
         """Find the rows with unsigned ids from `first`. It ends where a source has `limit`."""
         while self._check() and not self._is_sorted:
             yield None if self._walk() else self._sort
@@ -131,7 +148,12 @@ class ShardSnapshot:
             if len(cold[0][0]) == limit:
                 last = int(cold[0][0]["id"][-1]) % 2**64
         ids = cell.ids[start : cell.ids.searchsorted(np.uint64(last), "right")]
-        return Page(last, ids.view(np.int64), cold)
+        page = Page(last, ids.view(np.int64), cold)
+        if buckets is None and not cell.settings["strays"][1]:
+            return page
+        wanted, own = np.zeros(BUCKETS, bool), cell.settings[1]
+        wanted[own["bucket_start"] : own["bucket_end"]] = True
+        return page.within(wanted if buckets is None else wanted & buckets)
 
     def unchanged(
         self, tier: MemoryTier, wanted: NDArray[np.void]

@@ -90,7 +90,8 @@ def _delete(state: ShardState, number: int, ids: NDArray[np.int64], steps: NDArr
     cell, store = state.catalog.cells[number], state.store
     lease = store.lease(Keys(np.full(len(ids), number, np.uint16), ids))
     entries = lease.entries()
-    which = np.flatnonzero(has_history(entries))
+    # An increment must learn of a deletion from the cell that now has the id's bucket.
+    which = np.flatnonzero(has_history(entries) | (state.catalog.owners[number].table.moves > 0))
     marks = np.zeros(len(which), ENTRY)
     marks["step"], marks["flags"], marks["sequence"] = steps[which], DELETED, state.sequence
     store.overwrite(lease, which, marks)

@@ -176,6 +176,7 @@ def _write_out(fd: int) -> None:
 def _describe_state(state: ShardState) -> StoredShard:
     stored = StoredShard(sequence=state.sequence, boots=state.boots, era=state.store.era)
     stored.freed.update(state.freed)
+    stored.moves.CopyFrom(state.moves.stored)
     stored.lists_start = state.store.cold.lists.start
     for name, writers in state.writers.items():
         namespace = writers.dump(name)

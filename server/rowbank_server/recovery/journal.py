@@ -14,6 +14,7 @@ from rowbank_proto.v1 import shard_pb2 as pb
 
 from .. import faults
 from ..calls.alter import prepare_alter
+from ..calls.moves import prepare_move
 from ..calls.steps import prepare_claim, prepare_finish, prepare_stage
 from ..calls.write import prepare_write
 from ..settings import Durability, Settings
@@ -34,6 +35,7 @@ _CHANGES: dict[int, tuple[Any, Callable[[ShardState, Any, bytes], Change]]] = {
     Kind.WRITE: (pb.WriteRequest, prepare_write),
     Kind.STAGE: (pb.StageRequest, prepare_stage),
     Kind.FINISH: (pb.FinishRequest, prepare_finish),
+    Kind.MOVE: (pb.MoveRequest, prepare_move),
 }
 # Without a --log-size, a point is also due once the changes since the last would take this long
 # to replay. A large shard gets longer, or it would spend its time on points.
@@ -140,9 +142,10 @@ class Journal:
                     f"the update was refused, because {failure}. Free some space; if that is not"
                     " enough, restart the shard, which loses nothing that is in its log"
                 )
-        elif kind == Kind.CLAIM or (kind == Kind.ALTER and request.drop):
+        elif kind in (Kind.CLAIM, Kind.MOVE) or (kind == Kind.ALTER and request.drop):
             self.directory.make_room()
-        if kind == Kind.ALTER and (request.advance or any(c.table.patches for c in request.create)):
+        copies = kind == Kind.ALTER and any(creation.table.patches for creation in request.create)
+        if copies or kind == Kind.MOVE or (kind == Kind.ALTER and request.advance):
             self.directory.upgrade()  # Release 1 would replay this as something else.
         faults.reach("before-log")
         try:
@@ -155,6 +158,10 @@ class Journal:
         faults.reach("after-log")
         with faults.indivisible(), self.timing():
             self._apply(change, data)
+        decisive = kind == Kind.MOVE and request.phase != pb.MoveRequest.BEGIN
+        if decisive and self._settings.durability == Durability.SNAPSHOT:
+            with faults.indivisible():  # Other shards are about to give up their copies.
+                self.take_point(wait=True)
         faults.reach("before-reply")
 
     def settle(self) -> None:
@@ -179,7 +186,7 @@ class Journal:
         if durability != Durability.SNAPSHOT:
             # A table whose creation was lost could not be marked as rolled back, and the next job
             # would create it again without a word.
-            durable = durability == Durability.FSYNC or kind == Kind.ALTER
+            durable = durability == Durability.FSYNC or kind in (Kind.ALTER, Kind.MOVE)
             self.log.append(kind, sequence, data, durable)
         elif not self._unlogged:
             self.log.append(Kind.UNLOGGED, sequence, b"", durable=True)

@@ -103,6 +103,7 @@ class LatestPoint:
         state.sequence, state.boots = stored.sequence, list(stored.boots)
         state.store.era, self.layers = stored.era, list(stored.layers)
         state.freed.update(dict(stored.freed))
+        state.moves.stored = stored.moves
         state.store.cold.lists.start = stored.lists_start if self.layers else stored.sequence
         for namespace in stored.namespaces:
             state.writers[namespace.name] = Writers.restore(namespace)

@@ -19,7 +19,7 @@ _HEADER = _FIELDS.size + 8  # Then the hash of those fields.
 
 
 class Kind(enum.IntEnum):
-    # In the log. The first five hold the request as it arrived.
+    # In the log. The first five, and MOVE, hold the request as it arrived.
     CLAIM = 1
     ALTER = 2
     WRITE = 3
@@ -27,6 +27,7 @@ class Kind(enum.IntEnum):
     FINISH = 5
     BOOT = 6
     UNLOGGED = 7  # Changes followed that only a later recovery point holds.
+    MOVE = 8
     # In points.
     FILES = 15
     STATE = 16

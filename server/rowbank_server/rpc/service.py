@@ -213,7 +213,8 @@ class Service:
                 f" (rowbank {self.info.version}) speaks version {limits.PROTOCOL_VERSION};"
                 " upgrade the older one"
             )
-        info = pb.ShardInfo(read_only=not may_write)
+        whereabouts = self._open_shard().whereabouts(request.namespace)
+        info = pb.ShardInfo(read_only=not may_write, whereabouts=whereabouts)
         info.MergeFrom(self.info)
         return info
 

@@ -4,6 +4,9 @@ import time
 from collections.abc import Generator
 from typing import Any, ClassVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rowbank_kernels.interface import Kernels
 from rowbank_proto import limits
 from rowbank_proto.errors import Busy, DataLost, LimitExceeded, SnapshotLost
@@ -24,10 +27,12 @@ from ..settings import Settings
 from ..state.catalog import LocalTable
 from ..state.jobs import Writers
 from ..state.shard_state import ShardState
+from .gate import Gate
 from .stats import collect_stats
 from .upkeep import Upkeep
 
 _HOLD_SECONDS = 10.0  # After which a reader that never came back stops holding up training.
+_UNGATED = {"Move", "Scan", "Rank", "Release"}  # A snapshot keeps its rows through a move.
 _LONGEST_TICK_SECONDS = 2.0  # Time beyond this between two rounds of upkeep is no reader's fault.
 
 
@@ -41,7 +46,7 @@ class Shard:
         self._journal = Journal(directory, settings, point, self._state)
         self._holds: dict[str, tuple[str, float]] = {}  # By namespace: a name and a deadline.
         self._snapshots: dict[str, ShardSnapshot] = {}
-        self.upkeep = Upkeep(self._journal)
+        self.upkeep, self._gate = Upkeep(self._journal), Gate(self._journal)
         self._ticked = time.monotonic()
         self.kernels, self.device = kernels, self._state.store.device
         for local in self._state.catalog:
@@ -59,10 +64,20 @@ class Shard:
         """`allocate` gives the memory for a lookup's reply. If it is `Unfinished`, `resume` it."""
         self._check_header(request.header)
         self._journal.settle()
+        gated = method not in _UNGATED and (method != "Stats" or len(request.sweep) > 0)
+        if gated:
+            self._gate.check(request.header)
         if method == "Lookup":
-            return take_slice(self._lookup(request, payload, allocate))
-        reply = self._HANDLERS[method](self, request, payload, data)
-        return take_slice(reply) if isinstance(reply, Generator) else reply
+            reply = self._lookup(request, payload, allocate)
+        else:
+            reply = self._HANDLERS[method](self, request, payload, data)
+        if not isinstance(reply, Generator):
+            return reply
+        return take_slice(self._gated(reply, request.header) if gated else reply)
+
+    def whereabouts(self, namespace: str) -> pb.Whereabouts:
+        """Any thread may call this."""
+        return self._state.moves.whereabouts(namespace)
 
     def resume(self, call: Unfinished) -> Any:
         self._journal.settle()
@@ -84,7 +99,7 @@ class Shard:
         return self.upkeep.do_periodic()
 
     def renew(self, request: pb.SnapshotRequest) -> None:
-        """Note that a snapshot's reader is alive. Only this may be called from another thread."""
+        """Note that a snapshot's reader is alive. Any thread may call this."""
         check_name(request.name, "snapshot name")
         if snapshot := self._snapshots.get(request.name):
             snapshot.silence = 0.0
@@ -99,6 +114,13 @@ class Shard:
                 self._journal.take_point(wait=True)
         finally:
             self._journal.close()
+
+    def _gated(self, slices: Slices[Any], header: pb.Header) -> Slices[Any]:
+        """The tables may move between two slices of a call."""
+        while isinstance(result := take_slice(slices), Unfinished):
+            yield result.outside
+            self._gate.check(header)
+        return result
 
     def _remembers(self, position: pb.Position) -> bool:
         """Whether every change up to that moment survived all the restarts since."""
@@ -123,13 +145,14 @@ class Shard:
 
     def _writers(self, header: pb.Header) -> Writers:
         writers = self._state.writers.get(header.namespace)
-        if writers is None or writers.epoch != header.epoch:
+        if writers is None or (writers.epoch != header.epoch and not header.mover):
             raise fenced(header.namespace)
         return writers
 
     def _change(self, kind: Kind, request: Any, data: bytes) -> pb.Done:
-        if kind != Kind.CLAIM:
+        if kind != Kind.CLAIM and not (kind == Kind.ALTER and request.header.mover):
             self._writers(request.header)
+        self._gate.check_change(kind, request.header)
         if self._holder(request.header.namespace):
             raise Busy("a reader is taking a snapshot")
         self._journal.commit(kind, request, data)
@@ -153,7 +176,7 @@ class Shard:
     def _list(self, request: pb.ListRequest, *_: object) -> pb.Listing:
         namespace = request.header.namespace
         writers = self._state.writers.get(namespace, Writers())
-        listing = self._state.catalog.listing(namespace, request.names)
+        listing = self._state.catalog.listing(namespace, request.names, bool(request.header.mover))
         listing.position.CopyFrom(self._state.position())
         listing.epoch, listing.job = writers.epoch, writers.job
         return listing
@@ -216,36 +239,35 @@ class Shard:
         del self._holds[namespace]
         if len(self._snapshots) >= limits.MAX_SNAPSHOTS:
             raise LimitExceeded(f"a shard serves at most {limits.MAX_SNAPSHOTS} scans and saves")
-        since, incomplete = {}, []
+        since, incomplete = dict[int, int](), []
         for selection in request.tables:
             local = catalog.require(namespace, selection.generation)
             after = self._start_of(local, selection)
-            if 0 <= after < catalog.cells["forgotten"][local.numbers].max(initial=0):
+            if ((after >= 0) & (after < catalog.cells["forgotten"][local.numbers])).any():
                 if not request.accepts_incomplete:
                     raise DataLost(
                         f"so many ids of table {local.name!r} were deleted after the base was saved"
                         " that the shard no longer lists them; save it in full, or upgrade rowbank"
                     )
                 incomplete.append(selection.generation)
-            since.update(dict.fromkeys(local.numbers, after))
+            since.update(zip(local.numbers, after.tolist()))
         self._release(request)
-        snapshot = ShardSnapshot(self._state, since, namespace, request.renewed)
+        snapshot = ShardSnapshot(self._state, since, namespace, request.renewed, request.marks)
         snapshot.listing = self._list(pb.ListRequest(header=request.header))
         snapshot.listing.incomplete[:] = incomplete
         self._snapshots[request.name] = snapshot
         return snapshot.listing
 
-    def _start_of(self, local: LocalTable, selection: pb.Selection) -> int:
-        """The sequence number after which a table's changes are wanted, or -1 for all its rows."""
+    def _start_of(self, local: LocalTable, selection: pb.Selection) -> NDArray[np.int64]:
+        """The sequence number after which each cell's changes are wanted, or -1 for all rows."""
         if not self._remembers(selection.since):
             raise DataLost(
                 f"table {local.name!r} rolled back after the base was saved; save it in full"
             )
         # The rows that a table starts with are no changes to it.
         cells = self._state.catalog.cells[local.numbers]
-        start = selection.since.sequence if selection.since.boot else cells["loaded"].max(initial=0)
-        start = max(start, cells["published"].max(initial=0))
-        return int(start) if selection.HasField("since") else -1
+        start = selection.since.sequence if selection.since.boot else cells["loaded"]
+        return np.where(selection.HasField("since"), np.maximum(start, cells["published"]), -1)
 
     def _scan(self, request: pb.ScanRequest, *_: object) -> Slices[bytes]:
         return self._open_snapshot(request).scan(request)
@@ -266,6 +288,9 @@ class Shard:
             snapshot.close()
         return pb.Done()
 
+    def _move(self, request: pb.MoveRequest, _: memoryview, data: bytes) -> pb.MoveReply:
+        return self._gate.move(request, data)
+
     # The service itself answers Hello, Heartbeat and Renew.
     _HANDLERS: ClassVar[dict[str, Any]] = {
         "List": _list,
@@ -281,4 +306,5 @@ class Shard:
         "Scan": _scan,
         "Rank": _rank,
         "Release": _release,
+        "Move": _move,
     }

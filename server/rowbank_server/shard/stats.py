@@ -60,6 +60,9 @@ def collect_stats(journal: Journal, counted: dict[int, int]) -> pb.ShardStats:
         "recovery_point_running": journal.is_taking_point(),
         "scanned_rows": store.cold.rocks.scanned,
         "files_read_ahead": store.cold.rocks.read_ahead.files,
+        "free_disk_bytes": journal.directory.free,
+        "retired": journal.state.moves.is_retired(),
+        "moving": bool(journal.state.moves.mover),
         "staged_bytes": journal.state.staged_bytes(),
     }
     stats.values.update({name: float(value) for name, value in values.items()})

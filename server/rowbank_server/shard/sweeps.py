@@ -1,7 +1,6 @@
-"""Removing expired rows, and the marks that deleted ones leave.
+"""Removing expired rows, the marks that deleted ones leave, and strays, whose buckets have moved.
 
-Such a row already reads as its initial value, so a sweep changes no result, may run at any time,
-and is not logged.
+No call can see any of those, so a sweep changes no result, may run at any time, and is not logged.
 """
 
 import time
@@ -14,7 +13,7 @@ from rowbank_proto.arrays import DELETED
 
 from ..calls.slices import Slices
 from ..state.shard_state import ShardState
-from ..tiers.entries import LAST_ID, NEVER, is_expired, take
+from ..tiers.entries import ENTRY, LAST_ID, NEVER, has_history, is_expired, is_stray, take
 from ..tiers.index import Filter
 from ..tiers.lease import Keys
 from ..tiers.store import Tally
@@ -43,7 +42,8 @@ class Sweeper:
     def work(self) -> bool:
         """Do one slice if a sweep is due, and say whether it did."""
         due = self._running or self._owed or time.monotonic() >= self._not_before
-        return bool(due) and self._take_slice()
+        strays = self._cells["strays"][: max(self._state.catalog.owners, default=0) + 1]
+        return bool(due or strays.any()) and self._take_slice()
 
     def keep_up(self) -> None:
         """Sweep now if new ids have come faster than the background could."""
@@ -54,6 +54,8 @@ class Sweeper:
 
     def count(self, numbers: list[int]) -> Slices[int]:
         """How many rows of these cells have not expired at the moment of the call."""
+        for _ in self._sweep(np.array([n for n in numbers if self._cells["strays"][n]], np.int64)):
+            yield None
         tally = Tally(self._cells["rows"].copy(), self._cells["horizon"].copy())
         self._store.tallies.add(tally)
         for _ in self._sweep(self._behind(np.array(numbers, np.int64))):
@@ -65,7 +67,8 @@ class Sweeper:
         if self._running is None:
             numbers = np.fromiter(self._state.catalog.owners, np.int64)
             numbers = numbers[self._cells["published"][numbers] < NEVER]
-            due = np.union1d(self._behind(numbers), numbers[self._has_marks(numbers)])
+            untidy = self._has_marks(numbers) | (self._cells["strays"][numbers] > 0)
+            due = np.union1d(self._behind(numbers), numbers[untidy])
             if not len(due):
                 self._owed = 0
                 return False
@@ -91,12 +94,14 @@ class Sweeper:
     def _sweep(self, numbers: NDArray[np.int64]) -> Iterator[int]:
         """Leave no row that has expired by now. Yields the work of each slice."""
         then = self._cells[numbers]
-        if len(expiring := numbers[then["horizon"] > 0]):
+        if len(expiring := numbers[(then["horizon"] > 0) | (then["strays"] > 0)]):
             yield from self._sweep_memory(expiring)
         for number, cell in zip(numbers.tolist(), then):
             yield from self._sweep_cold(number, cell)
             if self._is_same(number, cell) and cell["published"] < NEVER:
                 self._swept[:, number] = cell["horizon"], cell["created"]
+                if self._cells["strays"][number] == cell["strays"]:
+                    self._cells["strays"][number] = 0
 
     def _is_same(self, number: int, cell: np.void) -> bool:
         now = self._cells[number]
@@ -127,11 +132,23 @@ class Sweeper:
 
     def _purge(self, entries: NDArray[np.void]) -> None:
         """Remove expired rows. The lease resets an id only if its latest version has expired."""
+        if self._cells["strays"][entries["cell"]].any():
+            strays = is_stray(entries, self._cells) & (self._cells["strays"][entries["cell"]] > 0)
+            self._purge_strays(take(entries, strays))
+            entries = take(entries, ~strays)
         entries = take(entries, is_expired(entries, self._cells["horizon"][entries["cell"]]))
         if len(entries):
             keys = Keys(entries["cell"].copy(), entries["id"].copy())
             self._store.discard(self._store.lease(keys, expiring=True))
             self._state.note_freed(entries)
+
+    def _purge_strays(self, entries: NDArray[np.void]) -> None:
+        if len(entries):
+            lease = self._store.lease(Keys(entries["cell"].copy(), entries["id"].copy()))
+            which = np.flatnonzero(has_history(lease.entries()))
+            self._store.overwrite(lease, which, np.zeros(len(which), ENTRY))
+            self._store.discard(lease)
+            self._state.note_freed(take(entries, which))
 
     def _sweep_cold(self, number: int, then: np.void) -> Iterator[int]:
         if not self._is_same(number, then):
@@ -154,12 +171,15 @@ class Sweeper:
             page, _ = cursor.page(handle, words, first, LAST_ID, limit)
             del cursor  # It would keep RocksDB's old files on the disk.
             page["cell"], is_mark = number, page["flags"] & DELETED > 0
-            stale = take(page, is_expired(page, cell["horizon"]) | (is_mark & purging))
+            stale = is_expired(page, cell["horizon"]) | (is_mark & purging)
+            stale = take(page, stale | is_stray(page, self._cells) if cell["strays"] else stale)
             for index, _ in batches:  # These have newer versions.
                 stale = take(stale, index.find_entries(stale) < 0)
             gone = store.erase_cold(stale)
             self._state.note_freed(gone)
-            lost = gone["sequence"][gone["step"] >= cell["horizon"]]
+            lost = gone["sequence"][
+                (gone["step"] >= cell["horizon"]) & ~is_stray(gone, self._cells)
+            ]
             cell["forgotten"] = lost.max(initial=cell["forgotten"])
             marks += int(is_mark.sum()) - int((gone["flags"] & DELETED > 0).sum())
             first = int(page["id"][-1]) % 2**64 + 1 if len(page) == limit else LAST_ID + 1

@@ -18,7 +18,8 @@ from rowbank_proto.v1.table_pb2 import Table
 from ..tiers.entries import CELL, NEVER
 from ..tiers.index import BYTES_PER_ROW
 
-_COUNTERS = ("step", "horizon", "rows", "created", "published", "loaded", "deleted", "forgotten")
+_SEQUENCES = ("created", "published", "loaded", "forgotten", "strays")
+_COUNTERS = ("step", "horizon", "rows", "deleted", *_SEQUENCES)
 
 
 @dataclass(eq=False)
@@ -74,8 +75,12 @@ class ShardCatalog:
     def named(self, namespace: str, name: str) -> LocalTable | None:
         return self._spaces.get(namespace, _Space()).published.get(name)
 
+    def all_named(self, namespace: str, name: str) -> list[LocalTable]:
+        """Hidden ones too."""
+        return self._spaces.get(namespace, _Space()).by_name.get(name, [])
+
     def namesakes(self, local: LocalTable) -> list[LocalTable]:
-        return self._spaces[local.namespace].by_name[local.name]
+        return self.all_named(local.namespace, local.name)
 
     def took(self, namespace: str, patch: int) -> bool:
         """Whether a patch has been published already."""
@@ -231,7 +236,7 @@ class ShardCatalog:
         """The cells of the first column slice. Every slice has every row, so rows count here."""
         return [number for number in local.numbers if self.cells["column"][number] == 0]
 
-    def listing(self, namespace: str, names: Sequence[str]) -> pb.Listing:
+    def listing(self, namespace: str, names: Sequence[str], arrivals: bool) -> pb.Listing:
         """List a namespace's tables. With `names` it lists only those, and pays only for those."""
         space = self._spaces.get(namespace, _Space())
         listing = pb.Listing(planned_bytes=self.planned_bytes, resident_bytes=self.resident_bytes)
@@ -241,7 +246,7 @@ class ShardCatalog:
         else:
             tables = list(space.tables.values())
             listing.namespaces[:] = sorted(name for name, s in self._spaces.items() if s.published)
-        listing.tables.extend(map(self.describe, tables))
+        listing.tables.extend(self.describe(t) for t in tables if arrivals or not t.table.moves)
         return listing
 
     def describe(self, local: LocalTable) -> pb.TableState:
@@ -252,6 +257,8 @@ class ShardCatalog:
             step=self.cells["step"][local.numbers].max(initial=0),
             horizon=self.cells["horizon"][local.numbers].max(initial=0),
             rows=self.cells["rows"][self.first_slice(local)].sum(),
+            has_strays=bool(self.cells["strays"][local.numbers].any()),
+            has_forgotten=bool(self.cells["forgotten"][local.numbers].any()),
         )
 
     def dump(self, local: LocalTable) -> StoredTable:
@@ -270,7 +277,7 @@ class ShardCatalog:
         for cell in stored.cells:
             for name in ("spilled", *_COUNTERS):
                 self.cells[name][cell.number] = getattr(cell, name)
-        if stored.hidden:  # Format 1 has no such field.
+        if stored.hidden and not stored.table.moves:  # Format 1 has no such field.
             self.cells["published"][local.numbers] = NEVER
 
     def _traffic(self, local: LocalTable) -> float:

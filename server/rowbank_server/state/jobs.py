@@ -1,7 +1,9 @@
 """Who may write to a namespace, and how far each group of ranks has got."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -118,13 +120,34 @@ class Writers:
             stored.writers.add(client=client, number=number)
         return stored
 
+    def hand_over(self, namespace: str) -> pb.Handover:
+        handover = pb.Handover(namespace=namespace, fenced=self.fenced)
+        handover.sessions.epoch, handover.sessions.job = self.epoch, self.job
+        for s in self.sessions.values():
+            more = pb.SessionState(last_verdict=s.last_verdict, epoch=s.epoch, world=s.world)
+            more.left[:] = sorted(s.left)
+            more.MergeFrom(s.describe())
+            handover.sessions.sessions.append(more)
+        return handover
+
+    @classmethod
+    def take_on(cls, handover: pb.Handover) -> "Writers":
+        """The job as a move leaves it: with no step staged, so that its ranks stage theirs anew."""
+        given = handover.sessions
+        return cls._of(given.epoch, given.job, handover.fenced, given.sessions)
+
     @classmethod
     def restore(cls, stored: StoredNamespace) -> "Writers":
-        writers = cls(stored.epoch, stored.job, list(stored.fenced))
-        for s in stored.sessions:
+        writers = cls._of(stored.epoch, stored.job, stored.fenced, stored.sessions)
+        writers.writes.update((writer.client, writer.number) for writer in stored.writers)
+        return writers
+
+    @classmethod
+    def _of(cls, epoch: int, job: str, fenced: Iterable[str], sessions: Iterable[Any]) -> "Writers":
+        writers = cls(epoch, job, list(fenced))
+        for s in sessions:
             session = writers.sessions[s.name] = ShardSession(s.name, s.epoch, s.step, s.world)
             session.left = set(s.left)
             if s.HasField("last"):
                 session.last, session.last_verdict = s.last, s.last_verdict
-        writers.writes.update((writer.client, writer.number) for writer in stored.writers)
         return writers

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from rowbank_kernels.interface import Kernels
 from rowbank_proto.arrays import STORED
 from rowbank_proto.errors import LimitExceeded
+from rowbank_proto.limits import RESIDENT_FRACTION
 from rowbank_proto.sizes import format_size
 from rowbank_proto.v1 import shard_pb2 as pb
 
@@ -19,6 +20,7 @@ from ..tiers.entries import record_sizes
 from ..tiers.store import RowStore
 from .catalog import ShardCatalog
 from .jobs import Writers
+from .moves import Moves
 from .recent_shares import RecentShares
 
 # A change is made in two phases. A `prepare_*` function checks the request and changes nothing. It
@@ -26,7 +28,6 @@ from .recent_shares import RecentShares
 # or None if there is nothing to do.
 Change = Callable[[], None] | None
 
-_RESIDENT_FRACTION = 0.9
 DISK_BYTES_PER_ID = 48  # Beside its record.
 RECLAIM_BYTES = 1 << 18  # Less freed space than this is not worth a compaction and a point.
 
@@ -46,6 +47,7 @@ class ShardState:
     unapplied: Change = None
 
     def __post_init__(self) -> None:
+        self.moves = Moves(self.catalog.identity)
         self.recent = RecentShares(self.catalog, self.store.crew)
 
     @classmethod
@@ -76,10 +78,10 @@ class ShardState:
 
     def check_resident_bytes(self, name: str, needed: int) -> None:
         budget = 4 * self.store.hot.arena.words
-        if needed > budget * _RESIDENT_FRACTION:
+        if needed > budget * RESIDENT_FRACTION:
             raise LimitExceeded(
                 f"with table {name!r}, resident tables need {format_size(needed)} of a shard whose"
-                f" hot tier has {format_size(budget)}, and may use {_RESIDENT_FRACTION:.0%} of it;"
+                f" hot tier has {format_size(budget)}, and may use {RESIDENT_FRACTION:.0%} of it;"
                 " raise --hot-memory, add shards, or let a table spill"
             )
 

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from rowbank_kernels.cpu.jit import reads, writes
 from rowbank_proto.arrays import DELETED, STORED, starts_of
+from rowbank_proto.routing import buckets_of
 
 # What a shard knows about one of its cells. A cell's *number* is its place in an array of these;
 # number 0 is never used.
@@ -40,6 +41,7 @@ _CELL_FIELDS = (
     "is_patch",
     "deleted",  # Ids deleted since their marks were last purged; -1 if they are yet to be counted.
     "forgotten",  # The marks of deletions up to this sequence number may have been purged.
+    "strays",  # That of the move which took some of its buckets, until their rows are swept.
 )
 CELL = np.dtype([(name, np.float64 if name in ("a", "b") else np.int64) for name in _CELL_FIELDS])
 
@@ -102,6 +104,12 @@ def has_history(entries: NDArray[np.void]) -> NDArray[np.bool_]:
 
 def is_expired(entries: NDArray[np.void], horizons: Any) -> NDArray[np.bool_]:
     return has_history(entries) & (entries["step"] < horizons)
+
+
+def is_stray(entries: NDArray[np.void], cells: NDArray[np.void]) -> NDArray[np.bool_]:
+    """Whether each entry's bucket has moved to another cell."""
+    buckets, numbers = buckets_of(entries["id"]), entries["cell"]
+    return (buckets < cells["bucket_start"][numbers]) | (buckets >= cells["bucket_end"][numbers])
 
 
 def blank_entries(numbers: Any, ids: NDArray[np.int64]) -> NDArray[np.void]:

@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1.table_pb2 import Bookmark, Table
 
-from ..tables.catalog import Catalog
-from ..tables.rows import RowBlock, column_slices, slice_of, write_rows
-from ..tables.snapshot import Snapshot
-from ..tables.survey import Found, Survey
+from .catalog import Catalog
+from .rows import RowBlock, column_slices, slice_of, write_rows
+from .snapshot import BEFORE_ARRIVAL, Snapshot
+from .survey import Found, Survey
 
 _BOOKMARK_SECONDS = 2.0  # A first pass that is cut short loses at most this much work.
 
@@ -24,6 +25,12 @@ def oldest_record(survey: Survey, generation: int) -> Table | None:
     record.CopyFrom(oldest)
     record.bookmark.serial = max(state.table.bookmark.serial for state in states.values())
     return record
+
+
+class CopiedPart(NamedTuple):
+    source: Table
+    target: Table
+    buckets: bytes = b""  # As in a ScanRequest.
 
 
 class TableCopy:
@@ -48,8 +55,8 @@ class TableCopy:
     def since(self, source: Table, shard: str) -> pb.Position | None:
         if self.is_in_first_pass:
             return None
-        place = self.bookmark.positions[shard]
-        return pb.Position(boot=place.boot, sequence=place.sequence)
+        place = self.bookmark.positions.get(shard)
+        return pb.Position(boot=place.boot, sequence=place.sequence) if place else BEFORE_ARRIVAL
 
     def mark(self, snapshot: Snapshot) -> None:
         """Note that the target has, or is about to have, all changes up to the snapshot."""
@@ -65,11 +72,10 @@ class TableCopy:
         self.bookmark.latest_step = found.step
         return pb.Creation(table=self.record, step=found.step, horizon=found.horizon)
 
-    def parts(self, source: Table) -> list[tuple[Table, Table]]:
-        """What to read and where to write it. Slices go one by one, so no row can be torn."""
-        return [
-            (slice_of(source, own), slice_of(self.record, own)) for own in column_slices(source)
-        ]
+    def parts(self, source: Table) -> list[CopiedPart]:
+        """Slices go one by one, so no row can be torn."""
+        slices = column_slices(source)
+        return [CopiedPart(slice_of(source, own), slice_of(self.record, own)) for own in slices]
 
     def convert(self, block: RowBlock) -> RowBlock:
         return block
@@ -81,8 +87,9 @@ class TableCopy:
         found, bookmark, first = snapshot.tables[self.name], self.bookmark, self.is_in_first_pass
         start, after = bookmark.slice, bookmark.after if bookmark.HasField("after") else None
         due = time.monotonic() + _BOOKMARK_SECONDS
-        for index, (source, part) in list(enumerate(self.parts(found.table)))[start:]:
-            for block in snapshot.blocks(self.name, source, after if index == start else None):
+        for index, (source, part, buckets) in list(enumerate(self.parts(found.table)))[start:]:
+            resumed = after if index == start else None
+            for block in snapshot.blocks(self.name, source, resumed, buckets):
                 last = int(block.ids[-1]) % 2**64
                 write_rows(target.connection, part, block := self.convert(block))
                 if first and time.monotonic() > due:

@@ -19,20 +19,20 @@ from rowbank_proto.specs import check_spec, covers
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1.table_pb2 import RowType, Table, TableSpec
 
-from ..checks import one_of, row_type_of
-from ..job.job import Job
-from ..job.team import Team
-from ..net.connection import Connection
-from ..net.options import Options
-from ..progress import progress
-from ..sharding import ColumnWise
-from ..tables.catalog import Catalog
-from ..tables.config import optimizer_spec, sharding_text
-from ..tables.rows import RowBlock, column_slices
-from ..tables.snapshot import Snapshot
-from ..tables.survey import Found, Survey
-from ..update_rules import SGD
-from .table_copy import TableCopy, make_pass, oldest_record
+from .checks import one_of, row_type_of
+from .job.job import Job
+from .job.team import Team
+from .net.connection import Connection
+from .net.options import Options
+from .progress import progress
+from .sharding import ColumnWise
+from .tables.catalog import Catalog
+from .tables.config import optimizer_spec, sharding_text
+from .tables.rows import RowBlock, column_slices
+from .tables.snapshot import Snapshot
+from .tables.survey import Found, Survey
+from .tables.table_copy import TableCopy, make_pass, oldest_record
+from .update_rules import SGD
 
 log = logging.getLogger("rowbank")
 

@@ -1,0 +1,313 @@
+"""A move from its plan to its end: copy, catch up, pause, copy the rest, and switch.
+
+All progress is in the arrivals' bookmarks, so a mover that starts anew carries on from there.
+"""
+
+import collections
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from rowbank_proto.errors import (
+    DataLost,
+    InvalidInput,
+    Moved,
+    SnapshotLost,
+    StorageError,
+    TableNotFound,
+)
+from rowbank_proto.limits import RESIDENT_FRACTION
+from rowbank_proto.sizes import format_size
+from rowbank_proto.specs import continues, extent_of, handle_of
+from rowbank_proto.v1 import shard_pb2 as pb
+from rowbank_proto.v1.table_pb2 import Cell, Table, TableSpec
+
+from ..net.link import Link
+from ..progress import progress
+from ..tables.catalog import Catalog
+from ..tables.planner import Load, cell_bytes
+from ..tables.rows import RowBlock
+from ..tables.snapshot import Snapshot, TornRow
+from ..tables.survey import Found, Survey, uneven_table
+from ..tables.table_copy import make_pass, oldest_record
+from .arrivals import Arrival, new_arrival
+from .destinations import laid_out, row_bytes, rows_in, spread
+from .party import Party
+from .switch import Switch
+
+log = logging.getLogger("rowbank")
+
+# It switches once a pass is this short, or no longer much shorter than the one before.
+_SHORT_SECONDS, _GAIN = 0.1, 0.8
+_IDLE_SECONDS = 5.0  # After which a table that is still hidden is taken to be abandoned.
+_DISK_FACTOR = 3  # An arriving row is in the log, and then in a recovery point and in RocksDB.
+
+
+class Transfer(NamedTuple):
+    """What one shard gets of one table. The sizes are estimates."""
+
+    namespace: str
+    table: str
+    link: Link
+    rows: int
+    bytes: int
+
+
+class Mover:
+    def __init__(self, party: Party, rate: int | None = None) -> None:
+        """`rate` is in bytes a second. This makes the plan, and changes nothing."""
+        self._party, self._rate = party, rate
+        self._cells: dict[int, list[Cell]] = {}  # Each table's destination, by generation.
+        self._spoiled: set[int] = set()  # The tables whose arrivals cannot be carried on.
+        self._hidden: dict[str, tuple[object, float]] = {}  # By namespace: what, and since when.
+        self._advance: Callable[[int], None] = lambda rows: None
+        self._due = time.monotonic()
+        self.bytes, self.pause = 0, 0.0
+        self._plan()
+
+    def transfers(self) -> list[Transfer]:
+        sizes: dict[tuple[str, str, Link], list[float]] = collections.defaultdict(lambda: [0, 0])
+        for namespace, found in self._tables:
+            spec = found.table.spec
+            for cell in (own for own in self._cells[found.table.generation] if not own.handle):
+                size = sizes[namespace, spec.name, self._party.connection.by_identity[cell.shard]]
+                size[0] += rows_in(found, cell)
+                size[1] += rows_in(found, cell) * row_bytes(spec, cell)
+        return [Transfer(*key, *map(round, size)) for key, size in sizes.items()]
+
+    def check_room(self) -> None:
+        transfers = self.transfers()
+        for link in self._party.new:
+            needed = _DISK_FACTOR * sum(own.bytes for own in transfers if own.link is link)
+            values = self._party.stats[link].values
+            # What an earlier run has copied is on the disk already.
+            copied = values["cold_bytes"] + values["log_bytes"] if self._party.is_under_way else 0
+            if needed > (free := int(values["free_disk_bytes"])) + copied:
+                raise StorageError(
+                    f"shard {link.address} needs {format_size(needed)} of disk for the move, and"
+                    f" has {format_size(free)} free; give it more, or list more shards"
+                )
+            resident = sum(
+                cell_bytes(found.table.spec, cell)
+                for _, found in self._tables
+                for cell in self._cells[found.table.generation]
+                if found.table.spec.resident and cell.shard == link.identity
+            )
+            if resident > RESIDENT_FRACTION * link.info.hot_bytes:
+                raise InvalidInput(
+                    f"resident tables would need {format_size(int(resident))} of shard"
+                    f" {link.address}, whose hot tier has {format_size(link.info.hot_bytes)}; raise"
+                    " its --hot-memory, or list more shards"
+                )
+
+    def is_needed(self) -> bool:
+        party = self._party
+        members = party.roster.members or [
+            pb.Member(identity=x.identity, address=x.address) for x in party.old
+        ]
+        if party.is_under_way or not (
+            party.goal.table or list(members) == list(party.goal.members)
+        ):
+            return True
+        records = ((found.table, self._record(found.table, None)) for _, found in self._tables)
+        return any(_placement(old) != _placement(new) for old, new in records)
+
+    def run(self) -> None:
+        party = self._party
+        if not self.is_needed():
+            return
+        self.check_room()
+        with progress("moving", sum(own.rows for own in self.transfers())) as self._advance:
+            party.end(self._copy_and_switch())
+        with progress("removing the old copies", None), contextlib.suppress(Moved):
+            for namespace in sorted({own.namespace for own in self.transfers()}):
+                while _has_strays(party.catalog(namespace).survey()):
+                    time.sleep(0.05)
+
+    def _copy_and_switch(self) -> int:
+        party, last, failing = self._party, math.inf, (math.inf, -1)
+        while True:
+            try:
+                namespaces, started = party.begin(), time.monotonic()
+                for namespace in namespaces:
+                    self._pass(namespace, is_last=False)
+                before, last = last, time.monotonic() - started
+                if _SHORT_SECONDS < last < _GAIN * before:
+                    continue
+                if any(
+                    time.monotonic() < since + _IDLE_SECONDS for _, since in self._hidden.values()
+                ):
+                    time.sleep(0.05)  # A job is making or loading a table.
+                    continue
+                started = time.monotonic()
+                number = Switch(party).run(lambda namespace: self._pass(namespace, is_last=True))
+                self.pause = time.monotonic() - started
+                return number
+            except (SnapshotLost, TableNotFound) as error:  # A shard restarted, or a table changed.
+                log.info("the move will try again: %s", error)
+                failing = failing if failing[1] == self.bytes else (time.monotonic(), self.bytes)
+                if time.monotonic() > failing[0] + party.connection.options.timeout:
+                    raise
+                time.sleep(0.05)
+                party.settle()
+                self._plan()
+                last = math.inf
+
+    def _plan(self) -> None:
+        """Choose cells for the tables that have none yet."""
+        party, goal = self._party, self._party.goal
+        self._tables: list[tuple[str, Found]] = []
+        for namespace in party.namespaces():
+            survey = (catalog := party.catalog(namespace)).survey()
+            names = sorted({*survey.published, *filter(None, [goal.table])})
+            self._tables += [(namespace, found) for found in catalog.find(names, survey)]
+        tables = [found for _, found in self._tables]
+        for found in tables:
+            if found.uneven and found.rolled_back:
+                raise uneven_table(found.table.spec.name, "moved")
+        infos = (link.info for link in party.new)
+        loads = [Load(own.identity, own.host, own.hot_bytes, own.warm_bytes) for own in infos]
+        if not goal.table:
+            cells = spread(tables, loads, {link.identity for link in party.joining})
+        else:
+            cells = {own.table.generation: self._for_one(own.table, survey) for own in tables}
+        self._cells = cells | self._cells
+
+    def _for_one(self, record: Table, survey: Survey) -> list[Cell]:
+        """A table's cells, when only one table of its namespace moves."""
+        if set(record.shards) - self._party.connection.by_identity.keys():
+            raise InvalidInput(
+                f"table {record.spec.name!r} was placed on shards that this connection lacks;"
+                " connect to them all, or run rowbank reshard first"
+            )
+        if record.spec.name != self._party.goal.table:
+            return [_with_handle(record, index) for index in range(len(record.cells))]
+        spec = TableSpec()
+        spec.CopyFrom(record.spec)
+        spec.sharding = self._party.goal.sharding
+        return laid_out(record, spec, survey.loads({spec.name}))
+
+    def _pass(self, namespace: str, is_last: bool) -> list[pb.TableState]:
+        """Bring a namespace's arrivals up to date, and return its tables as they are to be."""
+        survey = (catalog := self._party.catalog(namespace)).survey()
+        half = (g for own in survey.published.values() for g in own)
+        if survey.unfinished_patches() or any(
+            s.hidden for g in half for s in survey.states[g].values()
+        ):
+            catalog.complete(survey, list(survey.published))
+            survey = catalog.survey()
+        self._note_hidden(namespace, survey)
+        try:
+            tables = {name: survey.find(name) for name in survey.published}
+        except DataLost as error:  # A drop is under way. If not, the next plan raises this.
+            raise SnapshotLost(str(error)) from None
+        arrivals = self._arrivals(catalog, survey, [found.table for found in tables.values()])
+        if is_last and any(arrival.is_in_first_pass for arrival in arrivals.values()):
+            raise SnapshotLost("a table has yet to be copied")
+        if arrivals:
+            self._copy(catalog, arrivals, is_last)
+        return [
+            pb.TableState(
+                table=self._record(found.table, arrivals.get(name)),
+                step=found.step,
+                horizon=found.horizon,
+                has_forgotten=found.has_forgotten,
+            )
+            for name, found in tables.items()
+        ]
+
+    def _note_hidden(self, namespace: str, survey: Survey) -> None:
+        states = (state for listing in survey.listings for state in listing.tables if state.hidden)
+        hidden = [
+            (s.table.generation, s.rows) for s in states if not (s.table.moves or s.table.patches)
+        ]
+        if not hidden:
+            self._hidden.pop(namespace, None)
+        elif hidden != self._hidden.get(namespace, (None,))[0]:
+            self._hidden[namespace] = hidden, time.monotonic()
+
+    def _arrivals(
+        self, catalog: Catalog, survey: Survey, tables: list[Table]
+    ) -> dict[str, Arrival]:
+        """The copies to carry on or to start. Any others are dropped."""
+        stored = [g for g in survey.states if survey.record(g).moves]
+        whole = filter(None, (oldest_record(survey, generation) for generation in stored))
+        records, arrivals = {own.moves: own for own in whole if own.moves not in self._spoiled}, {}
+        for source in tables:
+            record = records.get(source.generation)
+            if record is None or not continues(source, record, in_place=False):
+                if source.generation not in self._cells:
+                    raise TableNotFound(f"table {source.spec.name!r} is newer than the plan")
+                record = new_arrival(catalog, source, self._cells[source.generation])
+            if record.cells:
+                arrivals[source.spec.name] = Arrival(record, source)
+        catalog.alter(
+            drop=sorted(set(stored) - {own.record.generation for own in arrivals.values()})
+        )
+        self._spoiled -= {source.generation for source in tables}
+        return arrivals
+
+    def _copy(self, catalog: Catalog, arrivals: dict[str, Arrival], is_last: bool) -> None:
+        def since(source: Table, shard: str) -> pb.Position | None:
+            arrival = arrivals[source.spec.name]
+            return (
+                arrival.since(source, shard) if arrival.record.moves == source.generation else None
+            )
+
+        def count(block: RowBlock) -> None:
+            size = block.weights.nbytes + sum(own.nbytes for own in block.state.values())
+            self.bytes += (size := size + 24 * len(block.ids))
+            self._advance(len(block.ids))
+            if self._rate and not is_last:  # Training waits for the last pass.
+                self._due = max(self._due, time.monotonic() - 1) + size / self._rate
+                time.sleep(max(self._due - time.monotonic(), 0))
+
+        try:
+            with Snapshot(catalog, list(arrivals), since, for_move=True) as snapshot:
+                snapshot.check_even("moved")
+                for name, arrival in arrivals.items():
+                    source = snapshot.tables[name].table
+                    if name in snapshot.incomplete:
+                        self._spoiled.add(source.generation)
+                    if name in snapshot.incomplete or source.generation != arrival.record.moves:
+                        raise SnapshotLost(f"table {name!r} must be copied anew")
+                    arrival.follow(source)
+                make_pass(snapshot, catalog, list(arrivals.values()), count)
+        except TornRow:
+            self._spoiled |= {own.record.moves for own in arrivals.values()}
+            raise
+        except DataLost as error:
+            if "rolled back after the base" not in str(error):
+                raise
+            self._spoiled |= {own.record.moves for own in arrivals.values()}
+            raise SnapshotLost(str(error)) from None
+
+    def _record(self, source: Table, arrival: Arrival | None) -> Table:
+        record, goal = Table(), self._party.goal
+        record.CopyFrom(source)
+        record.shards[:] = [link.identity for link in self._party.new]
+        del record.cells[:]
+        record.cells.extend(
+            arrival.record.destination if arrival else self._cells[source.generation]
+        )
+        if source.spec.name == goal.table:
+            record.spec.sharding = goal.sharding
+        return record
+
+
+def _with_handle(record: Table, index: int) -> Cell:
+    cell = Cell()
+    cell.CopyFrom(record.cells[index])
+    cell.handle = handle_of(record, index)
+    return cell
+
+
+def _placement(record: Table) -> tuple[object, ...]:
+    return set(record.shards), list(map(extent_of, record.cells)), record.spec.sharding
+
+
+def _has_strays(survey: Survey) -> bool:
+    return any(state.has_strays for listing in survey.listings for state in listing.tables)
