@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import durability, following, large, serving, steps, tiers, transports
+from benchmarks import durability, following, large, moving, serving, steps, tiers, transports
 from benchmarks.chart import draw
 from benchmarks.harness import Report, Scale
 
@@ -29,6 +29,7 @@ PARTS = {
         large.huge,
         serving.topk,
         serving.mirror,
+        moving.reshard,
         durability.restart,
         durability.checkpoints,
     )

@@ -35,15 +35,24 @@ class Remote:
     """A trainer and its local shards, table-wise. By default every row is hot."""
 
     def __init__(
-        self, workload: Workload, shards: int = 2, filled: bool = True, **flags: Any
+        self,
+        workload: Workload,
+        shards: int = 2,
+        filled: bool = True,
+        row_wise: bool = False,
+        **flags: Any,
     ) -> None:
         torch.set_num_threads(1)
         self._workload, self._gradient = workload, workload.gradient()
         flags = {"hot_memory": "4GiB", "durability": "snapshot", "device": "cpu"} | flags
         self._cluster = rb.local_cluster(shards, **flags)
         optimizer = rb.optim.RowWiseAdagrad(lr=workload.lr, eps=workload.eps)
+        tables = tables_of(workload, shards)
+        tables = (
+            [replace(own, sharding=rb.sharding.RowWise()) for own in tables] if row_wise else tables
+        )
         self._fused, self._stepped = (
-            rb.EmbeddingBagCollection(self._cluster, tables_of(workload, shards), optimizer, fused)
+            rb.EmbeddingBagCollection(self._cluster, tables, optimizer, fused)
             for fused in (True, False)
         )
         self._others: dict[Any, Any] = {}

@@ -52,6 +52,14 @@ services:
     ports: ["127.0.0.1:7401:7400", "127.0.0.1:7501:7501"]
     volumes: ["shard-1:/var/lib/rowbank"]
 
+  # For `rowbank reshard` to add.
+  shard-2:
+    <<: *shard
+    profiles: [scale]
+    environment: {<<: *environment, ROWBANK_STREAM_PORT: "7502"}
+    ports: ["127.0.0.1:7402:7400", "127.0.0.1:7502:7502"]
+    volumes: ["shard-2:/var/lib/rowbank"]
+
   # A shard for readers, at 127.0.0.1:7420, and the mirror that keeps it up to date.
   serving:
     <<: *shard
@@ -119,5 +127,6 @@ services:
 volumes:
   shard-0:
   shard-1:
+  shard-2:
   serving:
   prometheus:

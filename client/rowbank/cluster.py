@@ -11,6 +11,7 @@ import torch
 from rowbank_proto.errors import Error, InvalidInput
 from rowbank_proto.specs import check_name
 
+from .checkpoint.background import PendingSave
 from .checkpoint.export import export
 from .checkpoint.load import load
 from .checkpoint.save import save
@@ -147,13 +148,16 @@ class Cluster:
         path: str | os.PathLike[str],
         base: str | os.PathLike[str] | None = None,
         extra: Any = None,
-    ) -> None:
+        *,
+        wait: bool = True,
+    ) -> PendingSave | None:
         """Write this namespace's tables, all from one step, and `extra` to a folder, atomically.
 
         With `base`, an earlier checkpoint, only what changed since then is written. `extra` may
-        hold plain tensors and values. In a job every rank calls this, and rank 0 writes.
+        hold plain tensors and values. The folder may be an fsspec URL. In a job every rank calls
+        this. Without `wait` it returns once the step is fixed, with a handle to wait on.
         """
-        save(self._catalog, path, base, extra)
+        return save(self._catalog, path, base, extra, wait)
 
     def load(
         self,
@@ -231,7 +235,7 @@ class Cluster:
         self._job.barrier()
 
     def close(self) -> None:
-        """Waits for deferred updates. Stops the shards of a local cluster."""
+        """Waits for deferred updates and saves. Stops the shards of a local cluster."""
         self._close()
 
     def __enter__(self) -> "Cluster":

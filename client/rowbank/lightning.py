@@ -42,7 +42,9 @@ class SaveTables(*_callback_classes()):  # type: ignore[misc]
     def __init__(self, cluster: Cluster, folder: str | os.PathLike[str]) -> None:
         if not isinstance(cluster, Cluster):
             raise InvalidInput(f"cluster must come from rb.connect, not {type(cluster).__name__}")
-        self._cluster, self._folder = cluster, as_folder(folder, "folder")
+        if not isinstance(local := as_folder(folder, "folder"), Path):
+            raise InvalidInput(f"folder must be on a mounted file system, and {local} is a URL")
+        self._cluster, self._folder = cluster, local
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         # A callback's own hooks do not run for checkpoints of weights alone, run only after the

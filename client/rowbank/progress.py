@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 
 
 @contextlib.contextmanager
-def progress(action: str, rows: int | None) -> Iterator[Callable[[int], None]]:
+def progress(action: str, rows: int | None, shown: bool = True) -> Iterator[Callable[[int], None]]:
     """Gives a function to call with each number of rows done. `rows` is the total, if known."""
-    if not (sys.stderr and sys.stderr.isatty()):
+    if not (shown and sys.stderr and sys.stderr.isatty()):
         yield lambda _: None
         return
     from rich.console import Console

@@ -1,11 +1,14 @@
 """Clients and shards of an old release and of today work together, with the same numbers."""
 
 import pytest
+import torch
 
-from tests.compat.processes import start
+import rowbank as rb
+from tests.compat.processes import run, start
 from tests.compat.releases import TODAY
 from tests.compat.saved import assert_same
 from tests.compat.timeline import BASE, END, INCREMENT, STAGED
+from tests.servers import addresses
 
 pytestmark = pytest.mark.compat
 
@@ -82,3 +85,50 @@ def test_a_rolling_upgrade_under_a_running_trainer(
     trainer("train", done, END)
     assert_at(trainer, END)
     trainer("close")
+
+
+def test_an_old_clients_tables_are_resharded_and_it_is_told_to_upgrade(
+    old, old_shards, own_shards, trainer_of, assert_at, tmp_path
+):
+    first, second = addresses(start(own_shards, TODAY))
+    trainer = trainer_of(old)
+    trainer.connect(own_shards, "job")
+    trainer("open")
+    trainer("train", 0, END)
+    with rb.connect([first, second]) as cluster:
+        with pytest.raises(rb.Error, match="too old to move tables"):
+            cluster.reshard([first, old_shards[0].address])
+        cluster.reshard(second)
+    with pytest.raises(AssertionError, match=f"upgrade rowbank and connect again, to {second}"):
+        trainer("train", END, END + 1)
+    trainer = trainer_of(TODAY)
+    trainer.connect(own_shards, "job")
+    assert_at(trainer, END)
+    trainer("close")
+
+
+def test_an_old_export_loads(old, old_shards, todays_shards, trainer_of, namespace, tmp_path):
+    trainer, shards = trainer_of(old), addresses(old_shards)
+    trainer.connect(old_shards, namespace)
+    trainer("open")
+    trainer("train", 0, BASE)
+    trainer("close")
+    run(
+        old,
+        "-m",
+        "rowbank",
+        "export",
+        ".",
+        f"--namespace={namespace}",
+        cwd=tmp_path,
+        shards=old_shards,
+    )
+    with (
+        rb.connect(shards, namespace) as theirs,
+        rb.connect(addresses(todays_shards), namespace) as ours,
+    ):
+        ours.load(tmp_path)
+        assert ours.tables() == theirs.tables() != []
+        for name in theirs.tables():
+            for ids, rows in theirs.table(name).scan():
+                assert torch.equal(ours.table(name).read(ids), rows)

@@ -48,10 +48,18 @@ def test_every_profile_publishes_on_loopback_only():
     services = compose("--profile=*")["services"]
     ports = [port for service in services.values() for port in service.get("ports", [])]
 
-    assert sorted(services) == ["demo", "grafana", "mirror", "prometheus", "serving", *SHARDS]
-    published = ["3000", "7400", "7401", "7420", "7500", "7501", "7520", "9090"]
+    assert sorted(services) == [
+        "demo",
+        "grafana",
+        "mirror",
+        "prometheus",
+        "serving",
+        *SHARDS,
+        "shard-2",
+    ]
+    published = ["3000", "7400", "7401", "7402", "7420", "7500", "7501", "7502", "7520", "9090"]
     assert sorted(port["published"] for port in ports) == published
-    for name in [*SHARDS, "serving"]:
+    for name in [*SHARDS, "serving", "shard-2"]:
         streams, own = services[name]["ports"][1], services[name]["environment"]
         assert streams["published"] == str(streams["target"]) == own["ROWBANK_STREAM_PORT"]
     assert {port["host_ip"] for port in ports} == {"127.0.0.1"}

@@ -162,9 +162,12 @@ def test_prometheus_answers_every_query_of_the_dashboard(watched, tmp_path):
             process.kill()
 
 
-def test_the_serving_profile_mirrors_the_shards(containers, connect, namespace):
+def test_the_profiles_for_serving_and_scaling(containers, connect, namespace):
     variables = {"MIRROR_NAMESPACE": namespace, "MIRROR_EVERY": "200ms"}
-    services, names = compose("--profile=serving", **variables)["services"], ("shard-0", "shard-1")
+    services, names = (
+        compose("--profile=serving", "--profile=scale", **variables)["services"],
+        ("shard-0", "shard-1"),
+    )
     for name, service in services.items():
         containers.start(name, service["command"], service["environment"])
     cluster = connect([containers.address(name, 7400) for name in names], timeout=280)
@@ -172,4 +175,12 @@ def test_the_serving_profile_mirrors_the_shards(containers, connect, namespace):
     serving, ids = connect(containers.address("serving", 7400), read_only=True), torch.arange(100)
 
     eventually(lambda: serving.stats()["tables"].get("items", {}).get("step") == 3)
+    assert torch.equal(serving.table("items").read(ids), cluster.table("items").read(ids))
+    for step, to in enumerate(["shard-0:7400,shard-1:7400,shard-2:7400", "shard-0:7400"], 4):
+        done = containers.run(
+            "host", ["rowbank", "reshard", "--shards=shard-0:7400", f"--to={to}"], {}
+        )
+        assert "the cluster is now" in done.stdout, done.stderr
+        train(cluster, steps=1)
+        eventually(lambda step=step: serving.table("items").step == step)
     assert torch.equal(serving.table("items").read(ids), cluster.table("items").read(ids))

@@ -87,9 +87,9 @@ def _serve(flags, lifeline, prepare):
 def run_command(prepare, *arguments):
     """`rowbank ARGUMENTS`, with small pages and frequent bookmarks."""
     from rowbank.cli import main
-    from rowbank.tables import snapshot, table_copy
+    from rowbank.tables import pages, table_copy
 
-    snapshot._PAGE_BYTES, table_copy._BOOKMARK_SECONDS = 6000, 0.02
+    pages._PAGE_BYTES, table_copy._BOOKMARK_SECONDS = 6000, 0.02
     if prepare:
         prepare()
     sys.stdout.reconfigure(line_buffering=True)

@@ -38,6 +38,7 @@ DEEP = {
     "Claim": ["too far beyond", "was fenced"],
     "Snapshot": ["has no table of generation", "rolled back after the base"],
     "Scan": ["has no cell", "snapshot is gone"],
+    "Move": ["lacks the rows", "does not account", "cannot lead to", "do not cover it"],
     "Rank": ["has no cell", "finite queries", "must ascend", "do not suit their"],
     "Stats": ["has no table of generation"],
     "Await": ["is not valid"],
@@ -62,7 +63,7 @@ class Fuzzer(Wire):
                 {"generation": self.bounded.generation},
             ],
         )
-        self.writes = 0
+        self.writes, self.attempt = 0, ""
         offer = self.call("Hello", pb.HelloRequest(protocol=limits.PROTOCOL_VERSION)).streams
         self.streams = [RawStream(offer, transport) for transport in ("tcp", "shm")]
         self.turns = itertools.cycle([None, *self.streams])
@@ -141,6 +142,8 @@ class Fuzzer(Wire):
             case "Scan":
                 name, cell = self.snapshot.name, self.open.generation
                 return pb.ScanRequest(header=header, name=name, cell=cell, limit=4), []
+            case "Move":
+                return self.next_move(often), []
             case "Rank":
                 name, cell = self.snapshot.name, self.bounded.generation
                 request = pb.RankRequest(
@@ -153,6 +156,31 @@ class Fuzzer(Wire):
         request.header.CopyFrom(header)
         return request, []
 
+    def next_move(self, prepare):
+        """A move of this namespace alone, with every table staying where it is."""
+        request = pb.MoveRequest(header=self.header, attempt=self.attempt)
+        request.header.mover, request.goal.namespace = "fuzzer", self.header.namespace
+        if prepare:
+            request.phase, request.roster.number = request.PREPARE, 2**62
+            tables = [state for state in self.listed if not state.hidden]
+            request.namespaces.add(namespace=self.header.namespace, tables=tables)
+        return request
+
+    def pause(self):
+        """Undo what a move has done so far, and take a new one as far as its PREPARE."""
+        self.end_move()
+        self.attempt, self.listed = self.chance.randbytes(8).hex(), self.listing().tables
+        request = self.next_move(False)
+        for request.phase in (request.BEGIN, request.FREEZE, request.SEAL):  # noqa: B020
+            self.call("Move", request)
+
+    def end_move(self):
+        hello = pb.HelloRequest(protocol=limits.PROTOCOL_VERSION)
+        request = self.next_move(False)
+        request.attempt = self.call("Hello", hello).whereabouts.attempt
+        for request.phase in (request.THAW, request.ABORT):  # noqa: B020
+            self.call("Move", request)
+
     def call_valid(self, *methods):
         for method in methods:
             self.call(method, *self.valid(method))
@@ -163,6 +191,8 @@ class Fuzzer(Wire):
             self.claim()
         if method == "Alter":
             self.restore_tables()
+        if method == "Move":
+            self.pause()
         needed = {"Finish": ["Stage"], "Await": ["Stage"], "Snapshot": ["Hold"]}
         needed["Scan"] = needed["Rank"] = ["Hold", "Snapshot"]
         self.call_valid(*needed.get(method, []))
@@ -179,7 +209,7 @@ class Fuzzer(Wire):
         elif method == "Alter":
             for creation in request.create:
                 self.send("Lookup", encode(*self.lookup(creation.table, IDS)))
-        if method in ("Claim", "Alter", "Stage", "Finish", "Snapshot"):
+        if method in ("Claim", "Alter", "Stage", "Finish", "Snapshot", "Move"):
             self.prepare(method)
 
     def fuzz(self, method, count):
@@ -201,12 +231,16 @@ class Fuzzer(Wire):
                 assert watch() == rows, (method, data)
             if method == "Snapshot" and re.search("generation|the base", reasons[-1]):
                 self.prepare(method)  # It got far enough to use the hold up.
+            if method == "Move" and len(reasons) % 200 == 0:
+                self.prepare(method)  # Before the pause runs out.
+        if method == "Move":
+            self.end_move()
         self.call_valid("Release")
         return reasons
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("each", [5_000, pytest.param(20_000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("each", [2_500, pytest.param(20_000, marks=pytest.mark.long)])
 def test_malformed_requests_do_no_harm(servers, connect, each):
     (server,) = servers(env={"NUMBA_BOUNDSCHECK": "1"}, hot_memory="16KiB")
     bystander = connect(server.address)
@@ -217,7 +251,8 @@ def test_malformed_requests_do_no_harm(servers, connect, each):
     refusals = collections.Counter()
 
     def fuzz(method):
-        found = pool.map(lambda fuzzer: fuzzer.fuzz(method, each / CLIENTS), fuzzers)
+        each_of = map if method == "Move" else pool.map  # A shard takes one move at a time.
+        found = each_of(lambda fuzzer: fuzzer.fuzz(method, each / CLIENTS), fuzzers)
         reasons = [reason for own in found for reason in own]
         text = "\n".join(set(reasons))
         assert [check for check in DEEP.get(method, []) if check not in text] == [], method

@@ -14,7 +14,9 @@ import torch
 import torch.distributed as dist
 
 import rowbank as rb
+from rowbank.checkpoint import files, load, parts
 from rowbank.job import session
+from rowbank.tables import pages
 from tests.training.jobs import RUNS, train
 from tests.training.pushes import IDS, commit_on_first_shard_only, counter, push, value
 
@@ -58,6 +60,46 @@ def checkpoints(connect, rank, world):
         onlookers.save(folder)
     push(rows)
     assert value(cluster) == 5
+
+
+def shared_streaming(connect, rank, world):
+    """Each file is slowed down, so that no rank can take all the work before another comes."""
+    cluster, root, ids = connect(), Path(sys.argv[1]), torch.arange(6000)
+    rows, table, seen = counter(cluster), cluster.table("counter"), []
+    table.write(ids[16:], ids[16:, None].float())
+
+    def slowly(original, failing=False):
+        def call(*args):
+            seen.append(time.sleep(0.03))
+            assert not failing
+            return original(*args)
+
+        return call
+
+    def took_part():
+        count = len(seen)
+        seen.clear()
+        return count > 0
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pages, "_PAGE_BYTES", 5000)
+        patch.setattr(parts, "_PART_BYTES", 4000)
+        patch.setattr(files.Draft, "write", slowly(write := files.Draft.write))
+        patch.setattr(load, "write_rows", slowly(load.write_rows))
+        push(rows)
+        pending = cluster.save(root / "shared", wait=False)
+        push(rows)
+        pending.wait()
+        assert took_part()
+        cluster.load(root / "shared")
+        assert took_part() and value(cluster) == 1 and len(table) == 6000
+        cluster.export(root / f"own{rank}")  # The other ranks cannot reach rank 0's folder.
+        assert took_part() == (rank == 0)
+        patch.setattr(files.Draft, "write", slowly(write, failing=rank > 0))
+        cluster.save(root / "repeated")
+        assert took_part()
+    cluster.load(root / "repeated")
+    assert torch.equal(table.read(ids[16:]), ids[16:, None].float())
 
 
 def nan_on_one_rank(connect, rank, world):
@@ -228,6 +270,7 @@ CHECKS = [
     opening,
     direct_changes,
     checkpoints,
+    shared_streaming,
     saving_on_one_rank,
     nan_on_one_rank,
     clipping_sequences,

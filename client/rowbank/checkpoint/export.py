@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,13 +13,13 @@ from rowbank_proto.v1.table_pb2 import Table, TableSpec
 from ..checks import ROW_TYPES, TYPE_NAMES, names_in, type_name
 from ..quantising import PACKINGS, quantise
 from ..tables.catalog import Catalog
+from ..tables.pages import SnapshotReader, Span
 from ..tables.rows import RowBlock, converted, initial_weights
 from ..tables.snapshot import Snapshot
 from ..tables.survey import Found
 from .files import as_folder
-from .manifest import EXPORT, SavedTable
+from .manifest import EXPORT, Folder, SavedTable
 from .save import Saving
-from .together import together
 
 
 def export(catalog: Catalog, path: Any, tables: Any, dtype: Any, base: Any) -> None:
@@ -29,7 +28,7 @@ def export(catalog: Catalog, path: Any, tables: Any, dtype: Any, base: Any) -> N
     if names == []:
         raise InvalidInput("tables is empty; leave it out to export every table")
     kind = None if dtype is None else type_name(dtype, *PACKINGS)
-    together(catalog.job, lambda: _Exporting(catalog, folder, earlier, kind).run(names, None))
+    _Exporting(catalog, folder, earlier, kind).start(names, None, wait=True)
 
 
 def _kind_of(table: SavedTable) -> str:
@@ -44,10 +43,15 @@ def _is_aged(spec: TableSpec) -> bool:
 class _Exporting(Saving):
     kind, activity = EXPORT, "exporting"
 
-    def __init__(self, catalog: Catalog, folder: Path, base: Path | None, kind: str | None) -> None:
+    def __init__(
+        self, catalog: Catalog, folder: Folder, base: Folder | None, kind: str | None
+    ) -> None:
         super().__init__(catalog, folder, base)
         self._kind = kind
-        self._bases = self._base.tables if self._base else {}
+
+    @property
+    def _bases(self) -> dict[str, SavedTable]:
+        return self._base.tables if self._base else {}
 
     def _kind_for(self, spec: TableSpec) -> str:
         base = self._bases.get(spec.name)
@@ -83,10 +87,10 @@ class _Exporting(Saving):
     def _rows(self, found: Found) -> int:
         return found.table.spec.num_embeddings or found.rows
 
-    def _blocks(self, snapshot: Snapshot, table: SavedTable) -> Iterator[RowBlock]:
+    def _blocks(self, reader: SnapshotReader, table: SavedTable, span: Span) -> Iterator[RowBlock]:
         name = table.spec.name
         for block in (
-            _changes(snapshot, name) if table.incremental else snapshot.served_blocks(name)
+            _changes(reader, name) if table.incremental else reader.served_blocks(name, span)
         ):
             if table.packing:
                 block.weights = quantise(name, block.ids, block.weights, table.packing)
@@ -95,7 +99,7 @@ class _Exporting(Saving):
             yield block
 
 
-def _changes(snapshot: Snapshot, name: str) -> Iterator[RowBlock]:
+def _changes(snapshot: SnapshotReader, name: str) -> Iterator[RowBlock]:
     """An id that has lost its row is deleted or, in a bounded table, has its initial weights."""
     spec = snapshot.tables[name].table.spec
     for block in snapshot.blocks(name):

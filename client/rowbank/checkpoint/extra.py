@@ -11,8 +11,8 @@ import torch
 from rowbank_proto.errors import CheckpointError, Error
 
 from ..dtensors import is_partial_copy
-from .files import Draft, as_folder, check_digest, chunks_of, opened
-from .manifest import File, Manifest, read_manifest
+from .files import AnyDraft, as_folder, check_digest, chunks_of, opened
+from .manifest import Manifest, read_manifest
 from .screening import foreign_names
 
 _DTENSORS = "torch.distributed.tensor"
@@ -57,9 +57,8 @@ def _holds_a_part(extra: Any) -> bool:
     return False
 
 
-def write_extra(draft: Draft, extra: Any) -> File | None:
-    if extra is None:
-        return None
+def write_extra(draft: AnyDraft, extra: Any) -> None:
+    """Leave it as a file for the draft to adopt."""
     with open(draft.data / "extra.pt", "w+b") as out:
         try:
             torch.save(extra, out)
@@ -80,7 +79,6 @@ def write_extra(draft: Draft, extra: Any) -> File | None:
         )
     if foreign:  # This process may have allowed it, but the one that loads need not have.
         raise _unreadable(f"it holds a {foreign[0]}")
-    return draft.adopt("extra.pt")
 
 
 def read_extra(path: Any) -> Any:

@@ -1,8 +1,10 @@
 """Loading: check every file, fill hidden tables, and switch to them all at once."""
 
+import contextlib
 import gc
+import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,8 +19,7 @@ from rowbank_proto.v1 import table_pb2
 
 from ..checks import one_of, row_type_of
 from ..modules.base import open_modules
-from ..net.connection import Connection
-from ..net.workers import Task, Workers, results
+from ..net.workers import Task
 from ..progress import progress
 from ..tables.bound import BoundTable
 from ..tables.catalog import Catalog, same_rows, shape_of
@@ -30,15 +31,17 @@ from ..update_rules import BY_RULE, SGD
 from .extra import extra_of
 from .files import as_folder
 from .held import held_layers
-from .manifest import File, Layers, Manifest, SavedTable, read_layers, read_manifest
+from .helpers import Helpers, Work
+from .manifest import Layers, Manifest, SavedTable, read_layers, read_manifest
 from .parts import read_part
-from .together import together
+from .together import meet
 
 log = logging.getLogger("rowbank")
 
-_TABLES_AT_ONCE = 3  # Each holds two parts and a message in memory.
+_PARTS_AT_ONCE = 4  # So that the disk and several shards are all busy.
 # What a module that trains a table decides, as it does when it attaches.
 _MODULE_SETTINGS = ("resident", "admit_after", "expire_after_steps", "pooling", "frozen")
+_Place = tuple[str, int, int]  # Of a part: its table, its layer's depth, and its number there.
 
 
 def load(
@@ -53,11 +56,14 @@ def load(
     one_of(weights_only, "weights_only", True, False)
     row_type = None if dtype is None else row_type_of(dtype)
     catalog.connection.check_writable("load a checkpoint")
+    catalog.job.finish_saves()
     manifest = read_manifest(as_folder(path))
     layers = read_layers(manifest, _chosen(manifest, names))
     extra = extra_of(manifest) if with_extra else None
     loading = _Loading(catalog, manifest, layers, weights_only, row_type)
-    together(catalog.job, lambda: catalog.connection.following(loading.run))
+    meet(catalog.job)
+    loading.start()
+    catalog.job.note_change()
     catalog.refresh()
     for module in open_modules(catalog):
         # Pending gradients were computed from the old rows, so they are dropped.
@@ -92,8 +98,13 @@ class _Loading:
         self._manifest, self._layers, self._weights_only = manifest, layers, weights_only
         self._row_type = row_type
         self._unverified = {name: len(own) for name, own in layers.items()}  # Leading layers.
+        self._advance: Callable[[int], None] = lambda rows: None
 
-    def run(self) -> None:
+    def start(self) -> None:
+        self._helpers = Helpers(self._catalog.job, _PARTS_AT_ONCE)
+        self._helpers.run(lambda: self._connection.following(self._run), self._streaming)
+
+    def _run(self) -> None:
         if not self._layers:
             return
         catalog = self._catalog
@@ -109,9 +120,12 @@ class _Loading:
             creations = self._design(survey)
             held = {c.table.spec.name: _as_patch(c, survey, held) for c in creations}
             self._verify(held)
-            rows = _rows(own[held[name] :] for name, own in self._layers.items())
-            with catalog.creating(creations, True), progress("loading", rows) as advance:
-                _side_by_side((self._fill(c, held[c.table.spec.name]) for c in creations), advance)
+            needed = {name: range(held[name], len(own)) for name, own in self._layers.items()}
+            plan = (self._manifest.id, {own.table.spec.name: own for own in creations})
+            with catalog.creating(creations, True), self._progress("loading", needed):
+                for depth in range(max(map(len, self._layers.values()))):  # Each over the last.
+                    layer = {name: [depth] for name, own in needed.items() if depth in own}
+                    self._helpers.share(self._streaming, plan, self._parts(layer))
 
     def _held(self) -> dict[str, int]:
         """Asynchronous trainers are not fenced, so beside them any table may yet change."""
@@ -152,21 +166,54 @@ class _Loading:
 
     def _verify(self, held: dict[str, int]) -> None:
         """Check the layers beyond those that the cluster holds."""
-        due = []
-        for name, end in self._unverified.items():
-            due.append(self._layers[name][held.get(name, 0) : end])
-            self._unverified[name] = min(held.get(name, 0), end)
-        with progress("verifying", _rows(due)) as advance:
-            _side_by_side(map(self._check, filter(None, due)), advance)
+        due = {name: range(held.get(name, 0), end) for name, end in self._unverified.items()}
+        tasks, last = self._parts(due), dict[tuple[str, int], int]()
+        with self._progress("verifying", due):
+            ends = self._helpers.share(self._streaming, (self._manifest.id, None), tasks)
+        for (name, depth, place), ((first, end),) in zip(tasks, ends):
+            if first <= last.get((name, depth), -1):
+                manifest, table = self._layers[name][depth]
+                raise CheckpointError(
+                    f"{manifest.folder / table.parts[place].file} is out of order"
+                )
+            last[name, depth] = end
+        self._unverified = {name: min(own.start, own.stop) for name, own in due.items()}
 
-    def _check(self, layers: Layers) -> Iterator[int]:
-        for manifest, table in layers:
-            last = -1
-            for part, block in _read_ahead(self._connection, manifest, table):
-                if fault := _fault(table, block, last):
-                    raise CheckpointError(f"{manifest.folder / part.file} {fault}")
-                last = int(block.ids[-1]) % 2**64
-                yield part.rows
+    def _parts(self, depths: Mapping[str, Iterable[int]]) -> list[_Place]:
+        """The parts of those layers. Tables take turns, since they may be on different shards."""
+        places = [
+            (name, depth, place)
+            for name, own in depths.items()
+            for depth in own
+            for place in range(len(self._layers[name][depth][1].parts))
+        ]
+        return sorted(places, key=lambda own: own[2])
+
+    @contextlib.contextmanager
+    def _progress(self, action: str, depths: Mapping[str, Iterable[int]]) -> Iterator[None]:
+        rows = sum(self._layers[n][d][1].parts[place].rows for n, d, place in self._parts(depths))
+        with progress(action, rows if self._helpers.ranks == 1 else None) as self._advance:
+            yield
+
+    @contextlib.contextmanager
+    def _streaming(self, plan: tuple[str, dict[str, pb.Creation] | None]) -> Iterator[Work | None]:
+        """Without tables to fill, each part is only checked, and gives its first and last id."""
+        checkpoint, creations = plan
+        if self._helpers.is_helper and creations:
+            self._catalog.job.claim("load a checkpoint")
+
+        def stream(task: _Place) -> list[Task[Any]]:
+            name, depth, place = task
+            manifest, table = self._layers[name][depth]
+            block = read_part(manifest.folder, table, part := table.parts[place])
+            if creations:
+                self._fill(creations[name], depth, block)
+            elif fault := _fault(table, block):
+                raise CheckpointError(f"{manifest.folder / part.file} {fault}")
+            self._advance(part.rows)
+            return [Task[Any]().run(tuple, block.ids.view(np.uint64)[[0, -1]].tolist())]
+
+        yield stream if checkpoint == self._manifest.id else None
 
     def _design(self, survey: Survey) -> list[pb.Creation]:
         catalog, names = self._catalog, list(self._layers)
@@ -221,33 +268,27 @@ class _Loading:
                 spec.feature_names[:] = old.spec.feature_names
         return spec
 
-    def _fill(self, creation: pb.Creation, held: int) -> Iterator[int]:
-        """Write each layer that is needed over the one before, yielding the rows done."""
+    def _fill(self, creation: pb.Creation, depth: int, block: RowBlock) -> None:
+        """Write a part of the layer at that depth."""
         record = creation.table
-        layers = self._layers[record.spec.name][held:]
+        layers = [table for _, table in self._layers[record.spec.name][depth:]]
+        table, history = layers[0], block.history
+        assert history is not None
+        if self._weights_only:
+            block.state = {}
         # Statistics pass through the slices of each later layer, as they did when it was loaded.
-        slices = [*(table.slices for _, table in layers), column_slices(record)]
-        for index, (manifest, table) in enumerate(layers):
-            for part, block in _read_ahead(self._connection, manifest, table):
-                assert block.history is not None
-                if self._weights_only:
-                    block.state = {}
-                for name in block.state.keys() & STATE[Rule(table.spec.optimizer.rule)].scalars:
-                    for old, new in zip(slices[index:], slices[index + 1 :]):
-                        block.state[name] = reslice(block.state[name], old, new)
-                if table.exported and not table.aged:  # Their age is unknown, so they count as new.
-                    block.history["step"] = table.step
-                # Any earlier version of an expired row has expired too.
-                live = block.history["step"] >= creation.horizon
-                # A patch keeps its deletions, for the table that takes it.
-                deleted = (block.history["flags"] & DELETED > 0) & (not record.patches)
-                write_rows(self._connection, record, block.select(live & ~deleted))
-                delete_rows(self._connection, record, block.ids[live & deleted])
-                yield part.rows
-
-
-def _rows(layers: Iterable[Layers]) -> int:
-    return sum(part.rows for own in layers for _, table in own for part in table.parts)
+        slices = [*(own.slices for own in layers), column_slices(record)]
+        for name in block.state.keys() & STATE[Rule(table.spec.optimizer.rule)].scalars:
+            for old, new in itertools.pairwise(slices):
+                block.state[name] = reslice(block.state[name], old, new)
+        if table.exported and not table.aged:  # Their age is unknown, so they count as new.
+            history["step"] = table.step
+        # Any earlier version of an expired row has expired too.
+        live = history["step"] >= creation.horizon
+        # A patch keeps its deletions, for the table that takes it.
+        deleted = (history["flags"] & DELETED > 0) & (not record.patches)
+        write_rows(self._connection, record, block.select(live & ~deleted))
+        delete_rows(self._connection, record, block.ids[live & deleted])
 
 
 def _as_patch(creation: pb.Creation, survey: Survey, held: dict[str, int]) -> int:
@@ -261,48 +302,11 @@ def _as_patch(creation: pb.Creation, survey: Survey, held: dict[str, int]) -> in
     return 0
 
 
-def _side_by_side(tables: Iterable[Iterator[int]], advance: Callable[[int], None]) -> None:
-    """Work through a few tables at once, so that the disk and several shards are all busy."""
-    stopped, workers = False, Workers("rowbank-load", _TABLES_AT_ONCE)
-
-    def work(table: Iterator[int]) -> None:
-        nonlocal stopped
-        try:
-            while not stopped and (rows := next(table, None)) is not None:
-                advance(rows)
-        except BaseException:
-            stopped = True
-            raise
-
-    tasks: list[Task[None]] = []
-    try:
-        tasks.extend(workers.submit(work, table) for table in tables)
-        results(tasks)
-    finally:  # After an interruption too, nothing may go on writing.
-        stopped = True
-        workers.close()
-        for task in tasks:
-            task.exception()
-
-
-def _read_ahead(
-    connection: Connection, manifest: Manifest, table: SavedTable
-) -> Iterator[tuple[File, RowBlock]]:
-    """Yield a table's parts, reading the next while the caller uses this one."""
-    reads = (connection.workers.submit(read_part, manifest.folder, table, p) for p in table.parts)
-    reading = next(reads, None)
-    for part in table.parts:
-        assert reading
-        block = reading.result()
-        reading = next(reads, None)
-        yield part, block
-
-
-def _fault(table: SavedTable, block: RowBlock, last: int) -> str | None:
-    """What is wrong, despite its checksum, with a part that follows the id `last`."""
+def _fault(table: SavedTable, block: RowBlock) -> str | None:
+    """What is wrong, despite its checksum, with a part."""
     ids, history = block.ids.view(np.uint64), block.history
     assert history is not None
-    if int(ids[0]) <= last or not (ids[1:] > ids[:-1]).all():
+    if not (ids[1:] > ids[:-1]).all():
         return "is out of order"
     if (
         0 < table.spec.num_embeddings <= int(ids[-1])

@@ -23,7 +23,9 @@ from ..quantising import PACKINGS
 from ..tables.config import from_spec
 from ..tables.rows import Columns
 from ..tables.snapshot import BEFORE_ARRIVAL
+from .remote import Url
 
+Folder = Path | Url
 NAME = "manifest.json"
 CHECKPOINT, EXPORT = "rowbank-checkpoint", "rowbank-export"
 _VERSIONS = {CHECKPOINT: 1, EXPORT: 2}  # The latest of each.
@@ -64,7 +66,7 @@ class Base:
 
 @dataclass(frozen=True)
 class Manifest:
-    folder: Path
+    folder: Folder
     id: str
     base: Base | None
     positions: dict[str, pb.Position]  # By shard identity.
@@ -125,14 +127,14 @@ def seal(kind: str, **fields: Any) -> bytes:
     return json.dumps(body | {"checksum": _checksum(body)}, indent=1).encode() + b"\n"
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Folder) -> Manifest:
     path = folder / NAME
     try:
         data = path.read_bytes()
     except (FileNotFoundError, NotADirectoryError):
         raise CheckpointError(f"there is no checkpoint at {folder}: {path} is missing") from None
     except OSError as error:
-        raise CheckpointError(f"{path} cannot be read: {error.strerror}") from None
+        raise CheckpointError(f"{path} cannot be read: {error.strerror or error}") from None
     try:
         return _decode(folder, json.loads(data))
     except CheckpointError:
@@ -149,7 +151,7 @@ def read_manifest(folder: Path) -> Manifest:
         raise CheckpointError(f"{path} is damaged: {type(error).__name__}: {error}") from None
 
 
-def _decode(folder: Path, body: dict[str, Any]) -> Manifest:
+def _decode(folder: Folder, body: dict[str, Any]) -> Manifest:
     path = folder / NAME
     if (kind := body.get("format")) not in _VERSIONS:
         raise CheckpointError(f"{path} is not the manifest of a rowbank checkpoint or export")

@@ -7,7 +7,6 @@ import collections
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,8 +21,8 @@ from ..checks import ROW_TYPES
 from ..net.workers import Task, Workers
 from ..quantising import dequantise, packed_bytes
 from ..tables.rows import RowBlock, state_widths, weight_bits
-from .files import Draft, check_digest, opened
-from .manifest import File, SavedTable
+from .files import AnyDraft, check_digest, opened
+from .manifest import File, Folder, SavedTable
 
 _PART_BYTES = 12 << 20  # A part ends with the block that takes it past this.
 _WRITES = 2  # Parts on their way to the disk while the next is fetched.
@@ -86,26 +85,26 @@ def _encode(spec: table_pb2.TableSpec, schema: Schema, blocks: list[RowBlock]) -
 class PartWriter:
     """Writes parts in the background. Leaving its `with` block waits for every write."""
 
-    def __init__(self, draft: Draft, advance: Callable[[int], None]) -> None:
+    def __init__(self, draft: AnyDraft, advance: Callable[[int], None]) -> None:
         self._draft, self._advance = draft, advance
         self._workers = Workers("rowbank-save", _WRITES)
         self._running: collections.deque[Task[File]] = collections.deque()
-        self._tables = 0
 
-    def add(self, table: SavedTable, blocks: Iterable[RowBlock]) -> list[Task[File]]:
-        """Write one table."""
+    def add(
+        self, table: SavedTable, number: int, span: int, blocks: Iterable[RowBlock]
+    ) -> list[Task[File]]:
+        """Write one span of the table that has this number in the checkpoint."""
         spec, schema = table.spec, schema_of(table)
         parts: list[Task[File]] = []
-        for group, rows in _grouped(blocks, _PART_BYTES // _describe(schema, 1)[1]):
+        for group, rows in _grouped(blocks, rows_in_a_part(table)):
             if len(self._running) == _WRITES:
                 self._running[0].result()
                 self._running.popleft()
-            name = f"table{self._tables:04}-part{len(parts):05}.safetensors"
+            name = f"table{number:04}-part{span * 10**7 + len(parts):05}.safetensors"
             chunks = _encode(spec, schema, group)
             parts.append(self._workers.submit(self._draft.write, name, chunks, rows))
             self._running.append(parts[-1])
             self._advance(rows)
-        self._tables += 1
         return parts
 
     def __enter__(self) -> "PartWriter":
@@ -115,6 +114,10 @@ class PartWriter:
         self._workers.close()
         for task in self._running:
             task.exception()
+
+
+def rows_in_a_part(table: SavedTable) -> int:
+    return max(_PART_BYTES // _describe(schema_of(table), 1)[1], 1)
 
 
 def _grouped(blocks: Iterable[RowBlock], enough: int) -> Iterator[tuple[list[RowBlock], int]]:
@@ -130,7 +133,7 @@ def _grouped(blocks: Iterable[RowBlock], enough: int) -> Iterator[tuple[list[Row
         yield group, rows
 
 
-def read_part(folder: Path, table: SavedTable, part: File) -> RowBlock:
+def read_part(folder: Folder, table: SavedTable, part: File) -> RowBlock:
     with opened(folder, part) as source:
         data = np.empty(part.bytes, np.uint8)
         source.readinto(data)  # type: ignore[attr-defined]

@@ -1,35 +1,60 @@
 """Saving: a snapshot becomes a folder of parts, whole or as an increment."""
 
-import dataclasses
-import os
+import collections
+import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rowbank_proto.errors import CheckpointError, Fenced, SnapshotLost, TableNotFound
 from rowbank_proto.specs import covers
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
-from ..net.workers import results
+from ..checks import one_of
+from ..net.workers import Task
 from ..progress import progress
 from ..tables.catalog import Catalog
+from ..tables.pages import SnapshotReader, Span, TornRow
 from ..tables.rows import RowBlock, column_slices
-from ..tables.snapshot import Since, Snapshot, TornRow
+from ..tables.snapshot import Since, Snapshot
 from ..tables.survey import Found
+from .background import PendingSave
 from .extra import write_extra
-from .files import Draft, as_folder, drafting, opened
-from .manifest import CHECKPOINT, Base, File, Manifest, SavedTable, read_layers, read_manifest
-from .parts import PartWriter
-from .together import together
+from .files import AnyDraft, as_folder, check_present, draft_in, drafting, is_same, path_between
+from .helpers import Helpers, Work
+from .manifest import (
+    CHECKPOINT,
+    Base,
+    File,
+    Folder,
+    Manifest,
+    SavedTable,
+    read_layers,
+    read_manifest,
+)
+from .parts import PartWriter, rows_in_a_part
+from .together import meet
 
 _ATTEMPTS = 5  # Each but the last may meet a shard's restart.
 
 
-def save(catalog: Catalog, path: Any, base: Any, extra: Any) -> None:
-    folder = as_folder(path)
-    earlier = None if base is None else as_folder(base, "base")
-    together(catalog.job, lambda: Saving(catalog, folder, earlier).run(None, extra))
+_SPANS_A_RANK, _LEAST_PARTS = 4, 2  # A table is shared out in spans of at least that many parts.
+
+
+def save(catalog: Catalog, path: Any, base: Any, extra: Any, wait: bool) -> PendingSave | None:
+    one_of(wait, "wait", True, False)
+    folder, earlier = as_folder(path), None if base is None else as_folder(base, "base")
+    return Saving(catalog, folder, earlier).start(None, extra, wait)
+
+
+class _Round(NamedTuple):
+    """What a rank must know to write its spans."""
+
+    draft: str
+    snapshot: str
+    found: dict[str, Found]
+    tables: dict[str, SavedTable]
 
 
 class Saving:
@@ -37,21 +62,51 @@ class Saving:
 
     kind, activity = CHECKPOINT, "saving"
 
-    def __init__(self, catalog: Catalog, folder: Path, base: Path | None) -> None:
-        self._catalog, self._folder = catalog, folder
-        self._base = base and _read_base(base, folder, self.kind)
+    def __init__(self, catalog: Catalog, folder: Folder, base: Folder | None) -> None:
+        self._catalog, self._folder, self._base_folder = catalog, folder, base
+        self._base_path = base and path_between(folder, base)
+        self._base: Manifest | None = None
         self._whole: set[str] = set()  # Tables whose changes cannot be told row by row just now.
+        self._advance: Callable[[int], None] = lambda rows: None
 
-    def run(self, names: Sequence[str] | None, extra: Any) -> None:
-        def attempt(draft: Draft) -> None:
-            extra_file = write_extra(draft, extra)
-            with _snapshot(self._catalog, names, self._since) as snapshot:
-                if whole := self._incomplete(snapshot) - self._whole:
-                    self._whole |= whole
-                    raise SnapshotLost(f"too many ids of table {min(whole)!r} were deleted")
-                draft.commit(self._write(draft, snapshot, extra_file).encode())
+    def start(self, names: Sequence[str] | None, extra: Any, wait: bool) -> PendingSave | None:
+        job = self._catalog.job
+        job.finish_saves()
+        meet(job)
+        self._helpers = helpers = Helpers(job)
+        run = functools.partial(helpers.run, lambda: self._run(names, extra, wait), self._writing)
+        return run() if wait else PendingSave(job, run, helpers.is_released)
 
-        _persist(self._folder, self.kind, attempt)
+    def _run(self, names: Sequence[str] | None, extra: Any, wait: bool) -> None:
+        if self._base_folder:
+            self._base = _read_base(self._base_folder, self._folder, self.kind)
+        for left in reversed(range(_ATTEMPTS)):
+            try:
+                with drafting(self._folder, self.kind) as draft:
+                    return self._attempt(draft, names, extra, wait)
+            except SnapshotLost as error:
+                # Once training has gone on, another snapshot would not match `extra`.
+                if not left or self._helpers.has_released:
+                    raise CheckpointError(f"cannot save in {self._folder}: {error}") from None
+
+    def _attempt(self, draft: AnyDraft, names: Any, extra: Any, wait: bool) -> None:
+        if extra is not None:
+            write_extra(draft, extra)
+        with _snapshot(self._catalog, names, self._since) as snapshot:
+            if whole := self._incomplete(snapshot) - self._whole:
+                self._whole |= whole
+                raise SnapshotLost(f"too many ids of table {min(whole)!r} were deleted")
+            sliced = {n for n, own in snapshot.tables.items() if len(column_slices(own.table)) > 1}
+            try:
+                if not wait:  # A torn row must be met while there is still a way out.
+                    for name in sliced.intersection(snapshot.incremental):
+                        collections.deque(snapshot.blocks(name), 0)
+                    self._helpers.release()
+                extra_file = None if extra is None else draft.adopt("extra.pt")
+                draft.commit(self._write(draft, snapshot, extra_file, wait).encode())
+            except TornRow:
+                self._whole |= sliced
+                raise
 
     def _incomplete(self, snapshot: Snapshot) -> set[str]:
         return snapshot.incomplete
@@ -78,8 +133,8 @@ class Saving:
     def _rows(self, found: Found) -> int:
         return found.rows
 
-    def _blocks(self, snapshot: Snapshot, table: SavedTable) -> Iterator[RowBlock]:
-        return snapshot.blocks(table.spec.name)
+    def _blocks(self, reader: SnapshotReader, table: SavedTable, span: Span) -> Iterator[RowBlock]:
+        return reader.blocks(table.spec.name, span=span)
 
     def _since(self, record: table_pb2.Table, shard: str) -> pb.Position | None:
         base, name = self._base, record.spec.name
@@ -87,28 +142,48 @@ class Saving:
             return None
         return base.since(record, shard) if self._continues(record, base.tables[name]) else None
 
-    def _write(self, draft: Draft, snapshot: Snapshot, extra: File | None) -> Manifest:
-        found = snapshot.tables
-        tables = {
-            name: self._describe(one, self._since(one.table, one.table.cells[0].shard) is not None)
-            for name, one in found.items()
-        }
-        incremental = any(table.incremental for table in tables.values())
-        rows = None if incremental else sum(map(self._rows, found.values()))
-        with progress(self.activity, rows) as advance, PartWriter(draft, advance) as writer:
-            try:
-                parts = {n: writer.add(t, self._blocks(snapshot, t)) for n, t in tables.items()}
-            except TornRow:
-                self._whole |= {n for n in found if len(column_slices(found[n].table)) > 1}
-                raise
-        tables = {n: dataclasses.replace(t, parts=results(parts[n])) for n, t in tables.items()}
-        base = None
-        if self._base and incremental:
-            base = Base(os.path.relpath(self._base.folder, self._folder), self._base.id)
+    def _write(
+        self, draft: AnyDraft, snapshot: Snapshot, extra: File | None, wait: bool
+    ) -> Manifest:
+        found, ranks = snapshot.tables, self._helpers.ranks
+        tables = {n: self._describe(one, n in snapshot.incremental) for n, one in found.items()}
+        tasks = []
+        for number, (name, table) in enumerate(tables.items()):
+            count = found[name].rows // (_LEAST_PARTS * rows_in_a_part(table))
+            count = 1 if ranks == 1 or table.incremental else min(count, _SPANS_A_RANK * ranks)
+            spans = snapshot.spans(name, max(count, 1))
+            tasks += [(name, number, place, span) for place, span in enumerate(spans)]
+        rows = None if snapshot.incremental or ranks > 1 else sum(map(self._rows, found.values()))
+        plan = _Round(draft.id, snapshot.name, found, tables)
+        with progress(self.activity, rows, shown=wait) as self._advance:
+            written = self._helpers.share(self._writing, plan, tasks)
+        for (name, *_), parts in zip(tasks, written):
+            tables[name].parts.extend(parts)
+            for part in parts if ranks > 1 else ():  # Another rank's folder may only look shared.
+                check_present(self._folder, part)
+        base = (
+            Base(str(self._base_path), self._base.id)
+            if self._base and snapshot.incremental
+            else None
+        )
         return Manifest(self._folder, draft.id, base, snapshot.positions, extra, tables, self.kind)
 
+    @contextlib.contextmanager
+    def _writing(self, plan: _Round) -> Iterator[Work | None]:
+        draft = draft_in(self._folder, plan.draft)
+        changes = {name for name, table in plan.tables.items() if table.incremental}
+        reader = SnapshotReader(self._catalog.connection, plan.snapshot, plan.found, changes)
 
-def _read_base(base: Path, folder: Path, kind: str) -> Manifest:
+        def write(task: tuple[str, int, int, Span]) -> list[Task[File]]:
+            name, number, place, span = task
+            table = plan.tables[name]
+            return writer.add(table, number, place, self._blocks(reader, table, span))
+
+        with PartWriter(draft, self._advance) as writer:
+            yield write if not self._helpers.is_helper or draft.is_there() else None
+
+
+def _read_base(base: Folder, folder: Folder, kind: str) -> Manifest:
     """Read a base and check its files: an increment on a damaged one could never be loaded."""
     manifest = read_manifest(base)
     if manifest.kind != kind:
@@ -118,25 +193,14 @@ def _read_base(base: Path, folder: Path, kind: str) -> Manifest:
         )
     for layers in read_layers(manifest, manifest.tables).values():
         for layer, table in layers:
-            if folder.exists() and folder.samefile(layer.folder):
+            if is_same(folder, layer.folder):
                 raise CheckpointError(
                     f"saving in {folder} would destroy the increment's own base; choose another"
                     " folder, or save in full"
                 )
             for part in table.parts:
-                with opened(layer.folder, part):
-                    pass
+                check_present(layer.folder, part)
     return manifest
-
-
-def _persist(folder: Path, kind: str, attempt: Callable[[Draft], None]) -> None:
-    for left in reversed(range(_ATTEMPTS)):
-        try:
-            with drafting(folder, kind) as draft:
-                return attempt(draft)
-        except SnapshotLost as error:
-            if not left:
-                raise CheckpointError(f"cannot save in {folder}: {error}") from None
 
 
 def _snapshot(catalog: Catalog, names: Sequence[str] | None, since: Since) -> Snapshot:

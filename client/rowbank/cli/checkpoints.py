@@ -4,10 +4,11 @@ from typing import Annotated
 
 import typer
 
+from ..checkpoint.remote import shown
 from ..cluster import connect
 from .arguments import Namespace, Shards, Timeout
 
-Folder = Annotated[str, typer.Argument(help="The folder.", show_default=False)]
+Folder = Annotated[str, typer.Argument(help="The folder or URL.", show_default=False)]
 Since = Annotated[str | None, typer.Option(help="Write only what changed since.")]
 Tables = Annotated[
     list[str] | None, typer.Option("--table", help="Only this table. May be repeated.")
@@ -24,7 +25,7 @@ def save(
     """Write a checkpoint of a namespace's tables, all from one step. Training may go on."""
     with connect(shards, namespace, timeout, read_only=True) as cluster:
         cluster.save(path, base)
-    typer.echo(f"saved namespace {namespace!r} in {path}")
+    typer.echo(f"saved namespace {namespace!r} in {shown(path)}")
 
 
 def load(
@@ -41,7 +42,7 @@ def load(
     """Replace tables by those of a checkpoint or export. A job that trains there is stopped."""
     with connect(shards, namespace, timeout) as cluster:
         cluster.load(path, tables or None, weights_only, extra=False, dtype=dtype)
-    typer.echo(f"loaded {path} into namespace {namespace!r}")
+    typer.echo(f"loaded {shown(path)} into namespace {namespace!r}")
 
 
 def export(
@@ -56,4 +57,4 @@ def export(
     """Write ids and weights for serving, with every id of a bounded table. Training may go on."""
     with connect(shards, namespace, timeout, read_only=True) as cluster:
         cluster.export(path, tables or None, dtype, base)
-    typer.echo(f"exported namespace {namespace!r} to {path}")
+    typer.echo(f"exported namespace {namespace!r} to {shown(path)}")

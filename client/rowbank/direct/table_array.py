@@ -18,8 +18,9 @@ from rowbank_proto.sizes import format_size
 from ..checks import ROW_TYPES
 from ..exchange.trainer import Trainer
 from ..tables.bound import BoundTable
+from ..tables.pages import id_ranges
 from ..tables.rows import RowBlock, check_finite, column_slices, state_widths, write_rows
-from ..tables.snapshot import Snapshot, id_ranges
+from ..tables.snapshot import Snapshot
 from ..tables.survey import Found
 from .handle import TableHandle
 from .notices import warn_once

@@ -12,14 +12,14 @@ from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..net.connection import Connection
 from ..net.link import Link
-from ..net.workers import Task, Workers
+from ..net.workers import Task, Workers, results
 from .session import Session
 from .team import Heartbeats, Team, find_team, is_distributed
 
 T = TypeVar("T")
 
 _CLAIM_ATTEMPTS = 5
-_EVERY_RANK = (
+EVERY_RANK = (
     "every rank must call save, load, reset_optimizer and load_state_dict, and write to a weight"
 )
 
@@ -107,6 +107,7 @@ class Job:
         # If set, the job is formed anew whenever torch's process group starts or ends.
         self.follows_group = False
         self._deferred: collections.deque[Task[Any]] = collections.deque()
+        self.saves: list[Task[None]] = []  # In the background, and not yet waited for.
         self._team = team
         self._heartbeats: Heartbeats | None = None
         self._round = 0
@@ -155,9 +156,13 @@ class Job:
         self.claim(action)
         self.drain(writing=True)
         with self.lock:
-            self.changes += 1
-            self.immediate_changes += 1
+            self.note_change()
             yield
+
+    def note_change(self) -> None:
+        """Rows are changing at once, so a lookup that was made ahead must be refreshed."""
+        self.changes += 1
+        self.immediate_changes += 1
 
     def defer(self, change: Callable[[], T]) -> Task[T]:
         def run() -> T:
@@ -197,7 +202,7 @@ class Job:
 
     def on_rank_zero(self, action: Callable[[], None]) -> None:
         """Called by every rank: once all are here, rank 0 acts, and all share its fate."""
-        self.barrier(hint=_EVERY_RANK)
+        self.barrier(hint=EVERY_RANK)
         if self.connection.options.read_only or self.team.rank == 0:
             try:
                 action()
@@ -225,8 +230,14 @@ class Job:
         connection = self.connection
         connection.following(lambda: connection.links[0].call("Await", pb.AwaitRequest(turn=turn)))
 
+    def finish_saves(self) -> None:
+        """Wait for the saves in the background, and raise a failure that nobody has seen."""
+        saves, self.saves = self.saves, []
+        results(saves)
+
     def close(self) -> None:
         try:
+            self.finish_saves()
             while self._deferred:
                 self._deferred.popleft().result()
         finally:

@@ -28,9 +28,10 @@ from rowbank_proto.v1.table_pb2 import Cell, Table, TableSpec
 from ..net.link import Link
 from ..progress import progress
 from ..tables.catalog import Catalog
+from ..tables.pages import TornRow
 from ..tables.planner import Load, cell_bytes
 from ..tables.rows import RowBlock
-from ..tables.snapshot import Snapshot, TornRow
+from ..tables.snapshot import Snapshot
 from ..tables.survey import Found, Survey, uneven_table
 from ..tables.table_copy import make_pass, oldest_record
 from .arrivals import Arrival, new_arrival
@@ -65,7 +66,8 @@ class Mover:
         self._hidden: dict[str, tuple[object, float]] = {}  # By namespace: what, and since when.
         self._advance: Callable[[int], None] = lambda rows: None
         self._due = time.monotonic()
-        self.bytes, self.pause = 0, 0.0
+        self.bytes = self.first_bytes = 0  # In all, and apart from catching up.
+        self.pause = 0.0
         self._plan()
 
     def transfers(self) -> list[Transfer]:
@@ -257,10 +259,14 @@ class Mover:
                 arrival.since(source, shard) if arrival.record.moves == source.generation else None
             )
 
+        is_first = any(arrival.is_in_first_pass for arrival in arrivals.values())
+
         def count(block: RowBlock) -> None:
             size = block.weights.nbytes + sum(own.nbytes for own in block.state.values())
             self.bytes += (size := size + 24 * len(block.ids))
-            self._advance(len(block.ids))
+            if is_first:
+                self.first_bytes += size
+                self._advance(len(block.ids))
             if self._rate and not is_last:  # Training waits for the last pass.
                 self._due = max(self._due, time.monotonic() - 1) + size / self._rate
                 time.sleep(max(self._due - time.monotonic(), 0))

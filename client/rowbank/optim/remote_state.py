@@ -58,9 +58,8 @@ class OptimizerWithRemoteState(torch.optim.Optimizer):
             if states[table.name] and (state := self._new_state(table, states[table.name])):
                 restores.append((self._trainer_of(table).catalog, table, state))
         for catalog, table, state in restores:
-            catalog.job.on_rank_zero(
-                functools.partial(restore_state, catalog, table, table.optimizer(), *state)
-            )
+            restore = functools.partial(restore_state, catalog, table, table.optimizer(), *state)
+            catalog.job.on_rank_zero(functools.partial(catalog.following, restore))
             catalog.refresh()
         for table in self.tables:
             # In place: the group is the very dict from which the table reads its settings.

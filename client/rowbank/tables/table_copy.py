@@ -8,6 +8,7 @@ from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1.table_pb2 import Bookmark, Table
 
 from .catalog import Catalog
+from .pages import EVERY_ID
 from .rows import RowBlock, column_slices, slice_of, write_rows
 from .snapshot import BEFORE_ARRIVAL, Snapshot
 from .survey import Found, Survey
@@ -85,11 +86,11 @@ class TableCopy:
     ) -> None:
         """Write the rows of one pass. The target must be at the snapshot's step already."""
         found, bookmark, first = snapshot.tables[self.name], self.bookmark, self.is_in_first_pass
-        start, after = bookmark.slice, bookmark.after if bookmark.HasField("after") else None
+        start, after = bookmark.slice, bookmark.after if bookmark.HasField("after") else -1
         due = time.monotonic() + _BOOKMARK_SECONDS
         for index, (source, part, buckets) in list(enumerate(self.parts(found.table)))[start:]:
-            resumed = after if index == start else None
-            for block in snapshot.blocks(self.name, source, resumed, buckets):
+            span = (after if index == start else -1, EVERY_ID[1])
+            for block in snapshot.blocks(self.name, source, span, buckets):
                 last = int(block.ids[-1]) % 2**64
                 write_rows(target.connection, part, block := self.convert(block))
                 if first and time.monotonic() > due:
