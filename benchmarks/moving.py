@@ -14,7 +14,7 @@ import torch
 import rowbank as rb
 from benchmarks.harness import Report, Scale, scaled, workers
 from benchmarks.ours import Remote
-from benchmarks.peers.worker import replies
+from benchmarks.peers.worker import Worker, replies
 from benchmarks.workloads import MULTI_HOT
 from rowbank.moving import Mover, Party
 
@@ -52,16 +52,24 @@ class Operator:
         self._third.close()
 
 
+def _mean_step(ours: Worker, scale: Scale) -> float:
+    """Over long enough to take in recovery points, as the move does."""
+    runs = (ours.call("run", 1000 * turn, 25 * scale.steps) for turn in range(1, 2 * scale.rounds))
+    return statistics.mean(map(statistics.mean, runs))
+
+
 def reshard(report: Report, scale: Scale) -> None:
     workload = scaled(replace(MULTI_HOT, tables=1, rows=10_000_000), scale)
     with workers() as start, tempfile.TemporaryDirectory() as folder:
         ours = start(Remote, workload, row_wise=True, **_FLAGS)
         operator, done = start(Operator, ours.call("addresses")), Path(folder, "done")
         ours.call("run", 0, 10 * scale.steps)
-        before = statistics.mean(ours.call("run", 1000, 50 * scale.steps))
+        before = _mean_step(ours, scale)
         operator.send("reshard", done)
         seconds = ours.call("run_until", done)
         (figures,) = replies([operator])
+        after = _mean_step(ours, scale)
+        figures["mean ms a step afterwards, on three shards"] = 1000 * after
         figures["s for a save and a load"] = operator.call("save_and_load", Path(folder, "saved"))
     figures["mean ms a step before"] = 1000 * before
     figures["mean ms a step during the move"] = 1000 * statistics.mean(seconds)

@@ -36,6 +36,7 @@ from ..tables.survey import Found, Survey, uneven_table
 from ..tables.table_copy import make_pass, oldest_record
 from .arrivals import Arrival, new_arrival
 from .destinations import laid_out, row_bytes, rows_in, spread
+from .pace import Pace
 from .party import Party
 from .switch import Switch
 
@@ -60,12 +61,11 @@ class Transfer(NamedTuple):
 class Mover:
     def __init__(self, party: Party, rate: int | None = None) -> None:
         """`rate` is in bytes a second. This makes the plan, and changes nothing."""
-        self._party, self._rate = party, rate
+        self._party, self._pace = party, Pace(party, rate)
         self._cells: dict[int, list[Cell]] = {}  # Each table's destination, by generation.
         self._spoiled: set[int] = set()  # The tables whose arrivals cannot be carried on.
         self._hidden: dict[str, tuple[object, float]] = {}  # By namespace: what, and since when.
         self._advance: Callable[[int], None] = lambda rows: None
-        self._due = time.monotonic()
         self.bytes = self.first_bytes = 0  # In all, and apart from catching up.
         self.pause = 0.0
         self._plan()
@@ -267,9 +267,8 @@ class Mover:
             if is_first:
                 self.first_bytes += size
                 self._advance(len(block.ids))
-            if self._rate and not is_last:  # Training waits for the last pass.
-                self._due = max(self._due, time.monotonic() - 1) + size / self._rate
-                time.sleep(max(self._due - time.monotonic(), 0))
+            if not is_last:  # Training waits for the last pass.
+                self._pace.rest(size, is_first)
 
         try:
             with Snapshot(catalog, list(arrivals), since, for_move=True) as snapshot:

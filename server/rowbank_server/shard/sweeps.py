@@ -36,14 +36,18 @@ class Sweeper:
         # By cell number: the horizon below which no row is left, and that cell's `created`.
         self._swept = np.zeros((2, len(self._cells)), np.int64)
         self._running: Iterator[int] | None = None
-        self._owed = 0
+        self._owed = self._requested = 0
         self._seconds = self._not_before = 0.0
 
     def work(self) -> bool:
-        """Do one slice if a sweep is due, and say whether it did."""
+        """Do one slice if a sweep is due, and say whether the next may follow at once."""
         due = self._running or self._owed or time.monotonic() >= self._not_before
         strays = self._cells["strays"][: max(self._state.catalog.owners, default=0) + 1]
-        return bool(due or strays.any()) and self._take_slice()
+        if not (has_strays := strays.any()) or self._owed:
+            return bool(due or has_strays) and self._take_slice()
+        # Nothing waits for strays, so beside lookups the sweep rests after each slice.
+        is_idle, self._requested = self._requested == self._store.requested, self._store.requested
+        return self._take_slice() and is_idle
 
     def keep_up(self) -> None:
         """Sweep now if new ids have come faster than the background could."""

@@ -1,5 +1,6 @@
 """The old versions of the rows that changed while a snapshot was open."""
 
+import contextlib
 import mmap
 import os
 import tempfile
@@ -45,7 +46,12 @@ class KeptRows:
     ) -> NDArray[np.int64]:
         """Fill in those of `which` that are kept, and return the rest."""
         if self._file and len(which) and self._mapped.nbytes < self._size:
-            memory = mmap.mmap(self._file.fileno(), self._size, access=mmap.ACCESS_READ)
+            # It maps room to grow into, since a new mapping has to fault every page in again.
+            size = self._size
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._file.fileno(), 2 * size)
+                size *= 2
+            memory = mmap.mmap(self._file.fileno(), size, access=mmap.ACCESS_READ)
             self._mapped = np.frombuffer(memory, np.float32)
         for index in self._indexes:
             slots = index.find_entries(take(rows.entries, which))
@@ -67,6 +73,7 @@ class KeptRows:
             _write(self._file, data, self._size)
         except OSError:
             old, self._file = self._file, open(os.memfd_create("rowbank"), "r+b", 0)  # noqa: SIM115
+            self._mapped = np.empty(0, np.float32)
             if old:
                 with old:
                     for start in range(0, self._size, 1 << 24):
