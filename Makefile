@@ -46,7 +46,7 @@ test-models: .venv/installed
 	$(PYTEST) -n 2 --dist loadfile -m models tests/public $(ARGS)
 
 test-faults: .venv/installed
-	$(PYTEST) -n 2 -m faults -rP --show-capture=stdout tests/failures tests/serving $(ARGS)
+	$(PYTEST) -n 2 -m faults -rP --show-capture=stdout tests/serving tests/moving tests/failures $(ARGS)
 
 test-deploy: .venv/installed
 	deploy/install-tools.sh .tools

@@ -5,6 +5,7 @@ if not os.environ.get("ROWBANK_TEST_DEVICE"):
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is imported.
 os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")  # Inherited by the servers that tests start.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # No test may look for credentials elsewhere.
 
 import pytest
 import torch

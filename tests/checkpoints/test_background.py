@@ -1,5 +1,6 @@
 """`save(wait=False)`, and reading a snapshot in spans."""
 
+import sys
 import threading
 
 import pytest
@@ -9,6 +10,7 @@ import rowbank as rb
 from rowbank.checkpoint.files import Draft
 from rowbank.tables.snapshot import Snapshot
 from tests.checkpoints.support import assert_same, contents, everything, make_bags, train
+from tests.operations.support import run
 
 
 @pytest.fixture
@@ -66,3 +68,28 @@ def test_spans_divide_the_rows_about_evenly(cluster, hashed):
         spans = snapshot.spans("t", 8)
         sizes = [sum(len(own.ids) for own in snapshot.blocks("t", span=span)) for span in spans]
     assert sum(sizes) == 40_000 and max(sizes) < 6500 and len(sizes) <= 10
+
+
+LEAVING = """
+import sys, time
+import rowbank as rb
+from rowbank.checkpoint.files import RemoteDraft
+
+adopt = RemoteDraft.adopt
+RemoteDraft.adopt = lambda *args: time.sleep(1) or adopt(*args)
+cluster = rb.connect(sys.argv[1], sys.argv[2])
+cluster.save(f"local://{sys.argv[3]}", extra={"step": 3}, wait=False)
+"""
+
+
+def test_a_program_that_ends_finishes_its_save(cluster, tmp_path):
+    train(make_bags(cluster), range(3))
+    run(
+        sys.executable,
+        "-c",
+        LEAVING,
+        ",".join(cluster.addresses),
+        cluster.namespace,
+        tmp_path / "a@2",
+    )
+    assert rb.read_extra(tmp_path / "a@2") == {"step": 3}

@@ -183,7 +183,7 @@ def test_places_that_cannot_be_saved_in(cluster, saved, elsewhere, roomy, tmp_pa
             cluster.save(path)
         with pytest.raises(rb.CheckpointError, match=re.escape(str(path))):
             cluster.load(path)
-    for path in ("", None, 3, "s3://bucket/run"):
+    for path in ("", None, 3):
         with pytest.raises(rb.InvalidInput, match="path must be"):
             cluster.save(path)
     with pytest.raises(rb.TableNotFound, match="no tables to save"):

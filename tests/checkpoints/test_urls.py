@@ -92,13 +92,13 @@ def test_failures_that_pass_are_retried_and_show_no_password(
 
 
 def test_a_store_in_memory(cluster, elsewhere, roomy, tmp_path, namespace, small_parts):
-    round_trip(cluster, elsewhere(roomy[1:]), f"memory://{namespace}", tmp_path)
+    round_trip(cluster, elsewhere(roomy[1:]), f"memory://{namespace}/run@1", tmp_path)
 
 
 @pytest.mark.parametrize(
     ("path", "message"),
     [
-        (f"s3://key:{SECRET}@bucket/a", "set them in the environment"),
+        (f"s3://key:a/{SECRET}@bucket/a", "set them in the environment"),
         (Path("s3://bucket/a"), "has lost a slash"),
         ("nothing://a/b", "cannot be used"),
     ],

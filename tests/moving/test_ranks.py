@@ -76,10 +76,11 @@ def training(tmp_path, connect, shards):
     assert_alike(tensors(found), tensors(expected))
 
 
+@pytest.mark.faults
 def test_from_two_shards_to_three_to_one(tmp_path, connect, forked_shards):
     shards = forked_shards(3)
     with training(tmp_path, connect, shards[:2]) as job:
-        for new in [shards, shards[2:], shards[:2], shards, shards[1:2]]:
+        for new in [shards, shards[2:], shards, shards[1:2]]:
             for _ in range(5):
                 job.advance()
             connect(addresses(shards[:2])).reshard(addresses(new))

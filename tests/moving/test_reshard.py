@@ -25,8 +25,9 @@ def shards(forked_shards):
 
 
 @pytest.fixture
-def move(elsewhere, shards):
+def move(elsewhere, shards, monkeypatch):
     """Reshards from another connection, as an operator would."""
+    monkeypatch.setattr("rowbank.moving.mover._NOTICE_SECONDS", 0)
     now = addresses(shards[:2])
 
     def move(*numbers):
@@ -275,6 +276,23 @@ def test_a_killed_command(connect, shards, command, tmp_path, moment, count):
     push(rows)
     assert (value(cluster), len(cluster.table("counter"))) == (3, 3016)
     assert cluster.addresses == addresses(shards[1:3]) and "can be stopped" in shards[0].log
+
+
+def test_an_abort_that_missed_a_shard_and_an_idle_reader(connect, shards, command, tmp_path):
+    cluster, old = connect(shards[0].address), ["reshard", "--shards", shards[0].address]
+    push(counter(cluster))
+    reader, dying = (
+        connect(shards[0].address, read_only=True),
+        functools.partial(die_at, "Write", 1),
+    )
+    assert command(*old, "--to", listed(shards[:2]), prepare=dying).wait() == -signal.SIGKILL
+    shards[1].kill()
+    assert command(*old, "--abort").wait() == 0
+    assert f"{shards[1].address} is down" in (tmp_path / "log").read_text()
+    shards[1].start()
+    cluster.reshard(addresses(shards[1:3]))
+    shards[0].kill()
+    assert value(reader) == 1 and sum(rows_by_shard(reader)) == len(IDS)
 
 
 def test_what_is_refused(connect, elsewhere, forked_shards, shards, monkeypatch):

@@ -74,6 +74,8 @@ def _scalar(chance, field, old):
 
 
 def _spoil_field(chance, message):
+    if not hasattr(message, "DESCRIPTOR"):  # A map.
+        return message.get_or_create("shard").Clear()
     fields = message.DESCRIPTOR.fields
     # A spoilt header stops a request at the door, so the fields behind it are chosen more often.
     weights = [0.3 if f.name == "header" else 4 if f.message_type else 1 for f in fields]

@@ -216,6 +216,26 @@ def test_quantised_rows_are_torchs_and_fbgemms(packing, name):
     torch.testing.assert_close(dequantise(ours, 24, packing), theirs)
 
 
+def test_nothing_that_a_program_added_is_lost(cluster):
+    class Doubled(rb.Embedding):
+        def forward(self, input):
+            return 2 * super().forward(input)
+
+    with pytest.raises(rb.InvalidInput, match="Doubled: its copy would lack its own forward"):
+        rb.localize(Doubled(cluster, "doubled", 2))
+    bag, ids, weights = (
+        rb.EmbeddingBag(cluster, "t", 2, 9),
+        torch.randint(9, (4, 3)),
+        torch.rand(4, 3),
+    )
+    bag.register_buffer("shift", torch.ones(2))
+    bag.head, bag.words, bag.handle = nn.Linear(2, 2), ["a"], cluster.table("t")
+    bag.register_forward_hook(lambda module, args, out: module.head(out) + module.shift)
+    local = rb.localize(bag)
+    torch.testing.assert_close(local(ids, None, weights), bag(ids, None, weights))
+    assert (local.words, local.handle) == (["a"], None)
+
+
 def test_bad_input(cluster):
     module = rb.Embedding(cluster, "t", 2)
     cluster.table("t").write([5], [[1e6, 0]])

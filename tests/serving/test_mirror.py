@@ -209,7 +209,7 @@ def test_a_reader_falls_back_and_returns(forked, connect, caplog):
     first.kill()
     assert module(ids).eq(1).all() and table.topk([1.0, 1.0], 1)[1] == 2
     assert "reading from the fallback" in caplog.text
-    assert connect(first.address, **options).table("t").read(ids).eq(1).all()
+    assert rb.Embedding(connect(first.address, **options), "t", 2)(ids).eq(1).all()
     first.start()
     while module(ids).eq(1).all():
         time.sleep(0.05)

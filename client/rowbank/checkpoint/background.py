@@ -1,14 +1,33 @@
 """A save that goes on while its caller trains."""
 
+import atexit
+import functools
 import logging
 import math
+import os
+import threading
 from collections.abc import Callable
 
 from ..job.job import Job
-from ..net.workers import Workers
+from ..net.workers import Task, Workers
 from .together import wait_until
 
 log = logging.getLogger("rowbank")
+
+
+_running: set[Task[None]] = set()
+
+
+def _finish_all() -> None:
+    for task in list(_running):
+        task.exception()
+
+
+@functools.cache
+def _wait_at_exit() -> None:
+    """Ordinary exit handlers run too late: thread pools and temporary files are gone by then."""
+    getattr(threading, "_register_atexit", atexit.register)(_finish_all)
+    os.register_at_fork(after_in_child=_running.clear)
 
 
 class PendingSave:
@@ -29,6 +48,9 @@ class PendingSave:
         self._task = workers.submit(run)
         workers.close()
         job.saves.append(self._task)
+        _running.difference_update([task for task in _running if task.done])
+        _running.add(self._task)
+        _wait_at_exit()
         wait_until(lambda: self._task.done or is_fixed(), math.inf)
         if not is_fixed():
             self.wait()

@@ -19,7 +19,9 @@ _RETRY_SECONDS, _FIRST_PAUSE_SECONDS = 60.0, 0.25
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotImplementedError, ValueError)
 _LASTING_NAMES = ("Credential", "Validation", "NoRegion", "Profile")  # Of cloud libraries' errors.
 _SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE|FSSPEC)_.*(KEY|SECRET|TOKEN|PASSWORD|STRING)")
-_USER, _QUERY = re.compile(r"(?<=://)\S*@"), re.compile(r"(://[^\s?]*)\?[^\s'\"]*")
+# An @ in a path is no credential, but a password may have a slash in it.
+_USER = re.compile(r"(?<=://)(?:[^/\s]*|[^/\s:]*:(?!\d+/)\S*)@")
+_QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*")
 
 
 def shown(text: str) -> str:

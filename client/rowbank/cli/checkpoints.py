@@ -25,7 +25,7 @@ def save(
     """Write a checkpoint of a namespace's tables, all from one step. Training may go on."""
     with connect(shards, namespace, timeout, read_only=True) as cluster:
         cluster.save(path, base)
-    typer.echo(f"saved namespace {namespace!r} in {shown(path)}")
+    typer.echo(f"saved namespace {namespace!r} in {shown(str(path))}")
 
 
 def load(
@@ -42,7 +42,7 @@ def load(
     """Replace tables by those of a checkpoint or export. A job that trains there is stopped."""
     with connect(shards, namespace, timeout) as cluster:
         cluster.load(path, tables or None, weights_only, extra=False, dtype=dtype)
-    typer.echo(f"loaded {shown(path)} into namespace {namespace!r}")
+    typer.echo(f"loaded {shown(str(path))} into namespace {namespace!r}")
 
 
 def export(
@@ -57,4 +57,4 @@ def export(
     """Write ids and weights for serving, with every id of a bounded table. Training may go on."""
     with connect(shards, namespace, timeout, read_only=True) as cluster:
         cluster.export(path, tables or None, dtype, base)
-    typer.echo(f"exported namespace {namespace!r} to {shown(path)}")
+    typer.echo(f"exported namespace {namespace!r} to {shown(str(path))}")

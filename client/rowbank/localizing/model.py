@@ -11,10 +11,13 @@ from rowbank_proto.errors import InvalidInput
 
 from ..checks import type_name
 from ..cluster import Cluster
+from ..direct.handle import TableHandle
 from ..follow.foresight import remove_copied_hooks
 from ..follow.parameter import RemoteParameter
 from ..modules.base import RemoteModule
-from ..offloading.refusals import FORWARD_HOOKS
+from ..modules.position import PositionWeighted
+from ..offloading.refusals import FORWARD_HOOKS, HARMLESS
+from ..optim import SparseOptimizer
 from ..portable.rows import LocalRows
 from ..quantising import PACKINGS
 from ..tables.bound import BoundTable
@@ -24,7 +27,9 @@ from .replacing import Replacer, is_replaceable
 
 log = logging.getLogger("rowbank")
 
-_PLAIN = (bool, int, float, str, type(None))
+_HELD = ("_buffers", "_parameters", "_modules")
+_REPLACED = {"weight", "pending", "_embedding_bag_collection", "_feature_processors"}
+_CONNECTED = (Cluster, TableHandle, SparseOptimizer)  # An attribute of these kinds becomes None.
 
 
 def localize(model: nn.Module, dtype: str | torch.dtype | None = None) -> Any:
@@ -39,11 +44,13 @@ def localize(model: nn.Module, dtype: str | torch.dtype | None = None) -> Any:
     while isinstance(model, nn.parallel.DistributedDataParallel) or "_orig_mod" in model._modules:
         model = model.get_submodule("_orig_mod" if "_orig_mod" in model._modules else "module")
     modules = list(model.modules())
+    for module in modules:
+        _check_subclass(module)
     whole = _needed_whole(modules)
     memo: dict[int, Any] = {}  # What `deepcopy` puts in the place of each object, by its `id`.
     tables = _fetch_all(modules, kind, whole)
     for module in modules:
-        memo |= {id(own): None for own in vars(module).values() if isinstance(own, Cluster)}
+        memo |= {id(own): None for own in vars(module).values() if isinstance(own, _CONNECTED)}
     replacer = Replacer(tables, memo)
     for parameter in whole:
         replacer.make_plain(parameter)
@@ -85,12 +92,26 @@ def _fetch_all(
     return {t: rows for catalog, own in kinds.items() for t, rows in fetch(catalog, own).items()}
 
 
+def _check_subclass(module: nn.Module) -> None:
+    """A replacement would lack the methods that a subclass of one of rowbank's modules adds."""
+    if isinstance(module, RemoteModule | PositionWeighted):
+        kinds = [kind for kind in type(module).__mro__ if kind not in nn.Module.__mro__]
+        added = [vars(kind) for kind in kinds if not kind.__module__.startswith("rowbank.")]
+        names = {name for own in added for name, value in own.items() if hasattr(value, "__get__")}
+        if names := (names | vars(module).keys() & {"forward"}) - set(HARMLESS):
+            raise InvalidInput(
+                f"cannot localize {type(module).__name__}: its copy would lack its own"
+                f" {min(names)}. Make it an nn.Module that holds the rowbank module"
+            )
+
+
 def _carry_over(old: nn.Module, new: nn.Module, memo: dict[int, Any]) -> None:
-    """Copy the mode, the forward hooks, and the plain attributes that other code may read."""
+    """Copy the mode, the forward hooks, and whatever else a program has given the module."""
     new.training = old.training
     for name in FORWARD_HOOKS:
         setattr(new, name, copy.deepcopy(getattr(old, name), memo))
-    for name, value in vars(old).items():
-        is_free = name not in vars(new) and not hasattr(type(new), name)
-        if is_free and isinstance(value, _PLAIN) and not name.startswith("_"):
-            vars(new)[name] = value
+    public = {name: value for name, value in vars(old).items() if not name.startswith("_")}
+    for source, target in [(public, vars(new))] + [(vars(old)[k], vars(new)[k]) for k in _HELD]:
+        for name, value in source.items():
+            if name not in _REPLACED and name not in target and not hasattr(type(new), name):
+                target[name] = copy.deepcopy(value, memo)

@@ -67,6 +67,8 @@ class Replacer:
         if isinstance(old, Embedding | EmbeddingBag):
             table = old._tables[0]
             settings = _settings(old, isinstance(old, EmbeddingBag))
+            if settings.get("mode") == "mean" and not old._replaces:  # Torch has no weighted mean.
+                return self._portable(table, old._output_dtype, old._moved_to, settings)
             return self._single(
                 table, old._output_dtype, old._moved_to, old._trains(table), settings
             )
@@ -110,7 +112,11 @@ class Replacer:
             plain = kind(*weight.shape, **settings, device="meta")
             plain.weight = weight
             return plain
-        new = (LocalEmbeddingBag if is_bag else LocalEmbedding)(rows, dtype, None)
+        return self._portable(table, dtype, device, settings)
+
+    def _portable(self, table: BoundTable, dtype: torch.dtype, device: Any, settings: Any) -> Any:
+        kind = LocalEmbeddingBag if "mode" in settings else LocalEmbedding
+        new = kind(self._tables[table].to(device or "cpu"), dtype, None)
         vars(new).update(settings)
         return new
 

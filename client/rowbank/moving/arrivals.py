@@ -6,6 +6,7 @@ import numpy as np
 
 from rowbank_kernels.layout import STATE, Rule
 from rowbank_proto.routing import BUCKETS
+from rowbank_proto.specs import continues, handle_of
 from rowbank_proto.v1.table_pb2 import Cell, Table
 
 from ..tables.catalog import Catalog
@@ -27,7 +28,18 @@ def new_arrival(catalog: Catalog, source: Table, cells: Sequence[Cell]) -> Table
     return record
 
 
-class Arrival(TableCopy):
+def is_for(record: Table, source: Table) -> bool:
+    """Whether an arrival suits the table as it is now, which has the cells that it counts on."""
+    held = {handle_of(source, index): cell for index, cell in enumerate(source.cells)}
+    staying = (own for own in record.destination if own.handle & ~0xFFFF != record.generation)
+    return continues(source, record, in_place=False) and all(
+        (old := held.get(cell.handle))
+        and old.bucket_start <= cell.bucket_start < cell.bucket_end <= old.bucket_end
+        for cell in staying
+    )
+
+
+class ArrivalCopy(TableCopy):
     def __init__(self, record: Table, source: Table) -> None:
         super().__init__(record)
         self._target = Table(spec=record.spec, cells=record.destination)

@@ -38,6 +38,14 @@ def laid_out(record: Table, spec: TableSpec, loads: list[Load]) -> list[Cell]:
     wanted = Table(cells=plan([spec], loads)[spec.name])
     if column_slices(wanted) != column_slices(record):
         return list(wanted.cells)
+    return _like(record, wanted)
+
+
+def staying(record: Table) -> list[Cell]:
+    return _like(record, record)
+
+
+def _like(record: Table, wanted: Table) -> list[Cell]:
     return [c for own in column_slices(record) for c in _reassign(record, own, _held(wanted, own))]
 
 
@@ -126,13 +134,13 @@ class _Strain:
 def _holders(own: _Slice, loads: list[Load], planned: float) -> list[Load]:
     """The shards that are to share a slice. `loads` has the lightest first."""
     spec = own.found.table.spec
-    staying = [load for load in loads if load.identity in own.quotas]
+    kept = [load for load in loads if load.identity in own.quotas]
     asked = stored_sharding(spec)
     match asked:
         case how.RowWise(None):
             return loads
         case how.TableRowWise() | how.Grid():
-            host = (staying or loads)[0].host
+            host = (kept or loads)[0].host
             return [load for load in loads if load.host == host]
         case None if len(own.quotas) > 1 or _is_split(spec, loads, planned):
             return loads
@@ -140,17 +148,15 @@ def _holders(own: _Slice, loads: list[Load], planned: float) -> list[Load]:
             own.is_free = True
     # It keeps its shards, and gets the lightest in place of those that leave.
     host = getattr(asked, "host", None) or ""
-    others = sorted((x for x in loads if x not in staying), key=lambda load: load.host != host)
-    return [*staying, *others][: len(own.quotas)]
+    others = sorted((x for x in loads if x not in kept), key=lambda load: load.host != host)
+    return [*kept, *others][: len(own.quotas)]
 
 
 def _is_split(spec: TableSpec, loads: list[Load], planned: float) -> bool:
-    """Whether the planner would split the table by rows, if it were new."""
-    others = planned - cell_bytes(spec, Cell(column_end=spec.dim, bucket_end=BUCKETS))
-    # Only the table's own size may count against a shard's room, or every table would be split.
-    even = [dataclasses.replace(load, stored_bytes=0) for load in loads]
-    large = len(plan([spec], even)[spec.name]) > 1
-    return large and (not spec.num_embeddings or planned - others > planned / len(loads))
+    """Whether the planner would split it on empty shards, and it is over an even share of all."""
+    size = cell_bytes(spec, Cell(column_end=spec.dim, bucket_end=BUCKETS))
+    large = len(plan([spec], [dataclasses.replace(load) for load in loads])[spec.name]) > 1
+    return large and (not spec.num_embeddings or size > planned / len(loads))
 
 
 def _divide(own: _Slice, holders: list[Load]) -> Quotas:

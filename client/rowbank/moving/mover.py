@@ -21,10 +21,11 @@ from rowbank_proto.errors import (
 )
 from rowbank_proto.limits import RESIDENT_FRACTION
 from rowbank_proto.sizes import format_size
-from rowbank_proto.specs import continues, extent_of, handle_of
+from rowbank_proto.specs import extent_of
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1.table_pb2 import Cell, Table, TableSpec
 
+from ..net.fleet import IDLE_WATCH_SECONDS
 from ..net.link import Link
 from ..progress import progress
 from ..tables.catalog import Catalog
@@ -34,8 +35,8 @@ from ..tables.rows import RowBlock
 from ..tables.snapshot import Snapshot
 from ..tables.survey import Found, Survey, uneven_table
 from ..tables.table_copy import make_pass, oldest_record
-from .arrivals import Arrival, new_arrival
-from .destinations import laid_out, row_bytes, rows_in, spread
+from .arrivals import ArrivalCopy, is_for, new_arrival
+from .destinations import laid_out, row_bytes, rows_in, spread, staying
 from .pace import Pace
 from .party import Party
 from .switch import Switch
@@ -44,6 +45,7 @@ log = logging.getLogger("rowbank")
 
 # It switches once a pass is this short, or no longer much shorter than the one before.
 _SHORT_SECONDS, _GAIN = 0.1, 0.8
+_NOTICE_SECONDS = 2 * IDLE_WATCH_SECONDS
 _IDLE_SECONDS = 5.0  # After which a table that is still hidden is taken to be abandoned.
 _DISK_FACTOR = 3  # An arriving row is in the log, and then in a recovery point and in RocksDB.
 
@@ -124,10 +126,15 @@ class Mover:
         self.check_room()
         with progress("moving", sum(own.rows for own in self.transfers())) as self._advance:
             party.end(self._copy_and_switch())
+        switched = time.monotonic()
         with progress("removing the old copies", None), contextlib.suppress(Moved):
             for namespace in sorted({own.namespace for own in self.transfers()}):
                 while _has_strays(party.catalog(namespace).survey()):
                     time.sleep(0.05)
+        if (
+            party.joining == party.new
+        ):  # Idle clients have yet to ask a shard that is about to stop.
+            time.sleep(max(switched + _NOTICE_SECONDS - time.monotonic(), 0))
 
     def _copy_and_switch(self) -> int:
         party, last, failing = self._party, math.inf, (math.inf, -1)
@@ -186,7 +193,7 @@ class Mover:
                 " connect to them all, or run rowbank reshard first"
             )
         if record.spec.name != self._party.goal.table:
-            return [_with_handle(record, index) for index in range(len(record.cells))]
+            return staying(record)
         spec = TableSpec()
         spec.CopyFrom(record.spec)
         spec.sharding = self._party.goal.sharding
@@ -233,26 +240,26 @@ class Mover:
 
     def _arrivals(
         self, catalog: Catalog, survey: Survey, tables: list[Table]
-    ) -> dict[str, Arrival]:
+    ) -> dict[str, ArrivalCopy]:
         """The copies to carry on or to start. Any others are dropped."""
         stored = [g for g in survey.states if survey.record(g).moves]
         whole = filter(None, (oldest_record(survey, generation) for generation in stored))
         records, arrivals = {own.moves: own for own in whole if own.moves not in self._spoiled}, {}
         for source in tables:
             record = records.get(source.generation)
-            if record is None or not continues(source, record, in_place=False):
+            if record is None or not is_for(record, source):
                 if source.generation not in self._cells:
                     raise TableNotFound(f"table {source.spec.name!r} is newer than the plan")
                 record = new_arrival(catalog, source, self._cells[source.generation])
             if record.cells:
-                arrivals[source.spec.name] = Arrival(record, source)
+                arrivals[source.spec.name] = ArrivalCopy(record, source)
         catalog.alter(
             drop=sorted(set(stored) - {own.record.generation for own in arrivals.values()})
         )
         self._spoiled -= {source.generation for source in tables}
         return arrivals
 
-    def _copy(self, catalog: Catalog, arrivals: dict[str, Arrival], is_last: bool) -> None:
+    def _copy(self, catalog: Catalog, arrivals: dict[str, ArrivalCopy], is_last: bool) -> None:
         def since(source: Table, shard: str) -> pb.Position | None:
             arrival = arrivals[source.spec.name]
             return (
@@ -290,7 +297,7 @@ class Mover:
             self._spoiled |= {own.record.moves for own in arrivals.values()}
             raise SnapshotLost(str(error)) from None
 
-    def _record(self, source: Table, arrival: Arrival | None) -> Table:
+    def _record(self, source: Table, arrival: ArrivalCopy | None) -> Table:
         record, goal = Table(), self._party.goal
         record.CopyFrom(source)
         record.shards[:] = [link.identity for link in self._party.new]
@@ -301,13 +308,6 @@ class Mover:
         if source.spec.name == goal.table:
             record.spec.sharding = goal.sharding
         return record
-
-
-def _with_handle(record: Table, index: int) -> Cell:
-    cell = Cell()
-    cell.CopyFrom(record.cells[index])
-    cell.handle = handle_of(record, index)
-    return cell
 
 
 def _placement(record: Table) -> tuple[object, ...]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -16,6 +17,8 @@ from ..net.fleet import settle_attempt
 from ..net.link import Link
 from ..net.options import Options
 from ..tables.catalog import Catalog
+
+log = logging.getLogger("rowbank")
 
 _BRIEF_SECONDS = 2.0
 
@@ -86,7 +89,10 @@ def abort_move(addresses: list[str], options: Options) -> str | None:
         # The new shards come first: only the others know of them, should this be interrupted.
         new = [own.address for own in goal.members if own.identity not in connection.by_identity]
         _settle(connection, new)
-        for link in (*_reachable(connection, new), *connection.links):
+        reached = _reachable(connection, new)
+        for address in sorted(set(new) - {link.address for link in reached}):
+            log.warning("%s is down, and keeps its copies until it is in another reshard", address)
+        for link in (*reached, *connection.links):
             link.call("Move", pb.MoveRequest(phase=pb.MoveRequest.ABORT))
         return _describe(goal)
 
@@ -182,8 +188,9 @@ class Party:
         self.latest = max(own.latest for own in found)
         rosters = (link.info.whereabouts.roster for link in self.old)
         self.roster = max(rosters, key=lambda own: (bool(own.members), own.number))
-        self.is_under_way = any(own.goal.members for own in found)
-        for goal in (own.goal for own in found if own.goal.members):
+        goals = [link.info.whereabouts.goal for link in self.old]
+        self.is_under_way = any(goal.members for goal in goals)
+        for goal in (own for own in goals if own.members):
             if _essence(goal) != _essence(self.goal):
                 raise InvalidInput(
                     f"{_describe(goal)} is under way; run that again to finish it, or undo it with"
@@ -200,6 +207,9 @@ class Party:
                     " tables are this cluster's, list it among the old shards too; otherwise start"
                     " it on an empty directory"
                 )
+            is_stale = link.info.whereabouts.goal.members and not self.is_under_way
+            if is_stale and not connection.options.read_only:  # It was down for an abort.
+                link.call("Move", pb.MoveRequest(phase=pb.MoveRequest.ABORT))
         # Until it begins, it reads from the old shards as any client of theirs would.
         connection.fleet.standing.roster = number = max(self.latest, connection.view.roster)
         connection.view = connection.view._replace(links=self.old, roster=number)

@@ -16,6 +16,7 @@ from .workers import Workers, results
 
 log = logging.getLogger("rowbank")
 
+IDLE_WATCH_SECONDS = 2.0  # A client asks a shard about moves at least this often.
 _BRIEF_SECONDS = 2.0
 
 
@@ -68,7 +69,7 @@ class Fleet:
             return
         if not any(link.is_failing() for link in links):
             # Heartbeats must reach a new shard before it takes this rank for dead.
-            if now < self._asked + min(self._options.rank_timeout / 5, _BRIEF_SECONDS):
+            if now < self._asked + min(self._options.rank_timeout / 5, IDLE_WATCH_SECONDS):
                 return
             self._turn += 1
             links = [links[self._turn % len(links)]]

@@ -22,7 +22,7 @@ _WRAPPERS = (
     "FSDPModule",
     "ShardedModule",
 )
-_HARMLESS = ("__init__", "__repr__", "extra_repr", "reset_parameters", "__dict__", "__weakref__")
+HARMLESS = ("__init__", "__repr__", "extra_repr", "reset_parameters", "__dict__", "__weakref__")
 # A swapped module's forward hooks move to its replacement. The others concern local tensors.
 FORWARD_HOOKS = tuple(name for name in vars(nn.Module()) if name.startswith("_forward_"))
 _ALL_HOOKS = tuple(name for name in vars(nn.Module()) if name.endswith("_hooks"))
@@ -63,7 +63,7 @@ def check_module(module: nn.Module, parts: set[str], swapped: bool = True) -> No
         raise InvalidInput(f"{label} also holds {min(extra)!r}")
     added = [vars(kind) for kind in type(module).__mro__ if kind not in base.__mro__]
     for name, value in (entry for entries in added for entry in entries.items()):
-        if hasattr(value, "__get__") and name not in _HARMLESS:
+        if hasattr(value, "__get__") and name not in HARMLESS:
             raise InvalidInput(f"{label} defines {name}, which its replacement would lack")
     if "forward" in vars(module):
         raise InvalidInput(f"the forward of {label} has been replaced")

@@ -178,7 +178,11 @@ def _check_fit(
 ) -> None:
     stored, size = record.spec, wanted.num_embeddings
     fits = covers(size, stored.num_embeddings) or is_ahead(catalog, survey, record, size)
-    if not (fits and same_rows(wanted, stored)):
+    fallback = catalog.connection.fallback  # A mirror may have narrowed the rows.
+    alike = (
+        wanted.dim == stored.dim if fallback and fallback.is_in_use else same_rows(wanted, stored)
+    )
+    if not (fits and alike):
         raise InvalidInput(
             f"table {stored.name!r} is stored as {shape_of(stored)}, not {shape_of(wanted)};"
             " open it with that shape, choose another name, or pass if_exists='reset'"
