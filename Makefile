@@ -45,8 +45,10 @@ test-compat: .venv/installed
 test-models: .venv/installed
 	$(PYTEST) -n 2 --dist loadfile -m models tests/public $(ARGS)
 
+FAULTY := tests/security tests/serving tests/moving tests/failures
+
 test-faults: .venv/installed
-	$(PYTEST) -n 2 -m faults -rP --show-capture=stdout tests/serving tests/moving tests/failures $(ARGS)
+	$(PYTEST) -n 2 -m faults -rP --show-capture=stdout $(FAULTY) $(ARGS)
 
 test-deploy: .venv/installed
 	deploy/install-tools.sh .tools

@@ -240,7 +240,10 @@ class Fuzzer(Wire):
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("each", [2_500, pytest.param(20_000, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "each",
+    [pytest.param(5_000, marks=pytest.mark.faults), pytest.param(20_000, marks=pytest.mark.long)],
+)
 def test_malformed_requests_do_no_harm(servers, connect, each):
     (server,) = servers(env={"NUMBA_BOUNDSCHECK": "1"}, hot_memory="16KiB")
     bystander = connect(server.address)
@@ -249,10 +252,11 @@ def test_malformed_requests_do_no_harm(servers, connect, each):
     fuzzers = [Fuzzer(server.address, number) for number in range(CLIENTS)]
     readers = [connect(server.address, namespace=f.header.namespace) for f in fuzzers]
     refusals = collections.Counter()
+    wanted = dict.fromkeys(METHODS, each) | {"Move": each // 5}  # Each phase flushes the log.
 
     def fuzz(method):
         each_of = map if method == "Move" else pool.map  # A shard takes one move at a time.
-        found = each_of(lambda fuzzer: fuzzer.fuzz(method, each / CLIENTS), fuzzers)
+        found = each_of(lambda fuzzer: fuzzer.fuzz(method, wanted[method] / CLIENTS), fuzzers)
         reasons = [reason for own in found for reason in own]
         text = "\n".join(set(reasons))
         assert [check for check in DEEP.get(method, []) if check not in text] == [], method
@@ -265,7 +269,7 @@ def test_malformed_requests_do_no_harm(servers, connect, each):
         assert list(map(contents, readers)) == before
         for method in WRITING:
             fuzz(method)
-    assert min(refusals[method] for method in METHODS) >= each
+    assert all(refusals[method] >= wanted[method] for method in METHODS)
     assert "Traceback" not in server.log
 
     # The log has only what was accepted, so replaying it would undo anything that a refusal did.
