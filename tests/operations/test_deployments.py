@@ -178,7 +178,7 @@ def test_the_profiles_for_serving_and_scaling(containers, connect, namespace):
     assert torch.equal(serving.table("items").read(ids), cluster.table("items").read(ids))
     for step, to in enumerate(["shard-0:7400,shard-1:7400,shard-2:7400", "shard-0:7400"], 4):
         done = containers.run(
-            "host", ["rowbank", "reshard", "--shards=shard-0:7400", f"--to={to}"], {}
+            "host", ["rowbank", "reshard", "--shards=shard-0:7400,shard-1:7400", f"--to={to}"], {}
         )
         assert "the cluster is now" in done.stdout, done.stderr
         train(cluster, steps=1)
