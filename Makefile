@@ -48,7 +48,7 @@ test-models: .venv/installed
 FAULTY := tests/security tests/serving tests/moving tests/failures
 
 test-faults: .venv/installed
-	$(PYTEST) -n 2 -m faults -rP --show-capture=stdout $(FAULTY) $(ARGS)
+	$(PYTEST) -n 2 --dist worksteal -m faults -rP --show-capture=stdout $(FAULTY) $(ARGS)
 
 test-deploy: .venv/installed
 	deploy/install-tools.sh .tools

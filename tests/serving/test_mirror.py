@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import rowbank as rb
+from rowbank_proto.routing import BUCKETS, buckets_of
 from tests.recovery.workload import IDS, assert_same, contents, train
 from tests.servers import addresses, traffic
 
@@ -132,7 +133,10 @@ def test_fifty_kills(forked, connect, namespace, tmp_path):
     arguments += ["--namespace", namespace]
     source, moments, behind = connect(ours), [], 0
 
-    def note(*_):
+    is_low = buckets_of(torch.arange(IDS).numpy()) < BUCKETS // 2
+    halves = [own.nonzero()[0].tolist() for own in (is_low, ~is_low)]
+
+    def note():
         moments.append(contents(source))
 
     def target_now():
@@ -141,7 +145,10 @@ def test_fifty_kills(forked, connect, namespace, tmp_path):
             contextlib.suppress(rb.Error),
             rb.connect(theirs, namespace, 0.3, read_only=True) as target,
         ):
-            return contents(target)
+            found = contents(target)
+            while found != (found := contents(target)):  # The mirror's last call may be landing.
+                pass
+            return found
 
     train(source, range(3), writes=False)
     assert run(*arguments).wait() == 0
@@ -154,7 +161,8 @@ def test_fifty_kills(forked, connect, namespace, tmp_path):
                 table = source.table(name)
                 table.apply_gradients(ids, torch.randn(30, table.config.embedding_dim))
                 note()
-            source.table("adam").delete(ids[:9])
+            # Only a deletion within one shard is atomic, and so has no moments in between.
+            source.table("adam").delete(chance.sample(chance.choice(halves), 9))
             note()
         time.sleep(chance.uniform(0, 0.05))
         assert mirror.poll() is None, (tmp_path / "log").read_text()
@@ -162,7 +170,8 @@ def test_fifty_kills(forked, connect, namespace, tmp_path):
             mirror.kill()
             mirror.wait()
             if found := target_now():
-                assert found in moments
+                differences = ([k for k in own if own[k] != found.get(k)] for own in moments)
+                assert min(differences, key=len) == []
                 behind += found != moments[-1]
             mirror = run(*arguments, "--every", "10ms")
         else:
