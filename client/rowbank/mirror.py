@@ -14,7 +14,15 @@ from typing import Any
 
 from rowbank_proto.arrays import DELETED, STORED
 from rowbank_proto.calls import MIRROR_JOB
-from rowbank_proto.errors import DataLost, Error, Fenced, InvalidInput, SnapshotLost, TableNotFound
+from rowbank_proto.errors import (
+    BASE_IS_LOST,
+    DataLost,
+    Error,
+    Fenced,
+    InvalidInput,
+    SnapshotLost,
+    TableNotFound,
+)
 from rowbank_proto.specs import check_spec, covers
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1.table_pb2 import RowType, Table, TableSpec
@@ -185,7 +193,7 @@ class Mirror:
         try:
             return Snapshot(self._source, None, since)
         except DataLost as error:
-            if "rolled back after the base" not in str(error):
+            if BASE_IS_LOST not in str(error):
                 raise
             log.warning("the source has rolled back, so the mirror copies it anew")
             self._whole |= bookmarked

@@ -1,6 +1,8 @@
 """The library's errors, and how they cross the wire."""
 
 METADATA_KEY = "rowbank-error"
+# In the text of a DataLost. It has no class of its own, which release 1 would not take for one.
+BASE_IS_LOST = "rolled back after the base was saved"
 
 
 class Error(Exception):

@@ -14,7 +14,7 @@ _NORMAL_REACH = 6.8  # No normal draw is more standard deviations than this from
 
 def cell_traffic(spec: TableSpec, cell: Cell) -> float:
     """The values that a cell sends for each sample, if every bag has one id."""
-    share = (cell.bucket_end - cell.bucket_start) / BUCKETS
+    share = bucket_count(cell) / BUCKETS
     return max(len(spec.feature_names), 1) * (cell.column_end - cell.column_start) * share
 
 
@@ -25,6 +25,10 @@ def handle_of(table: Table, index: int) -> int:
 
 def extent_of(cell: Cell) -> tuple[str, int, int, int, int]:
     return cell.shard, cell.column_start, cell.column_end, cell.bucket_start, cell.bucket_end
+
+
+def bucket_count(cell: Cell) -> int:
+    return cell.bucket_end - cell.bucket_start
 
 
 def covers(size: int, other: int) -> bool:

@@ -17,7 +17,7 @@ from ..progress import progress
 from ..tables.catalog import Catalog
 from ..tables.pages import SnapshotReader, Span, TornRow
 from ..tables.rows import RowBlock, column_slices
-from ..tables.snapshot import Since, Snapshot
+from ..tables.snapshot import ATTEMPTS, Since, Snapshot
 from ..tables.survey import Found
 from .background import PendingSave
 from .extra import write_extra
@@ -35,9 +35,6 @@ from .manifest import (
 )
 from .parts import PartWriter, rows_in_a_part
 from .together import meet
-
-_ATTEMPTS = 5  # Each but the last may meet a shard's restart.
-
 
 _SPANS_A_RANK, _LEAST_PARTS = 4, 2  # A table is shared out in spans of at least that many parts.
 
@@ -80,7 +77,7 @@ class Saving:
     def _run(self, names: Sequence[str] | None, extra: Any, wait: bool) -> None:
         if self._base_folder:
             self._base = _read_base(self._base_folder, self._folder, self.kind)
-        for left in reversed(range(_ATTEMPTS)):
+        for left in reversed(range(ATTEMPTS)):
             try:
                 with drafting(self._folder, self.kind) as draft:
                     return self._attempt(draft, names, extra, wait)

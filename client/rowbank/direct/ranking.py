@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from rowbank_kernels.interface import LEAST_NORM, Metric, Queries, Store
 from rowbank_proto import limits
-from rowbank_proto.errors import InvalidInput, Moved, SnapshotLost
+from rowbank_proto.errors import InvalidInput
 from rowbank_proto.framing import frame, unpack
 from rowbank_proto.specs import handle_of
 from rowbank_proto.v1 import shard_pb2 as pb
@@ -19,9 +19,8 @@ from ..net.workers import results
 from ..tables.bound import BoundTable
 from ..tables.catalog import Catalog
 from ..tables.rows import column_slices, require_revision
-from ..tables.snapshot import Snapshot
+from ..tables.snapshot import Snapshot, read_at_one_step
 
-_ATTEMPTS = 5  # Each but the last may meet a shard's restart.
 _MOST_VALUES, _MOST_EXCLUDED = 1 << 20, 1 << 22  # In one message, unless it has one query.
 _LOCAL_SCORES = 1 << 21
 Ids = NDArray[np.int64]
@@ -48,18 +47,13 @@ def top_k(
     ids, scores = np.empty((len(matrix), k), np.int64), np.empty((len(matrix), k), np.float32)
     most = min(limits.MAX_QUERIES, limits.MAX_CANDIDATES // k, _MOST_VALUES // dim)
     most = max(min(most, _MOST_EXCLUDED // max([1, *map(len, excluded)])), 1)
-    for left in reversed(range(_ATTEMPTS)):
-        try:
-            with Snapshot(catalog, [bound.name], lenient=True) as snapshot:
-                catalog.bind(snapshot.tables[bound.name])
-                bound.check()
-                for own in (slice(at, at + most) for at in range(0, len(matrix), most)):
-                    ranking = _Ranking(bound.name, matrix[own], k, kind, excluded[own])
-                    ids[own], scores[own] = ranking.run(catalog, snapshot)
-            break
-        except (SnapshotLost, Moved):
-            if not left:
-                raise
+
+    def rank(snapshot: Snapshot) -> None:
+        for own in (slice(at, at + most) for at in range(0, len(matrix), most)):
+            ranking = _Ranking(bound.name, matrix[own], k, kind, excluded[own])
+            ids[own], scores[own] = ranking.run(catalog, snapshot)
+
+    read_at_one_step(catalog, [bound], rank, lenient=True)
     scores = np.abs(scores) if kind == Metric.L2 else scores
     return ids.reshape(*given.shape[:-1], k), scores.reshape(*given.shape[:-1], k)
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from rowbank_kernels.routing.records import LANE, ROUTED_SEGMENT
 from rowbank_proto.arrays import starts_of
-from rowbank_proto.specs import handle_of
+from rowbank_proto.specs import bucket_count, handle_of
 
 from ..batch import UnknownKey
 from ..net.link import Link
@@ -65,7 +65,7 @@ class Layout:
             for index, cell in enumerate(record.cells):
                 slices.setdefault((cell.column_start, cell.column_end), []).append((index, cell))
             for (start, end), cells in slices.items():
-                sizes = tuple(cell.bucket_end - cell.bucket_start for _, cell in cells)
+                sizes = tuple(bucket_count(cell) for _, cell in cells)
                 bucket_map = maps.setdefault(sizes, len(maps))
                 limit, first = record.spec.num_embeddings, len(segments)
                 ranks = [(order[cell.shard], index) for index, cell in cells]

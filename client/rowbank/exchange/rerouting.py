@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from rowbank_proto.errors import Moved, TableNotFound
 
@@ -18,14 +19,15 @@ from .lookup import Lookup, Request
 
 
 def contribution_of(
-    job: Job, layout: Layout, rows: Sequence[tuple[torch.Tensor, torch.Tensor]]
+    job: Job, layout: Layout, rows: Sequence[tuple[ArrayLike, ArrayLike]]
 ) -> Contribution:
     """Each feature's ids and their gradients, as if a lookup had had one bag for each id."""
-    ids, strides = torch.cat([own[0] for own in rows]), np.array([len(own[0]) for own in rows])
-    offsets = np.arange(len(ids) + 1)
-    inputs = Inputs(tuple(layout.names), ids.numpy(), offsets, strides, torch.device("cpu"))
+    ids, gradients = ([np.asarray(part).ravel() for part in own] for own in zip(*rows))
+    strides = np.array([len(own) for own in ids])
+    bags = (np.concatenate(ids), np.arange(strides.sum() + 1), strides)
+    inputs = Inputs(tuple(layout.names), *bags, torch.device("cpu"))
     route = Lookup(job, layout, Request(inputs, blocks=True), True).route
-    return Contribution(0, route, torch.cat([own[1].reshape(-1) for own in rows]).numpy())
+    return Contribution(0, route, np.concatenate(gradients))
 
 
 def packer_for(catalog: Catalog, gradients: StepGradients, view: View) -> Packer:

@@ -24,11 +24,9 @@ from ..tables.bound import BoundTable
 from ..tables.catalog import Catalog
 from .autograd import after_backward
 from .gradients import Contribution, StepGradients, is_shared, kept
-from .inputs import Inputs
 from .layout import Feature, Layout
-from .lookup import Lookup, Request
 from .phases import phase
-from .rerouting import packer_for
+from .rerouting import contribution_of, packer_for
 from .scaling import refuse_scaled
 
 if TYPE_CHECKING:
@@ -209,11 +207,8 @@ class Trainer:
             self._inspected = self._skip = None
             table.check(training=True)
             layout = Layout(self.catalog, [Feature(table.name, table.name, table)])
-            offsets, strides = np.arange(len(ids) + 1), np.array([len(ids)])
-            inputs = Inputs((table.name,), ids, offsets, strides, torch.device("cpu"))
-            route = Lookup(self.job, layout, Request(inputs), training=True).route
-            gradients = StepGradients([Contribution(0, route, grads.reshape(-1))], self.rank_weight)
-            self._update(Kind.STEPPED, gradients)
+            own = contribution_of(self.job, layout, [(ids, grads)])
+            self._update(Kind.STEPPED, StepGradients([own], self.rank_weight))
 
     def _keep(self, backward: _Backward, module: Pending, own: Contribution) -> Contribution:
         """Copy a contribution. For the first fused call, its framed messages serve as the copy."""

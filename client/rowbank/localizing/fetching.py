@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 
 from rowbank_proto.arrays import STORED
-from rowbank_proto.errors import InvalidInput, SnapshotLost
+from rowbank_proto.errors import InvalidInput
 from rowbank_proto.routing import table_key
 from rowbank_proto.sizes import format_size
 
@@ -17,30 +17,23 @@ from ..quantising import PACKINGS, packed_bytes, quantise
 from ..tables.bound import BoundTable
 from ..tables.catalog import Catalog
 from ..tables.rows import converted
-from ..tables.snapshot import Snapshot
+from ..tables.snapshot import Snapshot, read_at_one_step
 from ..tables.survey import Found
 
-_ATTEMPTS = 5  # Each but the last may meet a shard's restart.
 # A bounded table with more values than this, most of them never stored, keeps only the stored.
 _DENSE_VALUES = 1 << 26
 
 
 def fetch(catalog: Catalog, kinds: dict[BoundTable, str | None]) -> dict[BoundTable, LocalRows]:
     """`kinds` has each table's type, or None for the one that it is stored in."""
-    left = _ATTEMPTS
-    while True:
-        try:
-            with Snapshot(catalog, [table.name for table in kinds]) as snapshot:
-                snapshot.check_even("localized")
-                for table in kinds:
-                    catalog.bind(snapshot.tables[table.name])
-                    table.check()
-                copies = {t: _LocalCopy(snapshot.tables[t.name], kind) for t, kind in kinds.items()}
-                _check_memory(copies.values())
-                return {table: copy.read(snapshot) for table, copy in copies.items()}
-        except SnapshotLost:
-            if not (left := left - 1):
-                raise
+
+    def read(snapshot: Snapshot) -> dict[BoundTable, LocalRows]:
+        snapshot.check_even("localized")
+        copies = {t: _LocalCopy(snapshot.tables[t.name], kind) for t, kind in kinds.items()}
+        _check_memory(copies.values())
+        return {table: copy.read(snapshot) for table, copy in copies.items()}
+
+    return read_at_one_step(catalog, list(kinds), read, lenient=False)
 
 
 class _LocalCopy:

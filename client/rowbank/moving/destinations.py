@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from rowbank_proto.routing import BUCKETS
-from rowbank_proto.specs import cell_traffic, handle_of
+from rowbank_proto.specs import bucket_count, cell_traffic, handle_of
 from rowbank_proto.v1.table_pb2 import Cell, Table, TableSpec
 
 from .. import sharding as how
@@ -19,18 +19,18 @@ from ..tables.planner import Load, cell_bytes, plan
 from ..tables.rows import Columns, column_slices, words_of
 from ..tables.survey import Found
 
-_ID_BYTES = 24  # An id and its history, beside its record.
+ID_BYTES = 24  # An id and its history, beside its record.
 
 Quotas = dict[str, int]  # How many buckets of a column slice each shard is to have.
 
 
 def row_bytes(spec: TableSpec, cell: Cell) -> int:
-    return 4 * words_of(spec, (cell.column_start, cell.column_end)) + _ID_BYTES
+    return 4 * words_of(spec, (cell.column_start, cell.column_end)) + ID_BYTES
 
 
 def rows_in(found: Found, cell: Cell) -> float:
     """About how many, since ids spread evenly over the buckets."""
-    return found.rows * _size(cell) / BUCKETS
+    return found.rows * bucket_count(cell) / BUCKETS
 
 
 def laid_out(record: Table, spec: TableSpec, loads: list[Load]) -> list[Cell]:
@@ -82,15 +82,11 @@ def spread(
     return cells
 
 
-def _size(cell: Cell) -> int:
-    return cell.bucket_end - cell.bucket_start
-
-
 def _held(record: Table, columns: Columns) -> Quotas:
     held: Quotas = collections.Counter()
     for cell in record.cells:
         if (cell.column_start, cell.column_end) == columns:
-            held[cell.shard] += _size(cell)
+            held[cell.shard] += bucket_count(cell)
     return dict(held)
 
 
@@ -195,8 +191,8 @@ def _reassign(record: Table, columns: Columns, quotas: Quotas) -> list[Cell]:
     cells = [
         (at, c) for at, c in enumerate(record.cells) if (c.column_start, c.column_end) == columns
     ]
-    for place, (index, cell) in sorted(enumerate(cells), key=lambda own: -_size(own[1][1])):
-        if count := min(_size(cell), room.get(cell.shard, 0)):
+    for place, (index, cell) in sorted(enumerate(cells), key=lambda own: -bucket_count(own[1][1])):
+        if count := min(bucket_count(cell), room.get(cell.shard, 0)):
             # Neighbours give up the ends that face each other, which makes for fewer new cells.
             start = cell.bucket_end - count if place % 2 else cell.bucket_start
             owners[start : start + count] = [(cell.shard, handle_of(record, index))] * count

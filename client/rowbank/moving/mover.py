@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from rowbank_proto.errors import (
+    BASE_IS_LOST,
     DataLost,
     InvalidInput,
     Moved,
@@ -36,7 +37,7 @@ from ..tables.snapshot import Snapshot
 from ..tables.survey import Found, Survey, uneven_table
 from ..tables.table_copy import make_pass, oldest_record
 from .arrivals import ArrivalCopy, is_for, new_arrival
-from .destinations import laid_out, row_bytes, rows_in, spread, staying
+from .destinations import ID_BYTES, laid_out, row_bytes, rows_in, spread, staying
 from .pace import Pace
 from .party import Party
 from .switch import Switch
@@ -270,7 +271,7 @@ class Mover:
 
         def count(block: RowBlock) -> None:
             size = block.weights.nbytes + sum(own.nbytes for own in block.state.values())
-            self.bytes += (size := size + 24 * len(block.ids))
+            self.bytes += (size := size + ID_BYTES * len(block.ids))
             if is_first:
                 self.first_bytes += size
                 self._advance(len(block.ids))
@@ -292,7 +293,7 @@ class Mover:
             self._spoiled |= {own.record.moves for own in arrivals.values()}
             raise
         except DataLost as error:
-            if "rolled back after the base" not in str(error):
+            if BASE_IS_LOST not in str(error):
                 raise
             self._spoiled |= {own.record.moves for own in arrivals.values()}
             raise SnapshotLost(str(error)) from None

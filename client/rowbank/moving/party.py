@@ -13,14 +13,12 @@ from rowbank_proto.v1 import shard_pb2 as pb
 from ..job.job import Job
 from ..job.team import Team
 from ..net.connection import Connection
-from ..net.fleet import settle_attempt
+from ..net.fleet import BRIEF_SECONDS, settle_attempt
 from ..net.link import Link
 from ..net.options import Options
 from ..tables.catalog import Catalog
 
 log = logging.getLogger("rowbank")
-
-_BRIEF_SECONDS = 2.0
 
 
 @contextlib.contextmanager
@@ -40,7 +38,7 @@ def _reachable(connection: Connection, addresses: Iterable[str]) -> list[Link]:
 
     def greet(link: Link) -> None:
         with contextlib.suppress(ShardUnavailable):
-            link.greet(_BRIEF_SECONDS, patient=False)
+            link.greet(BRIEF_SECONDS, patient=False)
 
     connection.each(greet, links)
     return [link for link in links if link.identity]

@@ -17,7 +17,7 @@ from .workers import Workers, results
 log = logging.getLogger("rowbank")
 
 IDLE_WATCH_SECONDS = 2.0  # A client asks a shard about moves at least this often.
-_BRIEF_SECONDS = 2.0
+BRIEF_SECONDS = 2.0  # For a call to a shard that may well be gone.
 
 
 def settle_attempt(attempt: str, leader: Link, others: Iterable[Link], patient: bool) -> bool:
@@ -25,7 +25,7 @@ def settle_attempt(attempt: str, leader: Link, others: Iterable[Link], patient: 
 
     def tell(link: Link, phase: "pb.MoveRequest.Phase") -> bool:
         request = pb.MoveRequest(phase=phase, attempt=attempt)
-        return link.call("Move", request, None if patient else _BRIEF_SECONDS, patient).switched
+        return link.call("Move", request, None if patient else BRIEF_SECONDS, patient).switched
 
     switched = tell(leader, pb.MoveRequest.THAW)
     for link in others:
@@ -105,7 +105,7 @@ class Fleet:
             if leader is None:
                 leader = self._leaders[member.address] = self.dial(member.address)
             if not leader.identity:
-                leader.greet(_BRIEF_SECONDS, patient=False)
+                leader.greet(BRIEF_SECONDS, patient=False)
             if leader.identity != member.identity:
                 return None
             if not (self._options.read_only or leader.info.read_only):

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from rowbank_proto.errors import InvalidInput, TableNotFound
 from rowbank_proto.routing import BUCKETS, buckets_of
+from rowbank_proto.specs import bucket_count
 from rowbank_proto.v1 import table_pb2
 
 from ..update_rules import Optimizer
@@ -89,7 +90,7 @@ class BoundTable:
 
 def partition(record: table_pb2.Table, ids: NDArray[np.int64]) -> dict[int, NDArray[np.intp]]:
     """The positions in `ids` that each cell holds, by the cell's index; empty ones are left out."""
-    if all(cell.bucket_end - cell.bucket_start == BUCKETS for cell in record.cells):
+    if all(bucket_count(cell) == BUCKETS for cell in record.cells):
         return dict.fromkeys(range(len(record.cells) if len(ids) else 0), np.arange(len(ids)))
     buckets = buckets_of(ids).astype(np.uint16)
     order = np.argsort(buckets, kind="stable")

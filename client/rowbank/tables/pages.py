@@ -12,7 +12,7 @@ from rowbank_proto.arrays import HISTORY, STORED
 from rowbank_proto.errors import Moved, SnapshotLost
 from rowbank_proto.framing import unpack
 from rowbank_proto.routing import BUCKETS
-from rowbank_proto.specs import handle_of
+from rowbank_proto.specs import bucket_count, handle_of
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
@@ -67,8 +67,8 @@ class SnapshotReader:
         """Divide a table's ids into about that many spans of equal rows, judging by samples."""
         found = self.tables[name]
         record, edges = found.table, [-1]
-        cell = max(range(len(record.cells)), key=lambda at: _buckets_in(record.cells[at]))
-        wanted = found.rows * _buckets_in(record.cells[cell]) // BUCKETS // count
+        cell = max(range(len(record.cells)), key=lambda at: bucket_count(record.cells[at]))
+        wanted = found.rows * bucket_count(record.cells[cell]) // BUCKETS // count
         while count > 1 and len(edges) < 4 * count:
             after = None if edges[-1] < 0 else edges[-1]
             stream = _Stream(self._connection, self._name, record, cell, _SAMPLE_ROWS, after, b"")
@@ -146,10 +146,6 @@ class SnapshotReader:
             absent = dense.history["flags"] & STORED == 0
             dense.weights[torch.from_numpy(absent)] = initial_weights(record.spec, ids[absent])
             yield dense
-
-
-def _buckets_in(cell: table_pb2.Cell) -> int:
-    return cell.bucket_end - cell.bucket_start
 
 
 class _Stream:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from rowbank_proto.routing import BUCKETS
 from rowbank_proto.sizes import format_size
+from rowbank_proto.specs import bucket_count
 from rowbank_proto.v1 import table_pb2
 
 from ..net.connection import Connection
@@ -46,7 +47,7 @@ class Plan(tuple[Placement, ...]):
                     link.address,
                     link.info.host,
                     (cell.column_start, cell.column_end),
-                    (cell.bucket_end - cell.bucket_start) / BUCKETS,
+                    bucket_count(cell) / BUCKETS,
                     int(cell_bytes(spec, cell)) if spec.num_embeddings else None,
                 )
                 cells.append(placement)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rowbank_kernels.layout import record_words
 from rowbank_proto.errors import InvalidInput
 from rowbank_proto.routing import BUCKETS
-from rowbank_proto.specs import cell_traffic
+from rowbank_proto.specs import bucket_count, cell_traffic
 from rowbank_proto.v1.table_pb2 import Cell, TableSpec
 
 from .. import sharding as how
@@ -39,7 +39,7 @@ class Load:
 def cell_bytes(spec: TableSpec, cell: Cell) -> float:
     """A cell's size with every row stored, or zero for open ids, whose number nobody knows."""
     words = record_words(cell.column_end - cell.column_start, spec.row_type, spec.optimizer.rule)
-    fraction = (cell.bucket_end - cell.bucket_start) / BUCKETS
+    fraction = bucket_count(cell) / BUCKETS
     return (4 * words + _INDEX_BYTES) * spec.num_embeddings * fraction
 
 

@@ -6,8 +6,9 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-from rowbank_proto.errors import LimitExceeded, SnapshotLost, TableNotFound
+from rowbank_proto.errors import LimitExceeded, Moved, SnapshotLost, TableNotFound
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
@@ -15,10 +16,14 @@ from ..job.job import has_split_step, unfinished_steps
 from ..net.connection import View
 from ..net.link import Link
 from ..net.workers import Pulse
+from .bound import BoundTable
 from .catalog import Catalog
 from .pages import SnapshotReader
 from .survey import Survey, uneven_table, warn_of_uneven
 
+T = TypeVar("T")
+
+ATTEMPTS = 5  # To read a snapshot. Each but the last may meet a shard's restart, or a move.
 _PATIENCE_SECONDS = 1.0  # For a half-committed step, before its trainer is taken for dead.
 _RENEW_SECONDS = 2.0
 
@@ -155,6 +160,24 @@ class Snapshot(SnapshotReader):
     def __exit__(self, *_: object) -> None:
         with contextlib.suppress(RuntimeError):  # No thread can start while Python exits.
             self.close()
+
+
+def read_at_one_step(
+    catalog: Catalog, tables: Sequence[BoundTable], read: Callable[[Snapshot], T], lenient: bool
+) -> T:
+    """Call `read` with a snapshot of open tables, and again with another if that one is lost."""
+
+    def attempt() -> T:
+        with Snapshot(catalog, [table.name for table in tables], lenient=lenient) as snapshot:
+            for table in tables:
+                catalog.bind(snapshot.tables[table.name])
+                table.check()
+            return read(snapshot)
+
+    for _ in range(ATTEMPTS - 1):
+        with contextlib.suppress(SnapshotLost, Moved):
+            return attempt()
+    return attempt()
 
 
 def _stop(pulses: list[Pulse]) -> None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from rowbank_kernels.interface import Kernels
 from rowbank_proto import limits
-from rowbank_proto.errors import Busy, DataLost, LimitExceeded, SnapshotLost
+from rowbank_proto.errors import BASE_IS_LOST, Busy, DataLost, LimitExceeded, SnapshotLost
 from rowbank_proto.framing import Allocate, Frame
 from rowbank_proto.specs import check_name
 from rowbank_proto.v1 import shard_pb2 as pb
@@ -261,9 +261,7 @@ class Shard:
     def _start_of(self, local: LocalTable, selection: pb.Selection) -> NDArray[np.int64]:
         """The sequence number after which each cell's changes are wanted, or -1 for all rows."""
         if not self._remembers(selection.since):
-            raise DataLost(
-                f"table {local.name!r} rolled back after the base was saved; save it in full"
-            )
+            raise DataLost(f"table {local.name!r} {BASE_IS_LOST}; save it in full")
         # The rows that a table starts with are no changes to it.
         cells = self._state.catalog.cells[local.numbers]
         start = selection.since.sequence if selection.since.boot else cells["loaded"]

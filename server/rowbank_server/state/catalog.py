@@ -10,7 +10,7 @@ from rowbank_kernels.layout import record_words
 from rowbank_proto import limits
 from rowbank_proto.errors import InvalidInput, TableNotFound
 from rowbank_proto.routing import BUCKETS, table_key
-from rowbank_proto.specs import cell_traffic, handle_of
+from rowbank_proto.specs import bucket_count, cell_traffic, handle_of
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1.storage_pb2 import StoredTable
 from rowbank_proto.v1.table_pb2 import Table
@@ -53,7 +53,7 @@ def planned_bytes(table: Table, identity: str) -> int:
         if cell.shard == identity:
             width = cell.column_end - cell.column_start
             size = 4 * record_words(width, spec.row_type, spec.optimizer.rule) + BYTES_PER_ROW
-            total += size * spec.num_embeddings * (cell.bucket_end - cell.bucket_start) // BUCKETS
+            total += size * spec.num_embeddings * bucket_count(cell) // BUCKETS
     return min(total, 2**62 // limits.MAX_TABLES)
 
 
