@@ -71,6 +71,8 @@ def check_cluster(cluster: Any) -> None:
 
 def integer_array(values: Any, what: str) -> NDArray[np.int64]:
     """Contiguous int64 on the host, possibly shared. Unsigned ids keep their bits."""
+    if type(values) is torch.Tensor and values.dtype is torch.int64 and values.is_cpu:
+        return np.asarray(values.numpy(), order="C")  # The usual case, in few calls into torch.
     if isinstance(values, torch.Tensor):
         if not values.numel():
             return np.empty(values.shape, np.int64)

@@ -32,4 +32,4 @@ def vector_counts(segments: NDArray[np.void]) -> NDArray[np.int64]:
 
 def starts_of(counts: NDArray[np.integer]) -> NDArray[np.int64]:
     """Where each block starts, when blocks of these sizes are laid end to end."""
-    return np.cumsum(counts, dtype=np.int64) - counts
+    return counts.cumsum(dtype=np.int64) - counts

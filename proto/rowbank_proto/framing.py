@@ -6,6 +6,7 @@ would copy them twice.
 """
 
 import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -60,10 +61,6 @@ def reply_bytes(arrays: int) -> int:
     return arrays + 256
 
 
-def _aligned(size: int) -> int:
-    return (size + 15) & ~15
-
-
 def frame(
     message: Any,
     arrays: Sequence[NDArray[Any] | Blank],
@@ -77,7 +74,7 @@ def frame(
     sizes = [int(array.size) * np.dtype(array.dtype).itemsize for array in arrays]
     message.sizes[:] = sizes
     tail = message.SerializeToString() + bytes(_ROOM * unfinished)
-    length = sum(map(_aligned, sizes))
+    length = sum([size + 15 & ~15 for size in sizes])
     total = _START + length + len(tail)
     data = (allocate and allocate(total)) or _new_bytes(None, total)
     raw = _writable(data)
@@ -88,13 +85,13 @@ def frame(
     raw[_START + length :] = tail
     views, at = [], _START
     for array, size in zip(arrays, sizes):
-        view = np.frombuffer(raw, array.dtype, int(array.size), at)
-        if size and not isinstance(array, Blank):
-            view[:] = array.reshape(-1)
-        if size % 16:
-            raw[at + size : at + _aligned(size)] = bytes(-size % 16)
-        views.append(view)
-        at += _aligned(size)
+        views.append(view := np.frombuffer(raw, array.dtype, int(array.size), at))
+        if size and type(array) is not Blank:
+            view[:] = array.ravel()  # type: ignore[union-attr]
+        at += size
+        if padding := -size % 16:
+            raw[at : at + padding] = bytes(padding)
+            at += padding
     return data, views
 
 
@@ -107,14 +104,20 @@ def finish(data: Frame, message: Any) -> Frame:
     return data
 
 
+@functools.cache
+def _is_bulk(descriptor: Any) -> bool:
+    return "payload" in descriptor.fields_by_name
+
+
 def unframe(kind: type[M], data: Frame) -> tuple[M, memoryview]:
     """Decode any message. The payload is a view of `data` where it can be."""
     message: Any = kind()
-    bulk = "payload" in kind.DESCRIPTOR.fields_by_name
+    bulk = _is_bulk(kind.DESCRIPTOR)
     try:
         framed = bulk and len(data) >= _START and data[: len(_PREFIX)] == _PREFIX
-        if framed and min(data[11:15]) >= 0x80 > data[15]:
-            end = _START + sum((byte & 0x7F) << 7 * i for i, byte in enumerate(data[11:_START]))
+        a, b, c, d, e = data[len(_PREFIX) : _START] if framed else bytes(5)
+        if a & b & c & d & ~e & 0x80:  # The payload's length, as a varint of five bytes.
+            end = _START + (a & 127 | (b & 127) << 7 | (c & 127) << 14 | (d & 127) << 21 | e << 28)
             if end <= len(data):
                 message.ParseFromString(bytes(data[end:]))
                 return message, memoryview(data)[_START:end]
@@ -126,16 +129,16 @@ def unframe(kind: type[M], data: Frame) -> tuple[M, memoryview]:
 
 def unpack(message: Any, payload: memoryview, *dtypes: DTypeLike) -> list[NDArray[Any]]:
     """A message's arrays, as views. Arrays missing from its end are empty."""
-    name = type(message).__name__
-    if len(message.sizes) > len(dtypes):
-        raise InvalidInput(f"a {name} has at most {len(dtypes)} arrays, not {len(message.sizes)}")
-    sizes = [*message.sizes, *[0] * (len(dtypes) - len(message.sizes))]
-    if sum(map(_aligned, sizes)) != len(payload):
+    name, sizes = type(message).__name__, message.sizes[:]
+    if len(sizes) > len(dtypes):
+        raise InvalidInput(f"a {name} has at most {len(dtypes)} arrays, not {len(sizes)}")
+    sizes += [0] * (len(dtypes) - len(sizes))
+    if sum([size + 15 & ~15 for size in sizes]) != len(payload):
         raise InvalidInput(f"a {name} with arrays of {sizes} bytes has {len(payload)} in all")
     arrays, at = [], 0
-    for size, dtype in zip(sizes, dtypes):
-        if size % np.dtype(dtype).itemsize:
-            raise InvalidInput(f"{size} bytes in a {name} are not an array of {np.dtype(dtype)}")
+    for size, dtype in zip(sizes, [np.dtype(dtype) for dtype in dtypes]):
+        if size % dtype.itemsize:
+            raise InvalidInput(f"{size} bytes in a {name} are not an array of {dtype}")
         arrays.append(np.frombuffer(payload[at : at + size], dtype))
-        at += _aligned(size)
+        at += size + 15 & ~15
     return arrays

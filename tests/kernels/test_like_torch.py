@@ -7,7 +7,7 @@ from torch import optim
 
 from rowbank_kernels.layout import Rule
 from rowbank_proto.arrays import HYPER_NAMES, WIRE_HYPER
-from rowbank_server.state.update import kernel_hyper
+from rowbank_server.state.hyper import kernel_hyper
 from tests.kernels.cases import TOLERANCE, Rows, Table, given_update
 
 ADAM, ADAM_WIRE = {"betas": (0.8, 0.5), "eps": 1e-3}, {"beta1": 0.8, "beta2": 0.5, "eps": 1e-3}

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import socket
+import threading
 import time
 import urllib.request
 from re import findall, search
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 import rowbank as rb
+from rowbank.exchange.route import Route
 from rowbank.job.team import Team
 from rowbank.net import buffers, stream_transport
 from rowbank.net.transports import Transports
@@ -18,7 +20,7 @@ from rowbank_proto.errors import Busy
 from rowbank_proto.v1 import shard_pb2 as pb
 from tests.proxy import Proxy
 from tests.recovery.workload import assert_same, contents, train
-from tests.servers import addresses
+from tests.servers import addresses, start_all
 from tests.training.pushes import counter, push, value
 
 FAST = pytest.mark.parametrize("transport", ["shm", "tcp"])
@@ -204,3 +206,29 @@ def test_a_shard_that_stops_while_a_rank_waits_is_only_a_pause(servers, connect)
     link.call("Stage", pb.StageRequest(turn=turn, kind=pb.StageRequest.LEAVE))
     step.result()
     assert value(cluster) == 1
+
+
+@pytest.mark.parametrize("layout", [rb.sharding.ColumnWise(2), rb.sharding.RowWise()])
+def test_threads_merge_replies_only_where_shards_share_no_output(cluster, monkeypatch, layout):
+    bags = rb.EmbeddingBag(cluster, "t", 64, mode="mean", sharding=layout)
+    ids, threads, merge = torch.randint(5000, (300, 3)), set(), Route.merge
+    expected = bags(ids)
+
+    def noted(*arguments):
+        threads.add(threading.get_ident())
+        merge(*arguments)
+
+    monkeypatch.setattr(Route, "merge", noted)
+    monkeypatch.setattr("rowbank.net.workers._THREADED_VALUES", 1)
+    assert torch.equal(bags(ids), expected)
+    assert len(threads) == (2 if isinstance(layout, rb.sharding.ColumnWise) else 1)
+
+
+@FAST
+def test_a_step_is_in_every_log_once_backward_returns(servers, connect, transport):
+    pair = servers(2)
+    rows = counter(connect(addresses(pair), transport=transport))
+    push(rows)
+    for server in pair:
+        server.kill()
+    assert value(connect(start_all(pair), read_only=True)) == 1

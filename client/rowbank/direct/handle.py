@@ -26,8 +26,10 @@ from ..update_rules import Optimizer, check_optimizer
 from .ranking import top_k
 
 
-def _device_of(ids: Any) -> torch.device:
-    return ids.device if isinstance(ids, torch.Tensor) else torch.device("cpu")
+def _beside(ids: Any, result: NDArray[Any]) -> torch.Tensor:
+    """The result as a tensor on the ids' device."""
+    tensor = torch.from_numpy(result)
+    return tensor.to(ids.device) if isinstance(ids, torch.Tensor) and not ids.is_cpu else tensor
 
 
 class TableHandle:
@@ -89,12 +91,12 @@ class TableHandle:
             )
         if missing == "zeros":
             weights[~present] = 0
-        return torch.from_numpy(weights.reshape(*array.shape, weights.shape[1])).to(_device_of(ids))
+        return _beside(ids, weights.reshape(*array.shape, weights.shape[1]))
 
     def contains(self, ids: Any) -> torch.Tensor:
         array = self._ids(ids)
         present = self._read(array.reshape(-1))[1]
-        return torch.from_numpy(present.reshape(array.shape)).to(_device_of(ids))
+        return _beside(ids, present.reshape(array.shape))
 
     def write(self, ids: Any, rows: Any) -> None:
         """Store rows with zero optimizer state, bypassing admission. An id's last row wins."""
@@ -149,8 +151,7 @@ class TableHandle:
         """
         self._bound.check()
         ids, scores = top_k(self._catalog, self._bound, queries, k, metric, exclude)
-        device = _device_of(queries)
-        return torch.from_numpy(ids).to(device), torch.from_numpy(scores).to(device)
+        return _beside(queries, ids), _beside(queries, scores)
 
     def resize(self, num_embeddings: int | None) -> None:
         """Raise the number of ids or, with None, allow every id. Rows and their state stay.

@@ -15,15 +15,12 @@ from rowbank_proto.v1 import shard_pb2 as pb
 from ..checks import float_array
 from ..net.connection import Connection
 from ..net.link import Link
-from ..net.workers import Later, results
 from .conveyor import conveyor_to
 from .messages import Share, messages_of
 
 if TYPE_CHECKING:
     from .on_device import DeviceGradient, Reduced
     from .route import Route
-
-_THREADED_VALUES = 1 << 18  # With this much gradient for each shard, a thread for each pays.
 
 
 class Contribution(NamedTuple):
@@ -91,9 +88,7 @@ class StepGradients:
             return values
 
         size = sum(len(gradient) for gradient, _, _ in self._prepared.values())
-        start = connection.workers.submit if size >= _THREADED_VALUES * len(links) else Later
-        others = [start(frame_for, link) for link in links[1:]]
-        return dict(zip(links, results([*(Later(frame_for, own) for own in links[:1]), *others])))
+        return dict(zip(links, connection.workers.spread(frame_for, links, size)))
 
     def pack(self, link: Link, request: pb.StageRequest) -> list[Frame]:
         """All modules' gradients travel together, in as few messages as the limits allow."""

@@ -39,7 +39,8 @@ class Layout:
         self.uneven = [table for table in self.tables if table.uneven]
         self.widths = [feature.table.spec.dim for feature in features]
         self.dims = np.array(self.widths, np.int64)
-        self.columns = starts_of(self.dims)
+        self.columns, self.width = starts_of(self.dims), sum(self.widths)
+        self.strides = np.full(len(features), self.width)  # Of an output that is one matrix.
         numbers = {table: number for number, table in enumerate(self.tables)}
         self.table_of_feature = np.array([numbers[f.table] for f in features], np.int64)
         self._places: dict[tuple[tuple[str, ...], str], NDArray[np.int64]] = {}
@@ -77,16 +78,18 @@ class Layout:
                 lanes.append((end - start, feature.mean, limit, len(cells), first, bucket_map))
                 lane_places.append((at, start))
         self.lanes = np.array([(*lane, 0, 0, 0, 0) for lane in lanes], LANE)
-        self.feature_of_lane, self.lane_columns = np.array(lane_places, np.int64).T
+        self.is_disjoint = len(segments) == len(lanes)  # No two shards add to the same output.
+        self.feature_of_lane, self.lane_columns = np.array(lane_places, np.int64).T.copy()
         self.bucket_maps = np.concatenate(
             [np.repeat(np.arange(len(sizes), dtype=np.uint16), sizes) for sizes in maps]
         )
         matrix = np.array(segments, np.int64)
         by_shard = np.argsort(matrix[:, 0], kind="stable")
         self.segment_numbers = np.argsort(by_shard)
-        ranks_sorted, *fields, self.handles = matrix[by_shard].T
+        ranks_sorted, *fields, self.handles = matrix[by_shard].T.copy()
         self.segments = np.zeros(len(segments), ROUTED_SEGMENT)
         self.segments["lane"], self.segments["opens"], self.segments["closes"] = fields
+        self.segment_dims = self.lanes["dim"][self.segments["lane"]]
         self.table_of_segment = self.table_of_feature[self.feature_of_lane[self.segments["lane"]]]
         edges = np.searchsorted(ranks_sorted, np.arange(len(shards) + 1)).tolist()
         self.shards: dict[Link, slice] = {

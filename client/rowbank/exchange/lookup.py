@@ -121,11 +121,18 @@ class Lookup:
         out = torch.empty(route.shape.output, dtype=torch.float32, device="cpu")
         flat = out.numpy().reshape(-1)
         bags = flat if route.shape.expansion is None else np.empty(route.shape.size, np.float32)
-        for link, future in self._replies.items():
+
+        def merge(link: Link) -> None:
             with phase("lookup"):
-                reply = future.result()
+                reply = self._replies[link].result()
             with phase("output_gathering"):
                 route.merge(link, reply, bags)
+
+        if route.layout.is_disjoint:
+            self._job.connection.workers.spread(merge, list(self._replies), len(bags))
+        else:
+            for link in self._replies:
+                merge(link)
         if bags is not flat:
             with phase("output_gathering"):
                 route.expand(bags, flat)

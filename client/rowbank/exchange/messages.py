@@ -43,7 +43,9 @@ def messages_of(share: Share) -> Iterator[ShareMessage]:
     """Divide a share into messages. A bag is never split, so that its sum keeps its order."""
     segments, dims = share.segments, share.dims
     # A quick bound on the cost. Beyond it, the loop below may still make only one message.
-    most = _cost(len(share.ids), 0, int(dims.max(initial=0))) + 4 * (share.values + len(share.ids))
+    most = _cost(len(share.ids), 0, max(dims.tolist(), default=0)) + 4 * (
+        share.values + len(share.ids)
+    )
     if most <= _MESSAGE_BYTES:
         yield ShareMessage(share, slice(None), slice(None), 0)
         return

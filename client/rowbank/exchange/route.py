@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from rowbank_kernels.cpu.distinct import table_for
 from rowbank_kernels.routing import bucketize, gathering
 from rowbank_kernels.routing.records import EXPANSION
-from rowbank_proto.arrays import ROWS_FORM, WIRE_SEGMENT, starts_of
+from rowbank_proto.arrays import WIRE_SEGMENT, starts_of
 from rowbank_proto.errors import InvalidInput, LimitExceeded
 
 from ..checks import float_array
@@ -49,10 +49,9 @@ class OutputShape(NamedTuple):
 
 def shape_of(layout: Layout, inputs: Inputs, blocks: bool) -> OutputShape:
     bags, dims = inputs.strides[layout.places(inputs.keys)], layout.dims
-    width, samples = int(dims.sum()), int(bags[0])
-    if not blocks and inputs.inverse is None and (bags == samples).all():
-        strides = np.full(len(dims), width)
-        return OutputShape(bags, layout.columns, strides, samples * width, (samples, width))
+    width, samples = layout.width, int(bags[0])
+    if not blocks and inputs.inverse is None and len(set(bags.tolist())) == 1:
+        return OutputShape(bags, layout.columns, layout.strides, samples * width, (samples, width))
     starts, size = starts_of(bags * dims), int(bags @ dims)
     if inputs.inverse is None:
         return OutputShape(bags, starts, dims, size, (size,))
@@ -69,6 +68,11 @@ def _weights_of(inputs: Inputs) -> Floats:
     return float_array(inputs.weights, "weights").copy()
 
 
+def _copy(records: NDArray[np.void]) -> NDArray[np.void]:
+    """NumPy would copy them field by field."""
+    return records.view(np.int64).copy().view(records.dtype)
+
+
 class Route:
     """A batch as a share for each shard. The caller's tensors may change, so none is kept."""
 
@@ -77,20 +81,18 @@ class Route:
     ) -> None:
         self.layout, self.shape, self.offsets = layout, shape, inputs.offsets
         self.weights = _weights_of(inputs)
-        self.lanes = lanes = layout.lanes.copy()
-        feature = layout.feature_of_lane
-        lanes["first_bag"] = starts_of(inputs.strides)[layout.places(inputs.keys)[feature]]
-        lanes["bags"], lanes["stride"] = shape.bags[feature], shape.strides[feature]
-        lanes["out"] = shape.starts[feature] + layout.lane_columns
-        self.segments = segments = layout.segments.copy()
-        bags = lanes["bags"][segments["lane"]]
-        segments["first_count"] = starts_of(bags)
-        sizes = self.offsets[lanes["first_bag"] + lanes["bags"]] - self.offsets[lanes["first_bag"]]
-        entries, weighted = int(sizes.sum()), inputs.weights is not None
+        self.lanes = lanes = _copy(layout.lanes)
+        self.segments = segments = _copy(layout.segments)
+        first_bags = starts_of(inputs.strides)[layout.places(inputs.keys)]
+        features = (first_bags, shape.bags, shape.starts, shape.strides)
+        entries, longest, bags = bucketize.place(
+            layout.feature_of_lane, layout.lane_columns, *features, self.offsets, lanes, segments
+        )
+        weighted = inputs.weights is not None
         self._check(inputs, entries)
 
         numbers = layout.segment_numbers
-        self.counts = counts = np.zeros(bags.sum(), np.int32)
+        self.counts = counts = np.zeros(bags, np.int32)
         self.origins = np.empty(entries if weighted else 0, np.int32)
         self.inverse = np.empty(entries, np.int32)
         ids, distinct = np.empty(entries, np.int64), np.empty(entries, np.int64)
@@ -98,23 +100,22 @@ class Route:
         bucketize.bucketize(
             lanes, numbers, layout.bucket_maps, *batch, segments, counts, ids, self.origins
         )
-        space = (table_for(int(sizes.max())), distinct, self.inverse)
+        space = (table_for(longest), distinct, self.inverse)
         bucketize.choose_forms(
             lanes, numbers, segments, counts, ids, value_bytes, weighted, rows_only, *space
         )
 
-        wire_segments, dims = np.empty(len(segments), WIRE_SEGMENT), lanes["dim"][segments["lane"]]
-        wire_segments["cell"], wire_segments["ids"] = layout.handles, segments["ids"]
-        wire_segments["bags"] = np.where(segments["pooled"], segments["vectors"], ROWS_FORM)
         self.shares: dict[Link, Share] = {}
         for link, span in layout.shards.items():
-            own = segments[span]
-            count, pooled = own["ids"].sum(), own["vectors"] @ own["pooled"]
-            wire: Any = (np.empty(count, np.int64), np.empty(pooled, np.int32))
+            own, on_wire = segments[span], np.empty(span.stop - span.start, WIRE_SEGMENT)
+            described = (layout.handles[span], on_wire.view(np.int64))
+            count, pooled, values, first = bucketize.measure(lanes, own, *described)
+            wire: Any = (np.empty(count if first < 0 else 0, np.int64), np.empty(pooled, np.int32))
             wire += (np.empty(count if weighted and pooled else 0, np.float32),)
             bucketize.emit(lanes, own, counts, ids, distinct, self.origins, self.weights, *wire)
-            values = int(own["vectors"] @ dims[span])
-            self.shares[link] = Share(wire_segments[span], *wire, dims[span], values)  # type: ignore[call-arg]
+            if first >= 0:
+                wire = (ids[first : first + count], *wire[1:])
+            self.shares[link] = Share(on_wire, *wire, layout.segment_dims[span], values)  # type: ignore[call-arg]
 
     @cached_property
     def sums(self) -> list[Sums]:

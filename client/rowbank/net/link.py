@@ -120,14 +120,12 @@ class Link:
 
     def header(self, roster: int = 0) -> pb.Header:
         (boot, sequence), standing = self._seen, self.standing
-        return pb.Header(
-            namespace=standing.namespace,
-            shard=self.identity,
-            seen=pb.Position(boot=boot, sequence=sequence),
-            epoch=standing.epoch,
-            roster=roster or standing.roster,
-            mover=standing.mover,
-        )
+        header = pb.Header()  # Setting its fields is quicker than passing them.
+        header.namespace, header.shard = standing.namespace, self.identity
+        header.seen.boot, header.seen.sequence = boot, sequence
+        header.epoch, header.roster = standing.epoch, roster or standing.roster
+        header.mover = standing.mover
+        return header
 
     def call(
         self, method: str, request: Any, timeout: float | None = None, patient: bool = True

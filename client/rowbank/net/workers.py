@@ -11,12 +11,14 @@ for ever. So what the main thread calls here uses only locks and queues that are
 import _thread
 import queue
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 from rowbank_proto.errors import Error
 
 T = TypeVar("T")
+
+_THREADED_VALUES = 1 << 18  # With this many values to copy for each part, a thread for each pays.
 
 
 class Task(Generic[T]):
@@ -91,6 +93,13 @@ class Workers:
                 _thread.start_new_thread(self._grow, ())
             self._tasks.put((task, work, args))
         return task
+
+    def spread(self, work: Callable[[Any], T], parts: Sequence[Any], values: int) -> list[T]:
+        """Do the parts, which copy that many values in all, at once if that is worth threads."""
+        if values < _THREADED_VALUES * len(parts):
+            return [work(part) for part in parts]
+        others = [self.submit(work, part) for part in parts[1:]]
+        return results([*(Later(work, part) for part in parts[:1]), *others])
 
     def close(self) -> None:
         """The threads end once the tasks that are queued have run."""

@@ -9,25 +9,34 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..interface import Bags, Buffer, Hits, Queries, RowGradients, Store
-from ..layout import MAX_DIM, RowType, Rule
+from ..layout import MAX_DIM, Rule
 from . import rows, score, update, wire
 from .crew import Crew
+from .jit import I64, OutI64, kernel
+from .rows import FP32, Segments
 
 # FP32 rows of these widths get kernels of their own, whose loops unroll. The rest share one set.
 _OWN_KERNELS = (32, 64, 128, 256)
 _LEAST_PRODUCTS = 1 << 22  # For each thread that scores rows.
-_WIDTH = np.zeros((len(RowType), MAX_DIM + 1), np.int64)
-_WIDTH[RowType.FP32, _OWN_KERNELS] = _OWN_KERNELS
+_WIDTH = np.zeros(MAX_DIM + 1, np.int64)
+_WIDTH[list(_OWN_KERNELS)] = _OWN_KERNELS
+_RULES = len(Rule)
+
+
+@kernel
+def _find_kernels(segments: Segments, widths: I64, rules: bool, keys: OutI64) -> None:
+    for at in range(len(segments)):
+        width = widths[segments[at]["dim"]] if segments[at]["row_type"] == FP32 else 0
+        keys[at] = width * _RULES + (segments[at]["rule"] if rules and width else 0)
 
 
 def _by_kernel(segments: NDArray[np.void], rules: bool) -> Iterator[tuple[int, int, Any]]:
     """The width and rule that each needed kernel is compiled for, and an index of its segments."""
-    widths = _WIDTH[segments["row_type"], segments["dim"]]
-    keys = widths * len(Rule) + segments["rule"] * (widths > 0) if rules else widths * len(Rule)
+    keys = np.empty(len(segments), np.int64)
+    _find_kernels(segments, _WIDTH, rules, keys)
     kinds = set(keys.tolist())
     for key in kinds:
-        width, rule = divmod(key, len(Rule))
-        yield width, rule, slice(None) if len(kinds) == 1 else keys == key
+        yield *divmod(key, _RULES), slice(None) if len(kinds) == 1 else keys == key
 
 
 def aligned_empty(words: int) -> NDArray[np.float32]:
@@ -80,7 +89,7 @@ class CpuKernels:
         return list(map(self.download, buffers))
 
     def prepare(self, dim: int, row_type: int, rule: int) -> None:
-        width = int(_WIDTH[row_type, dim])
+        width = int(_WIDTH[dim]) if row_type == FP32 else 0
         rows.lookup_kernels(width)
         update.update_kernel(width, int(rule) if width else 0)
 
@@ -101,8 +110,8 @@ class CpuKernels:
         def work(_: int, part: NDArray[np.void]) -> None:
             for form, some in enumerate((part[: len(gathered)], part[len(gathered) :])):
                 for width, _, own in _by_kernel(some, rules=False) if len(some) else ():
-                    kernel = rows.lookup_kernels(width)[form]
-                    kernel(*store, addresses, some[own], *(bags if form else ()), wide)
+                    read = rows.lookup_kernels(width)[form]
+                    read(*store, addresses, some[own], *(bags if form else ()), wide)
 
         both = np.concatenate([gathered, pooled]) if len(gathered) and len(pooled) else None
         either = gathered if len(gathered) else pooled

@@ -31,7 +31,8 @@ class Crew:
 
     def spans(self, count: int, least: int = _LEAST_IDS) -> list[tuple[int, int]]:
         """Divide `range(count)` evenly among as many threads as can have `least` each."""
-        parts = max(min(self.threads, count // least), 1)
+        if (parts := min(self.threads, count // least)) <= 1:
+            return [(0, count)]
         return list(itertools.pairwise(count * at // parts for at in range(parts + 1)))
 
     def spans_of_blocks(self, edges: NDArray[np.int64]) -> list[tuple[int, int]]:
@@ -46,9 +47,9 @@ class Crew:
         self, segments: NDArray[np.void], ids: int, work: Callable[[int, NDArray[np.void]], None]
     ) -> None:
         """Call `work` with each thread's number and its part of every segment, and wait for all."""
-        parts = len(self.spans(ids))
-        own = [_part(segments, at, parts) for at in range(parts)] if parts > 1 else [segments]
-        self.each(work, list(enumerate(own)))
+        if (parts := len(self.spans(ids))) == 1:
+            return work(0, segments)
+        self.each(work, [(at, _part(segments, at, parts)) for at in range(parts)])
 
 
 ALONE = Crew()

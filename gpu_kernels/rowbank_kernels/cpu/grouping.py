@@ -36,13 +36,13 @@ class Groups(NamedTuple):
 def group(segments: NDArray[np.void], ids: NDArray[np.int64], crew: Crew = ALONE) -> Groups:
     order = segments["cell"].argsort(kind="stable")
     segments = segments.take(order)
-    cells, sizes, edges, id_edges = np.empty((4, len(segments) + 1), np.int64)
+    cells, sizes, edges, id_edges = (np.empty(len(segments) + 1, np.int64) for _ in range(4))
     count = _find_cells(segments, cells, sizes, edges, id_edges)
     edges, id_edges = edges[: count + 1], id_edges[: count + 1]
     distinct, inverse = np.empty(len(ids), np.int64), np.empty(len(ids), np.int32)
 
     def number(first: int, last: int) -> int:
-        table, start = table_for(int(sizes[first:last].max(initial=0))), id_edges[first]
+        table, start = table_for(max(sizes[first:last].tolist(), default=0)), id_edges[first]
         return _number(segments, edges[first:], ids, table, sizes[first:last], start, *found)
 
     found, spans, end = (distinct, inverse), crew.spans_of_blocks(id_edges), 0
@@ -62,11 +62,11 @@ def contributions(
     """The starts, sources and weights of `interface.RowGradients`, in the request's order."""
     starts = np.zeros(len(groups.ids) + 1, np.int64)
     sources = np.empty(len(groups.inverse), np.int64)
-    ordered = np.empty(len(weights), np.float32)
+    ordered, counts = np.empty(len(weights), np.float32), groups.counts.tolist()
 
     def transpose(first: int, last: int) -> None:
         own = groups.segments[groups.edges[first] : groups.edges[last]]
-        span = (groups.counts[:first].sum(), groups.counts[:last].sum(), groups.id_edges[first])
+        span = (sum(counts[:first]), sum(counts[:last]), groups.id_edges[first])
         _transpose(own, *span, groups.inverse, lengths, weights, starts[1:], sources, ordered)
 
     crew.each(transpose, crew.spans_of_blocks(groups.id_edges))

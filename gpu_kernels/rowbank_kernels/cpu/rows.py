@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 
 from ..interface import KERNEL_SEGMENT
 from ..layout import RowType
-from .jit import F32, I32, I64, OutF32, inline, kernel, reads, variant
+from .jit import F32, I32, I64, OutF32, inline, kernel, reads, variant, writes
 from .simd import LANES, load, load_bf16, load_fp16, prefetch, splat, store
 
 Segments = Annotated[NDArray[np.void], reads(KERNEL_SEGMENT)]
+OutKernelSegments = Annotated[NDArray[np.void], writes(KERNEL_SEGMENT)]
 
 # As NumPy integers, because Numba compiles a function anew for each plain constant passed to it.
 FP32, FP16, BF16 = (cast(int, np.int64(kind)) for kind in RowType)

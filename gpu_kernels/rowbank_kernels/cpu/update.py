@@ -75,7 +75,8 @@ def update_kernel(width: int, only_rule: int) -> Any:
     ) -> None:
         """`sums` is work space of `BLOCK_WORDS`, and `wide` for one row."""
         factor = np.float32(scale)
-        for index in range(len(segments)):
+        # Backwards, since the rows that the lookup read last are the likeliest to be in the cache.
+        for index in range(len(segments) - 1, -1, -1):
             segment, h = segments[index], hyper[index]
             dim, row_type = kind_of(segment, width)
             rule = only_rule if width else segment["rule"]

@@ -11,6 +11,7 @@ from ..cpu.jit import F32, I32, I64, U16, OutF32, OutI32, OutI64, inline, kernel
 from .records import LANE, ROUTED_SEGMENT
 
 Lanes = Annotated[NDArray[np.void], reads(LANE)]
+OutLanes = Annotated[NDArray[np.void], writes(LANE)]
 RoutedSegments = Annotated[NDArray[np.void], reads(ROUTED_SEGMENT)]
 OutRoutedSegments = Annotated[NDArray[np.void], writes(ROUTED_SEGMENT)]
 
@@ -19,6 +20,34 @@ OutRoutedSegments = Annotated[NDArray[np.void], writes(ROUTED_SEGMENT)]
 def _segment_of(lane: Any, segment_numbers: I64, bucket_maps: U16, row_id: int) -> int:
     place = bucket_maps[(lane["bucket_map"] << BUCKET_BITS) + bucket(row_id)]
     return segment_numbers[lane["first_segment"] + place]
+
+
+@kernel
+def place(
+    features: I64,
+    columns: I64,
+    first_bags: I64,
+    bags: I64,
+    starts: I64,
+    strides: I64,
+    offsets: I64,
+    lanes: OutLanes,
+    segments: OutRoutedSegments,
+) -> tuple[int, int, int]:
+    """Give each lane its feature's bags in the batch, and their place in the output.
+
+    Returns how many ids all lanes have, how many the longest has, and the bags of all segments.
+    """
+    entries = longest = count = 0
+    for at in range(len(lanes)):
+        lane, feature = lanes[at], features[at]
+        lane["first_bag"], lane["bags"] = first_bags[feature], bags[feature]
+        lane["out"], lane["stride"] = starts[feature] + columns[at], strides[feature]
+        size = offsets[lane["first_bag"] + lane["bags"]] - offsets[lane["first_bag"]]
+        entries, longest = entries + size, max(longest, size)
+    for segment in segments:
+        segment["first_count"], count = count, count + lanes[segment["lane"]]["bags"]
+    return entries, longest, count
 
 
 @kernel
@@ -57,10 +86,9 @@ def bucketize(
         if lane["segments"] == 1:
             segment = segments[segment_numbers[lane["first_segment"]]]
             segment["entries"] = offsets[first + lane["bags"]] - offsets[first]
-            for bag in range(lane["bags"]):
-                counts[segment["first_count"] + bag] = (
-                    offsets[first + bag + 1] - offsets[first + bag]
-                )
+            edges, own = offsets[first : first + lane["bags"] + 1], counts[segment["first_count"] :]
+            for bag in range(len(edges) - 1):
+                own[bag] = edges[bag + 1] - edges[bag]
             continue
         for bag in range(lane["bags"]):
             for at in range(offsets[first + bag], offsets[first + bag + 1]):
@@ -136,6 +164,26 @@ def choose_forms(
 
 
 @kernel
+def measure(
+    lanes: Lanes, segments: RoutedSegments, handles: I64, wire: OutI64
+) -> tuple[int, int, int, int]:
+    """Write one shard's segments as they travel, and count its ids, bags and values.
+
+    If all are pooled, its ids lie together already. The last result is their start, or else -1.
+    """
+    ids = bags = values = 0
+    first = segments[0]["first_entry"]
+    for at in range(len(segments)):
+        segment = segments[at]
+        wire[3 * at], wire[3 * at + 1] = handles[at], segment["ids"]
+        wire[3 * at + 2] = segment["vectors"] if segment["pooled"] else -1
+        ids, bags = ids + segment["ids"], bags + segment["vectors"] * segment["pooled"]
+        values += segment["vectors"] * lanes[segment["lane"]]["dim"]
+        first = first if segment["pooled"] else -1
+    return ids, bags, values, first
+
+
+@kernel
 def emit(
     lanes: Lanes,
     segments: RoutedSegments,
@@ -148,13 +196,13 @@ def emit(
     wire_lengths: OutI32,
     wire_weights: OutF32,
 ) -> None:
-    """Write one shard's ids, bag lengths and, unless `wire_weights` is empty, weights."""
+    """Write one shard's bag lengths and, unless their arrays are empty, its ids and weights."""
     id_at = length_at = 0
     for segment in segments:
         first = segment["first_entry"]
         source = (ids if segment["pooled"] else distinct)[first : first + segment["ids"]]
         target = wire_ids[id_at:]
-        for at in range(len(source)):
+        for at in range(len(source) if len(wire_ids) else 0):
             target[at] = source[at]
         if len(wire_weights):
             for at in range(len(source)):

@@ -32,6 +32,12 @@ def _clipped(values: Any, bound: Any) -> Any:
     return where_above(size, bound, clamped, values)
 
 
+@inline
+def _fetch_row(vectors: Any, start: int, inverse: I32, entry: int, end: int, dim: int) -> None:
+    """Prefetch the vector of an entry some places ahead, since rows are met in no order."""
+    fetch(vectors, start + inverse[np.uint64(min(entry + 2 * _AHEAD, end - 1))] * dim, dim)
+
+
 @kernel
 def merge(
     lanes: Lanes,
@@ -58,6 +64,10 @@ def merge(
             count = counts[segment["first_count"] + bag]
             divisor = _divisor(lane, offsets, bag) if segment["closes"] else np.float32(1)
             terms = min(count, 1) if pooled else count
+            if terms and not pooled:
+                _fetch_row(
+                    reply, base - first * dim, inverse, entry, first + segment["entries"], dim
+                )
             if opens and terms == 1 and divisor == 1 and not weighted:
                 source = vector if pooled else inverse[entry] - first
                 read_row(reply, base + source * dim, dim, FP32, out, at)
@@ -102,6 +112,10 @@ def split(
             fetch(gradient, at + _AHEAD * stride, dim)
             count = counts[segment["first_count"] + bag]
             divisor = _divisor(lane, offsets, bag)
+            if count and not pooled:
+                _fetch_row(
+                    wire, base - first * dim, inverse, entry, first + segment["entries"], dim
+                )
             for term in range(entry, entry + (min(count, 1) if pooled else count)):
                 # Distinct rows are numbered as they first appear, so nothing needs zeroing.
                 vector = written if pooled else inverse[term] - first

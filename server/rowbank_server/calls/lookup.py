@@ -1,12 +1,13 @@
 """Answering a lookup: ids to rows to one fused kernel, which writes into the reply."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rowbank_kernels.cpu.grouping import CheckedSegments
-from rowbank_kernels.cpu.jit import I32, OutI32, OutI64, kernel, writes
+from rowbank_kernels.cpu.jit import I32, I64, OutI32, OutI64, kernel
+from rowbank_kernels.cpu.rows import OutKernelSegments
 from rowbank_kernels.interface import KERNEL_SEGMENT, Bags
 from rowbank_proto import limits
 from rowbank_proto.arrays import ROWS_FORM, STORED, value_type, vector_counts
@@ -20,8 +21,6 @@ from ..tiers.entries import Cells
 from ..tiers.index import Flags
 from .slices import Slices
 
-OutKernelSegments = Annotated[NDArray[np.void], writes(KERNEL_SEGMENT)]
-
 
 def look_up(
     state: ShardState,
@@ -34,7 +33,7 @@ def look_up(
     check_sizes(*given[:3])
     share = state.recent.check(request.header.namespace, given, keep=request.training)
     store, cells, segments = state.store, state.catalog.cells, share.segments
-    row_bytes = 4 * int(cells["words"][segments["cell"]] @ segments["ids"])
+    row_bytes, expiring = _weigh(cells, segments)
     for what, size, limit in (
         ("reply", share.values * wire.itemsize, limits.MAX_MESSAGE_BYTES),
         ("rows", row_bytes, limits.MAX_LOOKUP_BYTES),
@@ -42,32 +41,53 @@ def look_up(
         if size > limit:
             raise LimitExceeded(f"a lookup needs {size} bytes for its {what}; the limit is {limit}")
     groups, numbers, refresh = share.groups, share.keys.numbers, request.HasField("since")
-    distinct_bytes = 4 * int(cells["words"][groups.cells] @ groups.counts)
-    arrays_bytes = 6 * share.values + 32 * len(share.ids) + 16 * len(share.lengths)
-    store.device.check_room("a lookup", distinct_bytes, arrays_bytes)
+    if not store.kernels.is_host:
+        distinct_bytes = 4 * int(cells["words"][groups.cells] @ groups.counts)
+        arrays_bytes = 6 * share.values + 32 * len(share.ids) + 16 * len(share.lengths)
+        store.device.check_room("a lookup", distinct_bytes, arrays_bytes)
     if reading := store.approach(share.keys, not refresh, request.training):
         drops = store.drops
         yield reading.run
         if store.drops != drops:  # The cells' numbers may now mean other cells.
             return (yield from look_up(state, request, payload, allocate))
-    expiring, position = bool(cells["horizon"][groups.cells].any()), state.position()
+        expiring = _weigh(cells, segments)[1]
     lease = store.lease(share.keys, not refresh, request.training, expiring, reading=reading)
-    addresses = lease.addresses.take(groups.inverse)
+    addresses = np.empty(len(share.ids), np.int64)
+    _take(lease.addresses, groups.inverse, addresses)
     changed, presence = np.empty(0, np.int32), np.empty(0, np.uint8)
     if request.presence:
         presence = (lease.field("flags") & STORED).take(groups.inverse)
     if refresh:
-        stale = lease.field("sequence") > min(request.since, position.sequence)
+        stale = lease.field("sequence") > min(request.since, state.sequence)
         if expiring:
             # Expiry is no change, and leaves no trace: a row that is not there may have been.
             stale |= (cells["horizon"][numbers] > 0) & (lease.field("flags") & STORED == 0)
         changed, share, kept = _only_stale(share, stale)
         addresses = addresses[kept]
     arrays: list[Any] = [Blank(wire, share.values), changed, presence]
-    reply, (vectors, _, _) = frame(pb.LookupReply(position=position), arrays, allocate=allocate)
+    reply, (vectors, _, _) = frame(
+        pb.LookupReply(position=state.position()), arrays, allocate=allocate
+    )
     described = describe_lookup(cells, share)
     store.kernels.lookup(lease.store, addresses, *described, vectors, request.wire_type)
     return reply
+
+
+@kernel
+def _weigh(cells: Cells, segments: CheckedSegments) -> tuple[int, bool]:
+    """The bytes of a record for every id, and whether any of those may have expired."""
+    words, expiring = 0, False
+    for segment in segments:
+        words += cells[segment["cell"]]["words"] * segment["ids"]
+        expiring |= cells[segment["cell"]]["horizon"] != 0
+    return 4 * words, expiring
+
+
+@kernel
+def _take(values: I64, places: I32, out: OutI64) -> None:
+    """NumPy's own would first widen the places."""
+    for at in range(len(places)):
+        out[at] = values[np.uint32(places[at])]
 
 
 def describe_lookup(

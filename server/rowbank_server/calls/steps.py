@@ -12,9 +12,10 @@ from rowbank_proto.framing import unframe, unpack
 from rowbank_proto.specs import check_name
 from rowbank_proto.v1 import shard_pb2 as pb
 
+from ..state.hyper import check_hyper
 from ..state.jobs import ShardSession, StagedShare, Writers
 from ..state.shard_state import Change, ShardState
-from ..state.update import StagedMessage, Update, check_hyper, read_message
+from ..state.update import StagedMessage, Update, read_message
 
 Kind = pb.StageRequest
 _MAX_NOTE = 1 << 16
@@ -132,7 +133,7 @@ def _check_message(
     if len(segments) and request.kind not in (Kind.FUSED, Kind.STEPPED):
         raise InvalidInput(f"a {Kind.Kind.Name(request.kind)} step cannot carry gradients")
     state.check_resident_rows(segments, message.share.ids)
-    if state.catalog.cells["step"][segments["cell"]].max(initial=0) >= limits.MAX_STEP:
+    if max(state.catalog.cells["step"][segments["cell"]].tolist(), default=0) >= limits.MAX_STEP:
         raise LimitExceeded(f"a table cannot take more than {limits.MAX_STEP} steps")
     staged = state.staged_bytes()
     if staged + len(data) > limits.MAX_STAGED_BYTES:
@@ -176,7 +177,11 @@ def judge(state: ShardState, session: ShardSession) -> None:
     if len(doing) > 1:
         places = "; ".join(f"rank {rank} is in {_ACTIVITY[kind]}" for kind, rank in doing.items())
         verdict.reason = f"the ranks are out of step: {places}"
-    session.update = Update(state.catalog, [m for share in shares for m in share.messages])
+    messages = [message for share in shares for message in share.messages]
+    session.update, state.recent.steps_are_single = (
+        Update(state.catalog, messages),
+        len(messages) == 1,
+    )
     names, verdict.squared_norm = session.update.judge(any(share.want_norm for share in shares))
     verdict.non_finite[:] = names
     session.verdict = verdict

@@ -131,6 +131,8 @@ class _Caller:
             shared = bool(lent) and reply is lent[-1]
             head = REPLY.pack(False, slot if shared else INLINE, len(reply))
             send(self._stream, head, b"" if shared else reply)
+        if method == "Finish":
+            os.sched_yield()  # A trainer on this core would otherwise wait for the update too.
         self._service.tidy()
 
     def _read(self) -> tuple[str, Frame, int]:

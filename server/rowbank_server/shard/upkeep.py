@@ -32,6 +32,8 @@ class Upkeep:
         if self._journal.is_point_due():
             self._journal.take_point()
         self._journal.keep_point_moving()
+        self._attempt(self._state.recent.anticipate)
+        self._state.store.hot.arena.touch_ahead()
         if self._state.store.inflow:
             self._attempt(self.sweeper.keep_up)
 

@@ -97,9 +97,9 @@ class ShardCatalog:
             )
         return table
 
-    def find(self, namespace: str, handles: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The cells' numbers, or 0 for a handle that the namespace does not have."""
-        space = self._spaces.get(namespace, _Space())
+    def directory(self, namespace: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The namespace's handles, ascending, and their cells' numbers. The last is no cell's."""
+        space = self._spaces.get(namespace) or _Space()
         if space.handles is None or space.numbers is None:
             numbers = np.array([n for t in space.tables.values() for n in t.numbers], np.int64)
             numbers = numbers[np.argsort(self.cells["handle"][numbers])]
@@ -111,8 +111,13 @@ class ShardCatalog:
             grown = np.insert(space.handles, at, new), np.insert(space.numbers, at, numbers)
             space.handles, space.numbers = grown
         space.added.clear()
-        at = np.searchsorted(space.handles, handles)
-        return np.where(space.handles[at] == handles, space.numbers[at], 0)
+        return space.handles, space.numbers
+
+    def find(self, namespace: str, handles: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The cells' numbers, or 0 for a handle that the namespace does not have."""
+        known, numbers = self.directory(namespace)
+        at = known.searchsorted(handles)
+        return np.where(known[at] == handles, numbers[at], 0)
 
     def resolve(self, namespace: str, handles: NDArray[np.int64]) -> NDArray[np.int64]:
         numbers = self.find(namespace, handles)

@@ -8,7 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowbank_kernels.cpu.crew import ALONE, Crew
-from rowbank_kernels.cpu.grouping import CHECKED_SEGMENT, CheckedSegments, Groups, group
+from rowbank_kernels.cpu.grouping import (
+    CHECKED_SEGMENT,
+    CheckedSegments,
+    Groups,
+    contributions,
+    group,
+)
 from rowbank_kernels.cpu.hashes import bucket
 from rowbank_kernels.cpu.jit import I32, I64, kernel, reads, writes
 from rowbank_proto import limits
@@ -45,7 +51,12 @@ class CheckedShare:
     def keys(self) -> Keys:
         """The keys of the share's distinct rows."""
         groups = self.groups
-        return Keys(np.repeat(groups.cells.astype(np.uint16), groups.counts), groups.ids)
+        return Keys(groups.cells.astype(np.uint16).repeat(groups.counts), groups.ids)
+
+    @cached_property
+    def terms(self) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float32]]:
+        """Where each distinct row's gradients are among the share's values."""
+        return contributions(self.groups, self.lengths, self.weights, self.crew)
 
 
 def check_sizes(
@@ -70,8 +81,8 @@ def check_share(
     weights: NDArray[np.float32],
 ) -> CheckedShare:
     segments = np.empty(len(wire_segments), CHECKED_SEGMENT)
-    segments["cell"] = catalog.resolve(namespace, wire_segments["cell"])
-    if catalog.cells["is_patch"][segments["cell"]].any():
+    if not _resolve(catalog.cells, *catalog.directory(namespace), wire_segments, segments):
+        catalog.resolve(namespace, wire_segments["cell"])  # It names a cell that is missing.
         raise InvalidInput("a patch cannot be looked up or trained")
     values = _lay_out(catalog.cells, wire_segments, len(ids), lengths, segments)
     if values < 0:
@@ -80,6 +91,22 @@ def check_share(
         raise InvalidInput(f"the request has {len(weights)} weights for {len(ids)} ids")
     check_ids(catalog, segments, ids)
     return CheckedShare(segments, ids, lengths, weights, values, crew)
+
+
+@kernel
+def _resolve(
+    cells: Cells, handles: I64, numbers: I64, given: WireSegments, segments: OutCheckedSegments
+) -> bool:
+    """Give each segment its cell's number, and say whether all name cells that can be used."""
+    for at in range(len(given)):
+        low, high = 0, len(handles) - 1
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (middle + 1, high) if handles[middle] < given[at]["cell"] else (low, middle)
+        number = segments[at]["cell"] = numbers[low]
+        if handles[low] != given[at]["cell"] or number == 0 or cells[number]["is_patch"]:
+            return False
+    return True
 
 
 @kernel

@@ -7,12 +7,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowbank_kernels.cpu.crew import Crew
+from rowbank_kernels.cpu.jit import U32, kernel
 
 from .catalog import ShardCatalog
 from .checked_share import CheckedShare, check_share
 
-_MOST_IDS = 1 << 20  # In all; each takes about 50 bytes.
+_MOST_IDS = 1 << 20  # In all; each takes about 60 bytes.
 _MOST_LOOKUPS = 64
+
+
+def _same(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    return len(a) == len(b) and _same_words(a.view(np.uint32), b.view(np.uint32))
+
+
+@kernel
+def _same_words(a: U32, b: U32) -> bool:
+    differences = np.uint32(0)
+    for at in range(len(a)):
+        differences = np.uint32(differences | a[at] ^ b[at])
+    return bool(differences == 0)
 
 
 class RecentShares:
@@ -21,18 +34,25 @@ class RecentShares:
     def __init__(self, catalog: ShardCatalog, crew: Crew) -> None:
         self._catalog, self._crew = catalog, crew
         self._shares: OrderedDict[tuple[str, bytes, bytes], CheckedShare] = OrderedDict()
+        # Whether the last step had one message. Several are merged, and their terms found anew.
+        self.steps_are_single = False
 
     def check(self, namespace: str, arrays: list[NDArray[Any]], keep: bool) -> CheckedShare:
         """Do `check_share`, or reuse its result. The result is remembered only with `keep`."""
         key = (namespace, arrays[0].tobytes(), arrays[1][:8].tobytes())
         share = self._shares.pop(key, None)
-        if not share or not all(map(np.array_equal, arrays[1:], share.arrays())):
+        if not share or not all(map(_same, arrays[1:], share.arrays())):
             share = check_share(self._catalog, self._crew, namespace, *arrays)
         if keep:
             self._shares[key] = share
             while len(self._shares) > _MOST_LOOKUPS or self._size() > _MOST_IDS:
                 self._shares.popitem(last=False)
         return share
+
+    def anticipate(self) -> None:
+        """Prepare the latest lookup's update, while the trainer runs its dense model."""
+        if self.steps_are_single and self._shares:
+            _ = next(reversed(self._shares.values())).terms
 
     def clear(self) -> None:
         """Forget every share. Call this when cells are removed, since their numbers are reused."""

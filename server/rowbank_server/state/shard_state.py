@@ -89,6 +89,8 @@ class ShardState:
         """Refuse ids that would outgrow the hot tier. Bounded tables were checked on creation."""
         cells, hot = self.catalog.cells, self.store.hot
         owners = segments["cell"]
+        if not any(cells["resident"][owners].tolist()):
+            return
         growing = (cells["resident"][owners] > 0) & (cells["limit"][owners] == 0)
         if not growing.any():
             return

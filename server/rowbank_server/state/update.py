@@ -6,38 +6,31 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rowbank_kernels.cpu.grouping import contributions
 from rowbank_kernels.cpu.jit import I64, U16, OutI64, kernel
-from rowbank_kernels.cpu.rows import AHEAD
+from rowbank_kernels.cpu.rows import AHEAD, OutKernelSegments
 from rowbank_kernels.cpu.simd import prefetch
 from rowbank_kernels.cpu.update import squared_norm, sum_gradients
 from rowbank_kernels.cpu.wire import largest_pattern, widen
-from rowbank_kernels.interface import KERNEL_HYPER, KERNEL_SEGMENT, SKIP, Buffer, RowGradients
-from rowbank_kernels.layout import MAX_DIM, STATE, Rule
-from rowbank_proto.arrays import HYPER_NAMES, STORED, WIRE_HYPER, starts_of, value_type
+from rowbank_kernels.interface import KERNEL_SEGMENT, SKIP, Buffer, RowGradients
+from rowbank_kernels.layout import MAX_DIM
+from rowbank_proto.arrays import STORED, WIRE_HYPER, starts_of, value_type
 from rowbank_proto.errors import InvalidInput
 from rowbank_proto.framing import unpack
 from rowbank_proto.limits import MAX_ADMIT_AFTER
 from rowbank_proto.v1 import shard_pb2 as pb
 
-from ..tiers.entries import DIRTY, Cells, OutEntries
+from ..tiers.entries import DIRTY, Cells, OutCells, OutEntries
+from ..tiers.index import OutFlags
 from ..tiers.initial import fill_noise
 from ..tiers.lease import Keys, Lease
 from ..tiers.store import RowStore
 from ..tiers.stripes import stripe_of
 from .catalog import ShardCatalog
 from .checked_share import SHARE_TYPES, CheckedShare, check_sizes
+from .hyper import kernel_hyper
 from .recent_shares import RecentShares
 
 _SAFE = 1e38
-# The rules for which a beta is the weight of a running mean, and so must be below 1.
-_AVERAGES = {
-    name: np.array([not means.isdisjoint(STATE[rule].vectors) for rule in Rule])
-    for name, means in (("beta1", {"exp_avg"}), ("beta2", {"exp_avg", "square_avg"}))
-}
-_BETAS = np.array([HYPER_NAMES.index(name) for name in ("beta1", "beta2")])
-_DERIVED = (*HYPER_NAMES, "rest1", "rest2", "unbias1", "unbias2")
-_KERNEL_ORDER = np.array([_DERIVED.index(name) for name in KERNEL_HYPER.names or ()])
 
 
 class StagedMessage(NamedTuple):
@@ -73,23 +66,6 @@ def read_message(
     if len(share.weights):
         reach *= _largest(share.weights) + 1
     return StagedMessage(share, values, hyper, reach)
-
-
-def check_hyper(catalog: ShardCatalog, numbers: NDArray[np.int64], hyper: NDArray[np.void]) -> None:
-    if len(hyper) != len(numbers):
-        raise InvalidInput(f"{len(hyper)} sets of hyper-parameters came for {len(numbers)} cells")
-    values = hyper.view(np.float64).reshape(-1, len(HYPER_NAMES))
-    wrong = ~((values >= 0) & (values < _SAFE))
-    wrong[:, HYPER_NAMES.index("eps")] |= hyper["eps"] < 1e-37
-    rules = catalog.cells["rule"][numbers]
-    # An eta of -1 is how Adam asks for SparseAdam's eps.
-    wrong[:, HYPER_NAMES.index("eta")] &= (rules != Rule.ADAM) | (hyper["eta"] != -1)
-    for name, averages in _AVERAGES.items():
-        wrong[:, HYPER_NAMES.index(name)] |= averages[rules] & (hyper[name] >= 1)
-    if wrong.any():
-        row, column = np.argwhere(wrong)[0]
-        table, name = catalog.owners[numbers[row]].name, HYPER_NAMES[column]
-        raise InvalidInput(f"table {table!r} cannot use {name}={values[row, column]}")
 
 
 def _largest(values: NDArray[np.float32]) -> float:
@@ -135,12 +111,10 @@ class Update:
         share, hyper = _join(self._messages)
         self._groups = groups = share.groups
         self._keys = share.keys
-        self._terms = contributions(groups, share.lengths, share.weights, share.crew)
+        self._terms = share.terms
         self._hyper = hyper[groups.leaders]
         self._segments = segments = np.zeros(len(groups.cells), KERNEL_SEGMENT)
-        for name in ("dim", "row_type", "rule"):
-            segments[name] = self._catalog.cells[name][groups.cells]
-        segments["first"], segments["count"] = starts_of(groups.counts), groups.counts
+        _describe(self._catalog.cells, groups.cells, groups.counts, segments)
         self._is_prepared = True
 
     @cached_property
@@ -174,17 +148,15 @@ class Update:
         self.prepare()
         cells, groups, segments = self._catalog.cells, self._groups, self._segments
         # Horizons move afterwards, so that this step updates the rows that its lookups saw.
-        cells["step"][groups.cells] += 1
-        steps = cells["step"][groups.cells] - cells["optimizer_start"][groups.cells]
+        steps = np.empty(len(segments), np.int64)
+        words, expiring, narrow = _advance(cells, groups.cells, groups.counts, steps)
         hyper = kernel_hyper(self._hyper, steps, segments["rule"])
         all_numbers = self._keys.numbers
-        expiring = bool(cells["horizon"][groups.cells].any())
-        words = cells["words"][groups.cells]
         most = len(all_numbers) + 1
         values, round_words = self._values_for(store), store.device.round_words
         # A row also takes a few words of addresses and lengths.
-        if words @ groups.counts + 8 * len(all_numbers) > round_words:
-            most = max(round_words // int(words.max() + 8), 1)
+        if words + 8 * len(all_numbers) > round_words:
+            most = max(round_words // int(cells["words"][groups.cells].max() + 8), 1)
         for start in range(0, len(all_numbers), most):
             numbers, ids = all_numbers[start : start + most], groups.ids[start : start + most]
             keys, leased = self._keys, segments
@@ -197,7 +169,7 @@ class Update:
             store.preserve(lease)
             keys.version = -1  # Stamping changes the addresses that they remember.
             _stamp_all(store, lease, numbers, sequence)
-            noise = np.empty(len(ids) if segments["row_type"].any() else 0, np.uint32)
+            noise = np.empty(len(ids) if narrow else 0, np.uint32)
             fill_noise(cells, numbers, ids[: len(noise)], noise)
             starts = self._terms[0][start : start + len(ids) + 1]
             gradients = RowGradients(starts, *self._terms[1:], values, scale)
@@ -234,24 +206,29 @@ class Update:
         return RowGradients(*terms, store.kernels.upload(sums), gradients.scale)
 
 
-def kernel_hyper(
-    given: NDArray[np.void], steps: NDArray[np.int64], rules: NDArray[np.int64]
-) -> NDArray[np.void]:
-    """Work out what depends on the optimizer's step, which is 1 at first, for each cell."""
-    values = given.view(np.float64).reshape(-1, len(HYPER_NAMES))
-    betas = values[:, _BETAS]
-    betas[betas >= 1] = 0
-    bias = 1 - betas ** steps[:, None]
-    derived = np.concatenate([values, 1 - betas, 1 / bias], 1)
-    # A negative eta asks for SparseAdam's formula, which is Adam's with a larger eps at first.
-    if (sparse := given["eta"] < 0).any():
-        derived[sparse, HYPER_NAMES.index("eps")] /= np.sqrt(bias[sparse, 1])
-    if given["eta"].any():  # For the Adagrads it is the decay of the learning rate.
-        decay = given["eta"] * ((rules == Rule.ADAGRAD) | (rules == Rule.ROWWISE_ADAGRAD))
-        derived[:, HYPER_NAMES.index("lr")] /= 1 + (steps - 1) * decay
-    if (damped := rules == Rule.MOMENTUM).any():  # Its beta2 is dampening, which spares step 1.
-        derived[damped, _DERIVED.index("rest2")] = (1 - given["beta2"] * (steps > 1))[damped]
-    return derived.take(_KERNEL_ORDER, 1).astype(np.float32).view(KERNEL_HYPER).reshape(-1)
+@kernel
+def _describe(cells: Cells, numbers: I64, counts: I64, segments: OutKernelSegments) -> None:
+    first = 0
+    for at in range(len(numbers)):
+        own, cell = segments[at], cells[numbers[at]]
+        own["dim"], own["row_type"], own["rule"] = cell["dim"], cell["row_type"], cell["rule"]
+        own["first"], own["count"], first = first, counts[at], first + counts[at]
+
+
+@kernel
+def _advance(cells: OutCells, numbers: I64, counts: I64, steps: OutI64) -> tuple[int, bool, bool]:
+    """Move these cells on by a step, and put their optimizers' steps in `steps`.
+
+    Returns the words of the rows, whether any may have expired, and whether any has 16 bits.
+    """
+    words, expiring, narrow = 0, False, False
+    for at in range(len(numbers)):
+        cell = cells[numbers[at]]
+        cell["step"] += 1
+        steps[at] = cell["step"] - cell["optimizer_start"]
+        words += cell["words"] * counts[at]
+        expiring, narrow = expiring or cell["horizon"] != 0, narrow or cell["row_type"] != 0
+    return words, expiring, narrow
 
 
 def _stamp_all(store: RowStore, lease: Lease, numbers: NDArray[np.uint16], sequence: int) -> None:
@@ -259,14 +236,23 @@ def _stamp_all(store: RowStore, lease: Lease, numbers: NDArray[np.uint16], seque
         counts = np.zeros((3, int(numbers[-1]) + 1), np.int64)  # The rows are ordered by cell.
         own = (lease.places[start:end], numbers[start:end], lease.addresses[start:end])
         gained, hot, new = counts
-        _stamp(store.cells, lease.hot, lease.guests, sequence, ends, shift, gained, hot, new, *own)
+        _stamp(store.cells, lease.hot, lease.guests, sequence, marks, shift, gained, hot, new, *own)
         return counts
 
-    ends, shift = store.stripes.ends, store.stripes.shift
+    marks, shift = store.stripes.marks_for(sequence), store.stripes.shift
     for gained, hot, new in store.crew.each(stamp, store.crew.spans(len(numbers))):
-        store.cells["rows"][: len(gained)] += gained
-        store.hot.stored[: len(hot)] += hot
-        store.inflow += int(new @ (store.cells["expire_after"][: len(new)] > 0))
+        store.inflow += _count(store.cells, store.hot.stored, gained, hot, new)
+
+
+@kernel
+def _count(cells: OutCells, stored: OutI64, gained: I64, gained_hot: I64, new: I64) -> int:
+    """Add up what one thread has stamped, and return its new ids of tables with expiry."""
+    inflow = 0
+    for number in range(len(gained)):
+        cells[number]["rows"] += gained[number]
+        stored[number] += gained_hot[number]
+        inflow += new[number] * (cells[number]["expire_after"] > 0)
+    return inflow
 
 
 @kernel
@@ -275,7 +261,7 @@ def _stamp(
     hot: OutEntries,
     guests: OutEntries,
     sequence: int,
-    stripe_ends: OutI64,
+    marks: OutFlags,
     shift: int,
     gained: OutI64,
     gained_hot: OutI64,
@@ -293,7 +279,7 @@ def _stamp(
         entry = hot[places[row]] if places[row] >= 0 else guests[~places[row]]
         cell = cells[numbers[row]]
         entry["sequence"], entry["step"], entry["tick"] = sequence, cell["step"], 0
-        stripe_ends[stripe_of(entry, shift)] = sequence + 1
+        marks[stripe_of(entry, shift)] = True
         if entry["count"] == 0:
             new[numbers[row]] += 1
         entry["count"] += entry["count"] < MAX_ADMIT_AFTER

@@ -1,5 +1,7 @@
 """One buffer that holds records of any sizes."""
 
+import mmap
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -26,6 +28,7 @@ class Arena:
         self.stranded = 0
         self._kernels = kernels
         self._end = 0
+        self._touched = self._wanted = 0  # How far `touch_ahead` has gone, and should go.
         self._free: dict[int, list[NDArray[np.int64]]] = {}
 
     def rounded(self, words: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -52,6 +55,22 @@ class Arena:
             addresses[rest[:fit]] = ends[:fit] - words[rest[:fit]]
             self._end = int(ends[fit - 1])
         return addresses
+
+    def extend(self, words: NDArray[np.int64]) -> NDArray[np.int64] | None:
+        """Addresses at the unused end of a buffer on the host, or None unless all fit there."""
+        total = int(words.sum())
+        if not self._kernels.is_host or self.grain != GRAIN or self._end + total > self.words:
+            return None
+        addresses = self._end + starts_of(words)
+        self._end += total
+        self._wanted = min(self._end + total, self.words)
+        return addresses
+
+    def touch_ahead(self) -> None:
+        """Have the system supply the pages for another such `extend`, so that no call waits."""
+        if (start := max(self._touched, self._end)) < self._wanted:
+            self.buffer[start : self._wanted : mmap.PAGESIZE // 4] = 0
+            self._touched = self._wanted
 
     def release(self, addresses: NDArray[np.int64], words: NDArray[np.int64]) -> None:
         words = self.rounded(words)

@@ -29,6 +29,7 @@ class Index:
         self.slots = _empty_slots(rows)
         self.count = 0
         self.version = 0  # Rises whenever an entry, or its record, may have moved.
+        self.inserted = 0  # Rises whenever keys are added.
 
     def find(self, cells: NDArray[np.uint16], ids: NDArray[np.int64]) -> NDArray[np.int64]:
         """Each key's slot, or -1."""
@@ -39,15 +40,16 @@ class Index:
     def find_entries(self, entries: NDArray[np.void]) -> NDArray[np.int64]:
         return self.find(entries["cell"].copy(), entries["id"].copy())
 
-    def insert(self, entries: NDArray[np.void], most: int = 0) -> None:
-        """Add new keys. Growth stops short at `most` rows, if that many are enough."""
-        needed = self.count + len(entries)
+    def insert(self, entries: NDArray[np.void], most: int = 0) -> NDArray[np.int64]:
+        """Add new keys, and return their slots. It grows only to `most` rows, if that is enough."""
+        needed, slots = self.count + len(entries), np.empty(len(entries), np.int64)
         if needed > MAX_LOAD * len(self.slots):
             old, self.slots = self.slots, _empty_slots(max(min(2 * needed, most), needed * 9 // 8))
-            _insert(self.slots, old)
+            _insert(self.slots, old, slots[:0])
             self.version += 1
-        _insert(self.slots, entries)
-        self.count = needed
+        _insert(self.slots, entries, slots)
+        self.count, self.inserted = needed, self.inserted + len(entries)
+        return slots
 
     def remove(self, entries: NDArray[np.void]) -> None:
         _remove(self.slots, entries)
@@ -178,12 +180,16 @@ def visit(
 
 
 @kernel
-def _insert(slots: OutEntries, entries: Entries) -> None:
+def _insert(slots: OutEntries, entries: Entries, found: OutI64) -> None:
+    """`found`, unless it is empty, gets each entry's slot."""
     for at in range(len(entries)):
         if at + AHEAD < len(entries) and entries[at + AHEAD]["cell"]:
             _fetch(slots, entries[at + AHEAD]["cell"], entries[at + AHEAD]["id"])
         if entries[at]["cell"]:
-            slots[_probe(slots, entries[at]["cell"], entries[at]["id"])] = entries[at]
+            slot = _probe(slots, entries[at]["cell"], entries[at]["id"])
+            slots[slot] = entries[at]
+            if len(found):
+                found[at] = slot
 
 
 @kernel

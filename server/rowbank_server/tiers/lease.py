@@ -18,7 +18,9 @@ class Keys:
     numbers: NDArray[np.uint16]
     ids: NDArray[np.int64]
     version: int = -1  # Of the hot tier's index, at the time.
+    inserted: int = 0  # Likewise.
     found: Any = None  # The lease's places and addresses.
+    misses: int = 0  # How many of those places are not hot.
 
 
 @dataclass

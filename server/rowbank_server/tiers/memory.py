@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 
 from rowbank_kernels.cpu.backend import CpuKernels
 from rowbank_kernels.interface import Buffer, Kernels
+from rowbank_kernels.layout import MAX_DIM
 from rowbank_proto.arrays import STORED
 
 from .arena import Arena
 from .entries import GRAIN, Rows, add_stored, addresses_of, pack, record_sizes, take
 from .index import BYTES_PER_ROW, Index, pick_victims, walk
+from .initial import fill_initial
 
 _OPEN_FRACTION = 1 / 8
 _SAMPLE = 4096  # Slots that stand for the tier when choosing whom to evict.
@@ -104,16 +106,31 @@ class MemoryTier:
             entries = take(guests, chosen)
             source = addresses_of(entries)
             self.kernels.copy(buffer, source, self.arena.buffer, addresses, words[chosen])
-            entries["place"] = addresses // self.arena.grain
-            self.used += int(costs[chosen].sum())
-            most = (self.index.count + len(entries)) * self.arena.words // self.used
-            self.index.insert(entries, most)
+            self._insert(entries, addresses, int(costs[chosen].sum()))
             add_stored(self.stored, entries, 1)
         if len(chosen) < len(guests):
             refused = np.ones(len(guests), bool)
             refused[chosen] = False
             leaving.append(gather(self.kernels, self._cells, buffer, take(guests, refused)))
         return bring_home(self.kernels, leaving)
+
+    def create(self, blanks: NDArray[np.void]) -> NDArray[np.int64] | None:
+        """Make initial records in place, and return their slots. None if `admit` must be used."""
+        words = record_sizes(self._cells, blanks)
+        cost = int(words.sum()) + self.overhead * len(words)
+        if self.used + cost > self.arena.words or (addresses := self.arena.extend(words)) is None:
+            return None
+        slots = self._insert(blanks, addresses, cost)
+        fill_initial(self._cells, blanks, self.arena.buffer, np.empty(MAX_DIM, np.float32))
+        return slots
+
+    def _insert(
+        self, entries: NDArray[np.void], addresses: NDArray[np.int64], cost: int
+    ) -> NDArray[np.int64]:
+        entries["place"] = addresses // self.arena.grain
+        self.used += cost
+        most = (self.index.count + len(entries)) * self.arena.words // self.used
+        return self.index.insert(entries, most)
 
     def _is_pinned(self, entries: NDArray[np.void]) -> NDArray[np.bool_]:
         return self._cells["resident"][entries["cell"]] & entries["flags"] & STORED > 0

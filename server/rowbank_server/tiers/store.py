@@ -140,8 +140,10 @@ class RowStore:
         self.settle()
         tick = self._tick if training else 0
         numbers, ids, arena = keys.numbers, keys.ids, self.hot.arena
-        slots, misses = self.hot.index.slots, self._locate(keys, False, tick)
-        places, addresses = keys.found
+        misses = self._locate(keys, False, tick)
+        if misses and training and self._create(keys, use, tick):
+            misses = self._locate(keys, False, tick)
+        slots, (places, addresses) = self.hot.index.slots, keys.found
         guests, scratch = _NO_GUESTS, self._no_scratch
         if misses:
             missing = np.flatnonzero(places < 0)
@@ -281,19 +283,40 @@ class RowStore:
             tier.remove(slots)
         self.cold.drop(wanted)
 
+    def _create(self, keys: Keys, use: bool, tick: int) -> bool:
+        """Give the missing ids their initial rows right in the hot tier, and say whether it did.
+
+        That takes room there, and that no lower tier can have any of them.
+        """
+        index, (places, addresses) = self.hot.index, keys.found
+        if not self.kernels.is_host or self.hot.arena.stranded or (self.warm and self.warm.used):
+            return False
+        missing = np.flatnonzero(places < 0)
+        numbers = keys.numbers[missing]
+        if self.cells["spilled"][numbers].any():
+            return False
+        blanks = blank_entries(numbers, keys.ids[missing])
+        blanks["uses"], blanks["tick"] = use, tick
+        with indivisible():
+            if (slots := self.hot.create(blanks)) is None:
+                return False
+            places[missing], addresses[missing] = slots, addresses_of(blanks)
+            keys.inserted, keys.misses = index.inserted, 0
+        return True
+
     def _locate(self, keys: Keys, use: bool, tick: int) -> int:
         """Bring `keys.found` up to date, and return how many rows are not hot."""
         index, grain = self.hot.index, self.hot.arena.grain
         if not use and keys.version == index.version:
-            places, addresses = keys.found
-            missing = np.flatnonzero(places < 0)
-            if not len(missing):
-                return 0
-            others = Keys(keys.numbers[missing], keys.ids[missing])
-            misses = self._locate(others, use, tick)
-            places[missing], addresses[missing] = others.found
-            return misses
-        places, addresses = keys.found = np.empty((2, len(keys.ids)), np.int64)
+            if keys.misses and keys.inserted != index.inserted:
+                places, addresses = keys.found
+                missing = np.flatnonzero(places < 0)
+                others = Keys(keys.numbers[missing], keys.ids[missing])
+                misses = self._locate(others, use, tick)
+                places[missing], addresses[missing] = others.found
+                keys.inserted, keys.misses = index.inserted, misses
+            return keys.misses
+        places, addresses = keys.found = np.empty_like(keys.ids), np.empty_like(keys.ids)
 
         def probe(start: int, end: int) -> int:
             own = (keys.numbers[start:end], keys.ids[start:end])
@@ -302,9 +325,9 @@ class RowStore:
             )
 
         keys.version = -1
-        misses = sum(self.crew.each(probe, self.crew.spans(len(keys.ids))))
-        keys.version = index.version
-        return misses
+        keys.misses = sum(self.crew.each(probe, self.crew.spans(len(keys.ids))))
+        keys.version, keys.inserted = index.version, index.inserted
+        return keys.misses
 
     def _fetch(
         self, numbers: NDArray[np.uint16], ids: NDArray[np.int64], reading: Reading | None

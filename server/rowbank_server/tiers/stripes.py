@@ -26,11 +26,22 @@ class Stripes:
         bits = min(max(((budget - 1) // _STRIPE_BYTES).bit_length(), _LEAST_BITS), _MOST_BITS)
         self.shift = 32 - bits
         self.ends = np.zeros(1 << bits, np.int64)  # One more than the last change's number.
+        # An update marks a byte instead, since these are few enough to stay in the cache.
+        self._marks, self._marks_end = np.zeros(1 << bits, np.bool_), 0
 
     def note(self, entries: NDArray[np.void]) -> None:
         _note(self.ends, self.shift, entries)
 
+    def marks_for(self, sequence: int) -> NDArray[np.bool_]:
+        """The flags in which the latest change, which has this number, sets its stripes."""
+        self._marks_end = sequence + 1
+        return self._marks
+
     def changed_after(self, sequence: int) -> NDArray[np.bool_]:
+        """It may name too many, unless that was the latest change at an earlier call of this."""
+        if self._marks_end:
+            np.maximum(self.ends, self._marks_end, out=self.ends, where=self._marks)
+            self._marks[:], self._marks_end = False, 0
         return self.ends > sequence + 1
 
     def ranges(self, stripes: NDArray[np.int64]) -> tuple[NDArray[np.int64], int]:
