@@ -5,14 +5,15 @@ if not os.environ.get("ROWBANK_TEST_DEVICE"):
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is imported.
 os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")  # Inherited by the servers that tests start.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every new process would compile the source.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # No test may look for credentials elsewhere.
 
 import pytest
 import torch
 
 import rowbank as rb
-from tests.recovery.forked import Forked, ForkedServer, run_command
-from tests.servers import DOUBLES, Server, start_all
+from tests.recovery.forked import Forked, ForkedServer, quick_server, run_command
+from tests.servers import DOUBLES, start_all
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +33,7 @@ def doubled_trainer():
 
 def shared_shards(tmp_path_factory, **flags):
     root = tmp_path_factory.mktemp("shards")
-    servers = [Server(root / str(i), host_label=f"host{i // 2}", **flags) for i in range(4)]
+    servers = [quick_server(root / str(i), host_label=f"host{i // 2}", **flags) for i in range(4)]
     try:
         yield start_all(servers)
     finally:
@@ -89,7 +90,7 @@ def servers(tmp_path):
     started = []
 
     def servers(count=1, **flags):
-        new = [Server(tmp_path / f"shard{len(started) + i}", **flags) for i in range(count)]
+        new = [quick_server(tmp_path / f"shard{len(started) + i}", **flags) for i in range(count)]
         started.extend(new)
         start_all(new)
         return new
@@ -101,7 +102,7 @@ def servers(tmp_path):
 
 @pytest.fixture
 def forked_shards(tmp_path):
-    """Like `servers`, for shards that start in a moment. Most of their rows spill."""
+    """Like `servers`, for shards that are always forked. Most of their rows spill."""
     started = []
 
     def forked_shards(count, **flags):

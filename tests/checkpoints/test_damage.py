@@ -256,7 +256,7 @@ def test_a_load_waits_once_for_a_dead_shard_and_not_once_a_table(
         rb.Embedding(cluster, name, 8)
         cluster.table(name).write(range(100), torch.ones(100, 8))
     cluster.save(tmp_path / "saved")
-    (server,) = servers()
+    (server,) = servers(env={})  # A process of its own, which reads ROWBANK_FAULT.
     server.start(fault="before-log:3")  # The claim, the new tables, and then the first rows.
     target = connect(server.address, timeout=3)
     (link,), methods = target._connection.links, []

@@ -6,7 +6,8 @@ import torch
 
 import rowbank as rb
 from tests.core.common import random_batch
-from tests.servers import Server, start_all
+from tests.recovery.forked import quick_server
+from tests.servers import start_all
 
 ROWS, STEPS, SAMPLES = 3000, 20, 64
 DIMS = {"a": 16, "b": 32, "c": 8}
@@ -26,7 +27,8 @@ def small(tmp_path_factory):
     root = tmp_path_factory.mktemp("small")
     groups = {
         count: [
-            Server(root / f"{count}-{i}", hot_memory=SMALL_BYTES // count) for i in range(count)
+            quick_server(root / f"{count}-{i}", hot_memory=SMALL_BYTES // count)
+            for i in range(count)
         ]
         for count in (1, 2, 3)
     }

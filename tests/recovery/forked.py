@@ -28,7 +28,8 @@ class Forked:
 
     def __init__(self, log_path, function, *arguments):
         CONTEXT.set_forkserver_preload(_IMPORTS)
-        self._process = CONTEXT.Process(target=_run, args=[log_path, function, arguments])
+        given = [log_path, dict(os.environ), function, arguments]
+        self._process = CONTEXT.Process(target=_run, args=given)
         self._process.start()
         self.pid = self._process.pid
 
@@ -50,7 +51,9 @@ class Forked:
         self._process.kill()
 
 
-def _run(log_path, function, arguments):
+def _run(log_path, environment, function, arguments):
+    os.environ.clear()
+    os.environ.update(environment)
     with open(log_path, "ab") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
@@ -61,22 +64,32 @@ class ForkedServer(Server):
     """`prepare` is called in the new process, before the server starts."""
 
     def launch(self, fault=None, prepare=None, **flags):
-        assert fault is None, "ROWBANK_FAULT is read on import, which came before the fork"
         self.kill()
         self._lifeline, theirs = socket.socketpair()
         self.flags |= flags
         flags = {"listen": self.address, "data_dir": self.data_dir} | self.flags
         with theirs:
-            self.process = Forked(self.log_path, _serve, flags, theirs, prepare)
+            self.process = Forked(self.log_path, _serve, flags, theirs, prepare, fault or "")
 
 
-def _serve(flags, lifeline, prepare):
+def quick_server(data_dir, **flags):
+    """A forked server, unless it needs an environment or a device of its own."""
+    own = {"env", "strict"} & flags.keys() or os.environ.get("ROWBANK_TEST_DEVICE")
+    return (Server if own else ForkedServer)(data_dir, **flags)
+
+
+def _serve(flags, lifeline, prepare, fault):
+    from rowbank_server import faults
     from rowbank_server.cli import main
 
+    faults._POINT, _, faults._COUNT = fault.partition(":")  # It read them before the fork.
     if prepare:
         prepare()
     flags["parent_fd"] = lifeline.fileno()
-    sys.argv[1:] = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+    sys.argv[1:] = [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for name, value in flags.items()
+    ]
     if DOUBLES:
         from tests.devices.strict import install
 

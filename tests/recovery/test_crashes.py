@@ -7,9 +7,10 @@ import sys
 import pytest
 
 from tests.recovery import workload
+from tests.recovery.forked import quick_server
 from tests.recovery.supervisor import crashing
 from tests.recovery.workload import assert_same, contents, train
-from tests.servers import Server, addresses, start_all
+from tests.servers import addresses, start_all
 
 # Counts start again with each process, and a retry of a logged change is not counted. So after
 # the first fault, each "after-log:1" or "before-reply:1" falls on the next change of a round.
@@ -19,7 +20,7 @@ IN_THE_BACKGROUND = ["spill:20", "point:1", "replay:3", "point-unpublished:1", "
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
     root = tmp_path_factory.mktemp("pair")
-    pair = [Server(root / str(i), hot_memory="8KiB", log_size="48KiB") for i in range(2)]
+    pair = [quick_server(root / str(i), hot_memory="8KiB", log_size="48KiB") for i in range(2)]
     try:
         start_all(pair)
         yield pair

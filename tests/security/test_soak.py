@@ -73,7 +73,8 @@ def own_memory(server):
 @pytest.mark.long
 @pytest.mark.timeout(SECONDS + 600)
 def test_soak(servers, connect):
-    pair = servers(2, hot_memory="64KiB", log_size="2MiB")
+    # With `env` they are not forked, so their memory is all their own.
+    pair = servers(2, env={}, hot_memory="64KiB", log_size="2MiB")
     open_modules(connect(addresses(pair), namespace="shared", mode="async"))
     started = []
 
