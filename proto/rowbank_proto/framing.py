@@ -41,6 +41,10 @@ class Blank(NamedTuple):
     size: int
 
 
+def _aligned(size: int) -> int:
+    return size + 15 & ~15
+
+
 def _writable(data: Frame) -> memoryview:
     """A view through which to fill a new `bytes`, the only type that gRPC sends."""
     if not isinstance(data, bytes):
@@ -74,7 +78,7 @@ def frame(
     sizes = [int(array.size) * np.dtype(array.dtype).itemsize for array in arrays]
     message.sizes[:] = sizes
     tail = message.SerializeToString() + bytes(_ROOM * unfinished)
-    length = sum([size + 15 & ~15 for size in sizes])
+    length = sum(map(_aligned, sizes))
     total = _START + length + len(tail)
     data = (allocate and allocate(total)) or _new_bytes(None, total)
     raw = _writable(data)
@@ -133,12 +137,12 @@ def unpack(message: Any, payload: memoryview, *dtypes: DTypeLike) -> list[NDArra
     if len(sizes) > len(dtypes):
         raise InvalidInput(f"a {name} has at most {len(dtypes)} arrays, not {len(sizes)}")
     sizes += [0] * (len(dtypes) - len(sizes))
-    if sum([size + 15 & ~15 for size in sizes]) != len(payload):
+    if sum(map(_aligned, sizes)) != len(payload):
         raise InvalidInput(f"a {name} with arrays of {sizes} bytes has {len(payload)} in all")
     arrays, at = [], 0
     for size, dtype in zip(sizes, [np.dtype(dtype) for dtype in dtypes]):
         if size % dtype.itemsize:
             raise InvalidInput(f"{size} bytes in a {name} are not an array of {dtype}")
         arrays.append(np.frombuffer(payload[at : at + size], dtype))
-        at += size + 15 & ~15
+        at += _aligned(size)
     return arrays

@@ -89,11 +89,15 @@ class BoundTable:
 
 
 def partition(record: table_pb2.Table, ids: NDArray[np.int64]) -> dict[int, NDArray[np.intp]]:
-    """The positions in `ids` that each cell holds, by the cell's index; empty ones are left out."""
+    """The positions in `ids` that each cell holds, ascending, by the index of a cell with any."""
     if all(bucket_count(cell) == BUCKETS for cell in record.cells):
         return dict.fromkeys(range(len(record.cells) if len(ids) else 0), np.arange(len(ids)))
-    buckets = buckets_of(ids).astype(np.uint16)
-    order = np.argsort(buckets, kind="stable")
+    # Cut the buckets at every cell's edges, so that a stable sort keeps each piece in order.
+    edges = sorted({edge for cell in record.cells for edge in (cell.bucket_start, cell.bucket_end)})
+    piece_of = np.repeat(np.array(edges[:-1], np.uint16), np.diff(edges))
+    pieces = piece_of[buckets_of(ids)]
+    order = np.argsort(pieces, kind="stable")
     bounds = [(cell.bucket_start, cell.bucket_end) for cell in record.cells]
-    spans = np.searchsorted(buckets[order], bounds).tolist()
-    return {index: order[start:end] for index, (start, end) in enumerate(spans) if start < end}
+    spans = np.searchsorted(pieces[order], bounds).tolist()
+    found = {index: order[start:end] for index, (start, end) in enumerate(spans) if start < end}
+    return {index: np.sort(own, kind="stable") for index, own in found.items()}

@@ -150,8 +150,6 @@ def _calls(
     """For each shard, its calls: a cell's handle, its columns, and positions in `ids`."""
     calls: dict[Link, list[tuple[int, Columns, NDArray[np.intp]]]] = {}
     for index, positions in partition(record, ids).items():
-        if len(record.cells) > 1:  # Rows are then copied, and spilled, in their own order.
-            positions = np.sort(positions)
         cell = record.cells[index]
         columns = (cell.column_start, cell.column_end)
         words = max(words_of(record.spec, columns), columns[1] - columns[0])

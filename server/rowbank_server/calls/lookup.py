@@ -41,10 +41,9 @@ def look_up(
         if size > limit:
             raise LimitExceeded(f"a lookup needs {size} bytes for its {what}; the limit is {limit}")
     groups, numbers, refresh = share.groups, share.keys.numbers, request.HasField("since")
-    if not store.kernels.is_host:
-        distinct_bytes = 4 * int(cells["words"][groups.cells] @ groups.counts)
-        arrays_bytes = 6 * share.values + 32 * len(share.ids) + 16 * len(share.lengths)
-        store.device.check_room("a lookup", distinct_bytes, arrays_bytes)
+    distinct_bytes = 4 * int(cells["words"][groups.cells] @ groups.counts)
+    arrays_bytes = 6 * share.values + 32 * len(share.ids) + 16 * len(share.lengths)
+    store.device.check_room("a lookup", distinct_bytes, arrays_bytes)
     if reading := store.approach(share.keys, not refresh, request.training):
         drops = store.drops
         yield reading.run

@@ -81,8 +81,8 @@ def check_share(
     weights: NDArray[np.float32],
 ) -> CheckedShare:
     segments = np.empty(len(wire_segments), CHECKED_SEGMENT)
-    if not _resolve(catalog.cells, *catalog.directory(namespace), wire_segments, segments):
-        catalog.resolve(namespace, wire_segments["cell"])  # It names a cell that is missing.
+    segments["cell"] = numbers = catalog.resolve(namespace, wire_segments["cell"])
+    if catalog.cells["is_patch"][numbers].any():
         raise InvalidInput("a patch cannot be looked up or trained")
     values = _lay_out(catalog.cells, wire_segments, len(ids), lengths, segments)
     if values < 0:
@@ -91,22 +91,6 @@ def check_share(
         raise InvalidInput(f"the request has {len(weights)} weights for {len(ids)} ids")
     check_ids(catalog, segments, ids)
     return CheckedShare(segments, ids, lengths, weights, values, crew)
-
-
-@kernel
-def _resolve(
-    cells: Cells, handles: I64, numbers: I64, given: WireSegments, segments: OutCheckedSegments
-) -> bool:
-    """Give each segment its cell's number, and say whether all name cells that can be used."""
-    for at in range(len(given)):
-        low, high = 0, len(handles) - 1
-        while low < high:
-            middle = (low + high) // 2
-            low, high = (middle + 1, high) if handles[middle] < given[at]["cell"] else (low, middle)
-        number = segments[at]["cell"] = numbers[low]
-        if handles[low] != given[at]["cell"] or number == 0 or cells[number]["is_patch"]:
-            return False
-    return True
 
 
 @kernel

@@ -31,6 +31,10 @@ class Arena:
         self._touched = self._wanted = 0  # How far `touch_ahead` has gone, and should go.
         self._free: dict[int, list[NDArray[np.int64]]] = {}
 
+    @property
+    def unused(self) -> int:
+        return self.words - self._end
+
     def rounded(self, words: NDArray[np.int64]) -> NDArray[np.int64]:
         return words if self.grain == GRAIN else -(-words // self.grain) * self.grain
 
@@ -49,21 +53,14 @@ class Arena:
                 if count < len(block):
                     free.append(block[count:])
         rest = np.flatnonzero(addresses < 0)
-        ends = self._end + np.cumsum(words[rest])
-        fit = int(np.searchsorted(ends, self.words, "right"))
-        if fit:
-            addresses[rest[:fit]] = ends[:fit] - words[rest[:fit]]
-            self._end = int(ends[fit - 1])
+        rest = rest[: np.searchsorted(np.cumsum(words[rest]), self.unused, "right")]
+        addresses[rest] = self._append(words[rest])
         return addresses
 
-    def extend(self, words: NDArray[np.int64]) -> NDArray[np.int64] | None:
-        """Addresses at the unused end of a buffer on the host, or None unless all fit there."""
-        total = int(words.sum())
-        if not self._kernels.is_host or self.grain != GRAIN or self._end + total > self.words:
-            return None
-        addresses = self._end + starts_of(words)
-        self._end += total
-        self._wanted = min(self._end + total, self.words)
+    def extend(self, words: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Addresses at the unused end of a buffer on the host, where all must fit."""
+        start, addresses = self._end, self._append(words)
+        self._wanted = min(2 * self._end - start, self.words)
         return addresses
 
     def touch_ahead(self) -> None:
@@ -96,6 +93,11 @@ class Arena:
         moved = np.empty_like(new)
         moved[order] = new
         return moved
+
+    def _append(self, words: NDArray[np.int64]) -> NDArray[np.int64]:
+        addresses = self._end + starts_of(words)
+        self._end += int(words.sum())
+        return addresses
 
 
 def _sizes(words: NDArray[np.int64]) -> list[int]:

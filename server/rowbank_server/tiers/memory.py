@@ -114,13 +114,16 @@ class MemoryTier:
             leaving.append(gather(self.kernels, self._cells, buffer, take(guests, refused)))
         return bring_home(self.kernels, leaving)
 
-    def create(self, blanks: NDArray[np.void]) -> NDArray[np.int64] | None:
-        """Make initial records in place, and return their slots. None if `admit` must be used."""
-        words = record_sizes(self._cells, blanks)
-        cost = int(words.sum()) + self.overhead * len(words)
-        if self.used + cost > self.arena.words or (addresses := self.arena.extend(words)) is None:
-            return None
-        slots = self._insert(blanks, addresses, cost)
+    def can_create(self, words: NDArray[np.int64]) -> bool:
+        """Whether `create` can take records of these sizes. Otherwise they need `admit`."""
+        arena = self.arena
+        if not self.kernels.is_host or arena.stranded or arena.grain != GRAIN:
+            return False
+        return bool(self.cost(words).sum() <= min(arena.words - self.used, arena.unused))
+
+    def create(self, blanks: NDArray[np.void], words: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Make initial records in place, and return their slots."""
+        slots = self._insert(blanks, self.arena.extend(words), int(self.cost(words).sum()))
         fill_initial(self._cells, blanks, self.arena.buffer, np.empty(MAX_DIM, np.float32))
         return slots
 

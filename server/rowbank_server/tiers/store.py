@@ -289,18 +289,18 @@ class RowStore:
         That takes room there, and that no lower tier can have any of them.
         """
         index, (places, addresses) = self.hot.index, keys.found
-        if not self.kernels.is_host or self.hot.arena.stranded or (self.warm and self.warm.used):
+        if self.warm and self.warm.used:
             return False
         missing = np.flatnonzero(places < 0)
         numbers = keys.numbers[missing]
-        if self.cells["spilled"][numbers].any():
+        words = self.cells["words"][numbers]
+        if not self.hot.can_create(words) or self.cells["spilled"][numbers].any():
             return False
         blanks = blank_entries(numbers, keys.ids[missing])
         blanks["uses"], blanks["tick"] = use, tick
         with indivisible():
-            if (slots := self.hot.create(blanks)) is None:
-                return False
-            places[missing], addresses[missing] = slots, addresses_of(blanks)
+            places[missing] = self.hot.create(blanks, words)
+            addresses[missing] = addresses_of(blanks)
             keys.inserted, keys.misses = index.inserted, 0
         return True
 
