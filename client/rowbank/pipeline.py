@@ -63,6 +63,7 @@ class _Pipeline:
         for trainer in self._trainers:
             trainer.on_deferred.append(self._after_update)
             trainer.job.trainer_thread = threading.get_ident()
+            trainer.job.hear_in_background()
         failure: Exception | None = None
         try:
             while True:

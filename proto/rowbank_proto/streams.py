@@ -13,6 +13,7 @@ STEP_CALLS = ("Lookup", "Stage", "Finish")  # A request names one by its place h
 SLOTS = 16  # The shared buffers that one connection may have.
 INLINE = 255  # In place of a slot: the bytes follow on the socket.
 _SMALL_BYTES = 1 << 16  # These usually arrive whole.
+MOST_UNAWAITED_BYTES = 4096  # Of a Finish that a shard keeps ahead of later calls.
 NONCE_BYTES, PROOF_BYTES = 16, 32
 
 # The call, the request's slot, the reply's slot, a bit for each of those two whose file comes

@@ -138,6 +138,7 @@ def test_calls_do_not_grow_with_tables(cluster):
     bags = rb.EmbeddingBagCollection(cluster, [rb.Table(name, 4) for name in names])
     before = sum(link.calls for link in cluster._connection.links)
     bags(random_batch(names, 8, 3, 100)).values().sum().backward()
+    cluster._job.drain()
     # A lookup, a stage and a commit on each of two shards.
     assert sum(link.calls for link in cluster._connection.links) - before == 6
 

@@ -107,6 +107,7 @@ def split_a_step(cluster):
     link.start = aborting
     with pytest.raises(rb.Error, match="did not apply"):
         push(rows)
+        cluster.tables()  # Over shared memory, the next call brings the error.
     assert values(cluster) == {1, 2}
 
 
@@ -156,7 +157,7 @@ def test_a_reading_thread_leaves_the_trainer_its_error(cluster, read):
 )
 def test_a_timeout_says_what_became_of_its_step(servers, connect, method, world, applied, words):
     pair = servers(2)
-    cluster = connect(addresses(pair), timeout=3)
+    cluster = connect(addresses(pair), timeout=3, transport="tcp")  # Which awaits a commit.
     cluster._job._team = Team("job", 0, world)
     rows, link = counter(cluster), cluster._connection.links[1]
     start, stop = link.start, pair[1].freeze

@@ -115,9 +115,13 @@ def test_expiry_keeps_up_with_new_ids(servers, connect):
         most = max(most, cluster.stats()["tables"]["t"]["rows"])
     assert 40_000 < most <= 3 * 40_000 and total(cluster, "cold_writes") > 600_000
     assert len(cluster.table("t")) == 40_000
-    before = total(cluster, "scanned_rows")
-    assert len(cluster.table("t")) == 40_000
-    assert total(cluster, "scanned_rows") - before < 40_000  # A sweep may still be ending.
+
+    def scanned_by_len():
+        before = total(cluster, "scanned_rows")
+        assert len(cluster.table("t")) == 40_000
+        return total(cluster, "scanned_rows") - before
+
+    assert 0 in (scanned_by_len() for _ in range(200))  # A sweep may still be ending.
 
 
 def test_reading_unknown_ids_evicts_nothing(servers, connect):

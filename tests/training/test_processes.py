@@ -52,13 +52,14 @@ def test_a_new_job_fences_the_old(connect, roomy, first, second):
 
 
 def test_a_fenced_job_cannot_commit_what_it_staged(connect, roomy):
-    old = counter(connect(roomy[:2]), fused=False)
+    old = counter(fenced := connect(roomy[:2]), fused=False)
     push(old, 100)
     rb.optim.clip_grad_norm_(old, 1e6)
     cluster = connect(roomy[:2])
     new = counter(cluster)
     with pytest.raises(rb.Fenced):
         rb.optim.SparseOptimizer(old).step()
+        fenced.close()  # Over shared memory, the next call brings the error.
     push(new)
     assert value(cluster) == 1
 

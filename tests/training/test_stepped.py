@@ -208,6 +208,7 @@ def test_a_clipped_gradient_travels_once(cluster):
     both.clip_harder()
     both.new_lr()
     both.step()
+    cluster._job.drain()
     assert [link.calls - 1 for link in links] == calls
 
 

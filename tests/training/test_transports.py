@@ -20,7 +20,7 @@ from rowbank_proto.errors import Busy
 from rowbank_proto.v1 import shard_pb2 as pb
 from tests.proxy import Proxy
 from tests.recovery.workload import assert_same, contents, train
-from tests.servers import addresses, start_all
+from tests.servers import addresses
 from tests.training.pushes import counter, push, value
 
 FAST = pytest.mark.parametrize("transport", ["shm", "tcp"])
@@ -166,6 +166,8 @@ def test_a_refused_stage_is_retried_while_ranks_are_awaited_on_another_shard(clu
     begin = transports.begin
 
     class Refused:
+        is_ahead = False
+
         def finish(self, timeout):
             raise Busy("a reader is taking a snapshot")
 
@@ -222,13 +224,3 @@ def test_threads_merge_replies_only_where_shards_share_no_output(cluster, monkey
     monkeypatch.setattr("rowbank.net.workers._THREADED_VALUES", 1)
     assert torch.equal(bags(ids), expected)
     assert len(threads) == (2 if isinstance(layout, rb.sharding.ColumnWise) else 1)
-
-
-@FAST
-def test_a_step_is_in_every_log_once_backward_returns(servers, connect, transport):
-    pair = servers(2)
-    rows = counter(connect(addresses(pair), transport=transport))
-    push(rows)
-    for server in pair:
-        server.kill()
-    assert value(connect(start_all(pair), read_only=True)) == 1

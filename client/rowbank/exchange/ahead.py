@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from rowbank_proto.errors import Error
+from rowbank_proto.errors import Error, Moved
 
 from ..job.job import Job
 from ..net.workers import Task
@@ -66,7 +66,7 @@ class Ahead:
         # Staleness excuses deferred updates alone, never a write or a load.
         if self._writes != job.immediate_changes or (self._exact and self._changes != job.changes):
             self._changes, self._writes = job.changes, job.immediate_changes
-            self._task = job.background.submit(self._refresh)
+            self._task = job.background.submit(self._refresh, True, job.hearing)
 
     def take(self, request: Request) -> tuple[Lookup, torch.Tensor] | None:
         """The lookup and its output, or None if it failed; the module then looks up by itself."""
@@ -90,12 +90,19 @@ class Ahead:
             return
         self._refresh(gather=not (self._exact and self._lookup.training))
 
-    def _refresh(self, gather: bool = True) -> None:
+    def _refresh(self, gather: bool, hearing: Task[None] | None = None) -> None:
         lookup, self._out = self._lookup, None
         if lookup is None:
             return
         try:
+            view = self._job.connection.view
             lookup.send()
+            # It went right behind a commit. If a shard put that off, it came too early.
+            if hearing and not hearing.done:
+                hearing.result()
+                if view is not self._job.connection.view:
+                    raise Moved("the tables have moved")
+                lookup.repeat_if_early()
             if gather and not lookup.learns_weights:
                 # A GPU pools on the caller's own stream, so from here its replies only start.
                 self._out = None if lookup.upload() else lookup.gather()

@@ -69,6 +69,13 @@ class Lookup:
             replies[link] = workers.submit(read) if len(messages) > 1 else Later(read)
         self._replies, self._uploaded = replies, None
 
+    def repeat_if_early(self) -> None:
+        """Ask again if a shard answered before a change that it has acknowledged since."""
+        self.replies()
+        asked = (link for link, share in self.route.shares.items() if len(share.ids))
+        if any(self._sequences[link] < link.sequence for link in asked):
+            self.send()
+
     def replies(self) -> dict[Link, Vectors]:
         return {link: reply.result() for link, reply in self._replies.items()}
 

@@ -17,7 +17,7 @@ from rowbank_proto.errors import Error, NonFiniteGradient
 from rowbank_proto.specs import handle_of
 from rowbank_proto.v1 import shard_pb2 as pb
 
-from ..job.session import Outcome, stating_fate
+from ..job.session import Outcome, Waiting, stating_fate
 from ..job.step import Overrides, Phase
 from ..net.workers import Task
 from ..tables.bound import BoundTable
@@ -208,7 +208,7 @@ class Trainer:
             table.check(training=True)
             layout = Layout(self.catalog, [Feature(table.name, table.name, table)])
             own = contribution_of(self.job, layout, [(ids, grads)])
-            self._update(Kind.STEPPED, StepGradients([own], self.rank_weight))
+            self._update(Kind.STEPPED, StepGradients([own], self.rank_weight), Waiting.ALWAYS)
 
     def _keep(self, backward: _Backward, module: Pending, own: Contribution) -> Contribution:
         """Copy a contribution. For the first fused call, its framed messages serve as the copy."""
@@ -259,13 +259,16 @@ class Trainer:
         self._inspected = self._skip = None
         if self.on_deferred:
             self.job.claim("update rows")
-            self._defer(change, *args)
+            self._defer(change, *args, Waiting.LATER)
         else:
             with stating_fate(False), self.job.changing("update rows"):
-                change(*args)
+                self.job.trainer_thread = threading.get_ident()
+                change(*args, Waiting.UNLESS_AHEAD)
 
     def _defer(self, change: Callable[..., None], *args: Any) -> None:
-        self.job.defer(functools.partial(change, *args))
+        self.job.defer_step(functools.partial(change, *args), self._announce)
+
+    def _announce(self) -> None:
         for notify in self.on_deferred:
             notify()
 
@@ -280,16 +283,16 @@ class Trainer:
             self.job.steps.abort()
         return outcome
 
-    def _update(self, kind: Any, gradients: StepGradients) -> None:
+    def _update(self, kind: Any, gradients: StepGradients, wait: Waiting) -> None:
         outcome = self._stage(kind, gradients)
         if outcome.non_finite:
             raise non_finite(outcome)
         with phase("commit"):
-            self.job.steps.commit()
+            self.job.steps.commit(wait=wait)
 
-    def _commit_staged(self, scale: float, overrides: Overrides) -> None:
+    def _commit_staged(self, scale: float, overrides: Overrides, wait: Waiting) -> None:
         with phase("commit"):
-            self.job.steps.decide(True, scale, overrides)
+            self.job.steps.decide(True, scale, overrides, wait)
 
     def _follow(self, staging: Task[Outcome]) -> None:
         if staging.exception() is not None:

@@ -7,18 +7,19 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from rowbank_proto.errors import Error, Fenced, by_name
+from rowbank_proto.errors import Error, Fenced, ShardUnavailable, by_name
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..net.connection import Connection
 from ..net.link import Link
-from ..net.workers import Task, Workers, results
-from .session import Session
+from ..net.workers import Later, Pulse, Task, Workers, results
+from .session import Session, stating_fate
 from .team import Heartbeats, Team, find_team, is_distributed
 
 T = TypeVar("T")
 
 _CLAIM_ATTEMPTS = 5
+_LISTEN_SECONDS = 0.05  # How soon a commit is repeated, if it was put off and no call follows.
 EVERY_RANK = (
     "every rank must call save, load, reset_optimizer and load_state_dict, and write to a weight"
 )
@@ -103,7 +104,7 @@ class Job:
         self.background = Workers("rowbank-pipeline", 1)
         self.on_claim: Callable[[bool], None] = lambda split: None
         self.before_claim: Callable[[list[pb.Listing]], None] = lambda listings: None
-        self.trainer_thread = 0  # Set by whoever starts deferring changes.
+        self.trainer_thread = 0  # Set by whoever leaves a change unfinished.
         # If set, the job is formed anew whenever torch's process group starts or ends.
         self.follows_group = False
         self._deferred: collections.deque[Task[Any]] = collections.deque()
@@ -112,6 +113,10 @@ class Job:
         self._heartbeats: Heartbeats | None = None
         self._round = 0
         self._sessions: tuple[Session, Session] | None = None
+        # Each reads the answers to a commit, and is left to the background thread.
+        self._hearings: collections.deque[Task[None]] = collections.deque()
+        self._listener: Pulse | None = None
+        self._suspect = -1  # The value of `changes` when the listener last found a commit unheard.
         if is_distributed() and not team and not connection.options.read_only:
             self._join_team()  # So that a rank counts as alive while it prepares its data.
 
@@ -165,15 +170,26 @@ class Job:
         self.immediate_changes += 1
 
     def defer(self, change: Callable[[], T]) -> Task[T]:
-        def run() -> T:
-            with self.lock:
-                return change()
-
         self.raise_failures(writing=True)
-        self.changes += 1
-        task = self.background.submit(run)
-        self._deferred.append(task)
-        return task
+        return self._submit(change)
+
+    def defer_step(self, step: Callable[[], None], follow_up: Callable[[], None]) -> None:
+        """Defer a step. What `follow_up` queues is sent right behind the step's commit."""
+        self.raise_failures(writing=True)
+        with self._hearing_after():
+            self._submit(step)
+            follow_up()
+
+    def hear_in_background(self) -> None:
+        """See to it that the last commit is answered before anything that is queued later."""
+        if self._is_unheard():
+            with self._hearing_after():
+                pass
+
+    @property
+    def hearing(self) -> Task[None] | None:
+        """The task that reads the answers to the last deferred commit, unless it has run."""
+        return next(reversed(self._hearings.copy()), None)
 
     def raise_failures(self, writing: bool = False) -> None:
         if writing or threading.get_ident() == self.trainer_thread:
@@ -187,7 +203,10 @@ class Job:
         self.raise_failures(writing)
         if self._sessions:
             with self.lock:
-                self._sessions[1].settle()
+                self._hear()
+                self.raise_failures(writing)
+                if not self._is_unheard():  # Otherwise another thread has just deferred a step.
+                    self._sessions[1].settle()
 
     def barrier(self, note: str = "", hint: str = "") -> str:
         """Wait for every rank, while they are alive. Returns rank 0's note, of up to 64 KiB."""
@@ -238,13 +257,64 @@ class Job:
     def close(self) -> None:
         try:
             self.finish_saves()
-            while self._deferred:
-                self._deferred.popleft().result()
+            for task in self._deferred.copy():
+                task.exception()
+            if self._listener:
+                self._listener.stop(wait=True)
+            if self._is_unheard():
+                with stating_fate(True), self.lock:
+                    self._hear()
+            self.raise_failures(writing=True)
         finally:
+            if self._listener:
+                self._listener.stop()
             if self._sessions:
                 self._sessions[1].close()
             self._say_goodbye()
             self.background.close()
+
+    def _submit(self, change: Callable[[], T]) -> Task[T]:
+        def run() -> T:
+            with self.lock:
+                return change()
+
+        self.changes += 1
+        self._deferred.append(task := self.background.submit(run))
+        return task
+
+    @contextlib.contextmanager
+    def _hearing_after(self) -> Iterator[None]:
+        self._hearings.append(hearing := Later(self._hear_deferred))
+        try:
+            yield
+        finally:
+            self._deferred.append(self.background.submit(hearing.result))
+
+    def _is_unheard(self) -> bool:
+        return self._sessions is not None and self._sessions[1].is_unheard
+
+    def _hear(self) -> None:
+        """Read the answers to a commit, under the lock. A refusal is kept for the trainer."""
+        if self._is_unheard() and not self._hearings:
+            error = (hearing := Later(self.steps.settle)).exception()
+            if isinstance(error, ShardUnavailable):
+                raise error  # The commit is still owed, and the next call tries again.
+            if error:
+                self._deferred.append(hearing)
+
+    def _hear_deferred(self) -> None:
+        with stating_fate(True), self.lock:
+            self._hearings.popleft()
+            if self._is_unheard():
+                self.steps.settle()
+
+    def _listen(self) -> None:
+        """Hear a commit that has lain since the last time. The trainer may be idle for long."""
+        if self._is_unheard():
+            suspect, self._suspect = self._suspect, self.changes
+            if suspect == self._suspect:
+                with contextlib.suppress(Error), self.lock:
+                    self._hear()
 
     def _say_goodbye(self) -> None:
         """Stop the heartbeats, so that no other rank waits for this one, which may live on."""
@@ -269,4 +339,5 @@ class Job:
             if not self.is_synchronous:
                 own = Session(connection, Team(team.job), connection.client, self._say_goodbye)
             self._sessions = (shared, own)
+            self._listener = self._listener or Pulse(_LISTEN_SECONDS, self._listen)
         return self._sessions

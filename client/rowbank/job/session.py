@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator
+from enum import Enum, auto
 from typing import NamedTuple, TypeVar
 
 from rowbank_proto import errors
@@ -11,7 +12,7 @@ from rowbank_proto.framing import Frame, frame
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..net.connection import Connection, View
-from ..net.link import Link, Reply
+from ..net.link import Link, Reply, Sent
 from ..net.workers import Later, Task, results
 from .step import Overrides, Phase, Step
 from .team import Team
@@ -51,6 +52,14 @@ def stating_fate(applied: bool | None) -> Iterator[None]:
         raise
 
 
+class Waiting(Enum):
+    """When a commit waits for the shards' answers."""
+
+    ALWAYS = auto()
+    UNLESS_AHEAD = auto()  # Unless no call of any connection can overtake it.
+    LATER = auto()  # Only over gRPC. The caller comes for them itself.
+
+
 class Outcome(NamedTuple):
     """What all ranks staged, on all shards. Every rank gets the same."""
 
@@ -87,6 +96,7 @@ class Session:
         self._share: _OwnShare | None = None
         self._staged_in: View | None = None
         self._is_packed = False  # Every shard has been sent its part of the share.
+        self._unheard: tuple[View, list[Task[Reply]]] | None = None  # Finish calls under way.
 
     def stage(
         self,
@@ -118,14 +128,37 @@ class Session:
         norm = sum(verdict.squared_norm for verdict in verdicts)
         return Outcome(names, norm, verdicts[0].note, not verdicts[0].deciders)
 
-    def commit(self, scale: float = 1.0, overrides: Overrides = tuple) -> None:
-        self._finish(pb.FinishRequest(commit=True, scale=scale), overrides)
+    @property
+    def is_unheard(self) -> bool:
+        """Whether a commit was sent, and nobody has asked for its answers yet."""
+        return self._unheard is not None
+
+    def commit(
+        self, scale: float = 1.0, overrides: Overrides = tuple, wait: Waiting = Waiting.ALWAYS
+    ) -> None:
+        """If it returns without the shards' answers, `settle` reads them."""
+        self.step.decided(pb.FinishRequest(commit=True, scale=scale), overrides)
+        view = self._connection.view
+        if wait is not Waiting.ALWAYS and view is self._staged_in:
+            self._unheard = (view, calls := self._send_end(view))
+            if all(isinstance(c, Sent) and (c.is_ahead or wait is Waiting.LATER) for c in calls):
+                return
+        with stating_fate(True):
+            self.settle()
 
     def abort(self, reason: str = "") -> None:
         """Give a reason only if the other ranks cannot come to the same end by themselves."""
-        self._finish(pb.FinishRequest(reason=reason[:2000]))
+        self.step.decided(pb.FinishRequest(reason=reason[:2000]))
+        with stating_fate(False):
+            self.settle()
 
-    def decide(self, commit: bool, scale: float = 1.0, overrides: Overrides = tuple) -> None:
+    def decide(
+        self,
+        commit: bool,
+        scale: float = 1.0,
+        overrides: Overrides = tuple,
+        wait: Waiting = Waiting.ALWAYS,
+    ) -> None:
         """End a step on which the ranks could disagree. One rank decides it for all shards."""
         if self._team.rank not in self.step.deciders:
             if self.follow() != commit:
@@ -135,7 +168,7 @@ class Session:
                     f" unscaled, and rank {self._team.rank} did not"
                 )
         elif commit:
-            self.commit(scale, overrides)
+            self.commit(scale, overrides, wait)
         else:
             self.abort()
 
@@ -180,7 +213,7 @@ class Session:
                 return  # The trainer has been given this error already.
 
     def settle(self, timeout: float | None = None) -> None:
-        """Deliver the end of a step, if a shard was out of reach when it was decided."""
+        """See to it that every shard has the end of the last step."""
         step, request = self.step, self.step.ending
         if step.phase is Phase.FAILED:
             raise type(step.failure)(*step.failure.args)
@@ -188,17 +221,11 @@ class Session:
             return
 
         def finish(view: View) -> list[Reply]:
-            arrays, calls = step.overrides(), []
-            for link in view.links:
-                own = pb.FinishRequest(header=view.header(link), session=self._name)
-                own.MergeFrom(request)
-                own.step = step.number
-                calls.append(
-                    link.start("Finish", frame(own, arrays)[0] if arrays else own, timeout)
-                )
-            return results(calls)
+            sent = unheard.pop() if unheard else None
+            return results(sent[1] if sent and sent[0] is view else self._send_end(view, timeout))
 
         self._connection.check()
+        unheard, self._unheard = [self._unheard], None
         verdicts = [reply for reply, _ in self._where_staged(finish)]
         step.ended()
         self._share = None
@@ -255,10 +282,14 @@ class Session:
         alone = self._team.world == 1
         return Later(rest) if alone and not frames else self._connection.workers.submit(rest)
 
-    def _finish(self, request: pb.FinishRequest, overrides: Overrides = tuple) -> None:
-        self.step.decided(request, overrides)
-        with stating_fate(request.commit):
-            self.settle()
+    def _send_end(self, view: View, timeout: float | None = None) -> list[Task[Reply]]:
+        arrays, calls = self.step.overrides(), []
+        for link in view.links:
+            own = pb.FinishRequest(header=view.header(link), session=self._name)
+            own.MergeFrom(self.step.ending)
+            own.step = self.step.number
+            calls.append(link.start("Finish", frame(own, arrays)[0] if arrays else own, timeout))
+        return calls
 
     def _give_up(self, error: BaseException, refused: bool) -> None:
         self._share = None

@@ -66,6 +66,12 @@ class _Outgoing:
     started: float = field(default_factory=time.monotonic)
 
 
+class Sent(Later[Reply]):
+    """A call that is on the fast path. Whoever asks for its result reads the reply."""
+
+    is_ahead = False  # As for an `Attempt`.
+
+
 class Link:
     """Calls one shard, from any thread. Repeating a call changes nothing, so any can be retried."""
 
@@ -92,6 +98,11 @@ class Link:
     @property
     def identity(self) -> str:
         return self.info.identity
+
+    @property
+    def sequence(self) -> int:
+        """The shard's number for the last change that it has acknowledged on this link."""
+        return self._seen[1]
 
     def greet(self, timeout: float | None = None, patient: bool = True) -> None:
         info = self.call("Hello", self._hello(), timeout, patient)
@@ -158,7 +169,9 @@ class Link:
         except (NoAnswer, errors.Error) as error:
             call.failure = error
         if attempt:
-            return Later(self._complete, call, attempt)
+            sent = Sent(self._complete, call, attempt)
+            sent.is_ahead = attempt.is_ahead
+            return sent
         return self._workers.submit(self._complete, call)
 
     def notify(self, method: str, request: Any, timeout: float) -> None:

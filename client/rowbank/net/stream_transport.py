@@ -41,6 +41,7 @@ class _ShardSocket(socket.socket):
 
     def __init__(self, family: int) -> None:
         self.mapped: dict[int, weakref.ref[SharedBuffer]] = {}
+        self.last_call = ""  # Unless it was refused.
         self._pid = os.getpid()
         super().__init__(family)
 
@@ -115,7 +116,11 @@ class StreamTransport:
             head = REQUEST.pack(STEP_CALLS.index(method), *slots, attached, len(request))
             stream.settimeout(max(timeout, _LEAST_SECONDS))
             send(stream, head, b"" if own else request, files)
-        return Attempt(self, stream, [buffer for buffer in buffers if buffer], request, room)
+        attempt = Attempt(self, stream, [buffer for buffer in buffers if buffer], request, room)
+        if self._pool and (stream.last_call, method) == ("Stage", "Finish"):
+            attempt.is_ahead = not own and len(request) <= streams.MOST_UNAWAITED_BYTES
+        stream.last_call = method
+        return attempt
 
     def close(self) -> None:
         """End the attempts that are under way."""
@@ -178,6 +183,7 @@ class Attempt:
     ) -> None:
         self._transport, self._stream, self._buffers = transport, stream, buffers
         self._request, self._room = request, room  # Holding them keeps their buffers lent.
+        self.is_ahead = False  # The shard takes it before any call that anyone makes from now on.
 
     def finish(self, timeout: float) -> Frame:
         """Read the reply, once. Raises the shard's own error, or NoAnswer."""
@@ -200,6 +206,8 @@ class Attempt:
             reply = room[:size] if room and slot != INLINE else receive(stream, size)
         for buffer in self._buffers:
             buffer.calls -= 1
+        if refused:
+            stream.last_call = ""
         self._transport.give_back(stream)
         if refused:
             raise streams.decode_error(reply)

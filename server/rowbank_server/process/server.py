@@ -120,6 +120,7 @@ class Server:
             await checks.enter_graceful_shutdown()
             for server in servers:
                 await server.stop(_GRACE_SECONDS)
+            await asyncio.to_thread(service.commits.let_pass)
             service.shard = None
         if self._failure:
             raise StorageError(self._failure)

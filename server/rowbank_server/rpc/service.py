@@ -18,6 +18,7 @@ from rowbank_proto.v1 import shard_pb2 as pb
 from ..calls.slices import Unfinished
 from ..faults import Broken
 from .access import Access
+from .commits import Commits
 from .heartbeats import Ranks
 from .metrics import Metrics
 from .worker import Worker
@@ -45,7 +46,7 @@ class Service:
         self._working = threading.Lock()  # Held for all table work, on whichever thread.
         self._counting = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._ranks = Ranks()
+        self._ranks, self.commits = Ranks(), Commits()
         self._calls = self._call_bytes = 0
         self._progress: dict[str, asyncio.Event] = {}  # By namespace, while ranks wait in it.
 
@@ -133,7 +134,7 @@ class Service:
                 if transport == "shm" and isinstance(data, memoryview):
                     data = self._own_copy(method, data)
                 request, payload = unframe(CALLS[method].request, data)
-                reply = self._guard(self._handle, method, request, payload, data, allocate)
+                reply = self._take_turn(method, request, payload, data, allocate)
                 while isinstance(reply, Unfinished):
                     self._judge(reply.outside)
                     reply = self._guard(self._resume, reply)
@@ -221,7 +222,7 @@ class Service:
     async def _call(self, method: str, request: Any, payload: memoryview, data: bytes) -> Any:
         self._admit(len(data))
         # A caller that gives up does not take its call out of the queue, so it keeps its place.
-        call = functools.partial(self._guard, self._handle, method, request, payload, data)
+        call = functools.partial(self._take_turn, method, request, payload, data)
         reply = await self._worker.submit(call, functools.partial(self._called, len(data)))
         if isinstance(reply, Unfinished):
             self._admit(len(data))
@@ -235,6 +236,11 @@ class Service:
 
     def _resume(self, call: Unfinished) -> Any:
         return self._open_shard().resume(call)
+
+    def _take_turn(self, method: str, *call: Any) -> Any:
+        if method != "Finish":
+            self.commits.let_pass()
+        return self._guard(self._handle, method, *call)
 
     def _handle(self, *call: Any) -> Any:
         return self._open_shard().handle(*call)  # It may have closed while the call waited.

@@ -83,6 +83,7 @@ class Streams:
                 while True:
                     caller.serve_one()
         finally:
+            self._service.commits.forget(stream)
             self._places.release()
 
 
@@ -111,7 +112,7 @@ class _Caller:
     def serve_one(self) -> None:
         with self._refusing():
             method, data, slot = self._read()
-        room, lent = self._buffers.get(slot, memoryview(b"")), []
+        room, lent, commits = self._buffers.get(slot, memoryview(b"")), [], self._service.commits
 
         def allocate(size: int) -> memoryview | None:
             if size > len(room):
@@ -126,13 +127,17 @@ class _Caller:
                 self._transport, method, data, self._authorization, allocate
             )
         except Exception as error:
+            commits.forget(self._stream)
             self._send_error(error)
         else:
+            commits.forget(self._stream)
+            if method == "Stage" and self._transport == "shm":
+                commits.expect(self._stream)
             shared = bool(lent) and reply is lent[-1]
             head = REPLY.pack(False, slot if shared else INLINE, len(reply))
             send(self._stream, head, b"" if shared else reply)
         if method == "Finish":
-            os.sched_yield()  # A trainer on this core would otherwise wait for the update too.
+            os.sched_yield()  # A trainer on this core may have more to send before the update.
         self._service.tidy()
 
     def _read(self) -> tuple[str, Frame, int]:
@@ -159,6 +164,8 @@ class _Caller:
     def _read_head(self) -> tuple[bytes, list[int]]:
         while True:
             try:
+                if self._service.commits.is_expected(self._stream):
+                    self._service.commits.look_at_next_call(self._stream)
                 head, files, _, _ = socket.recv_fds(self._stream, REQUEST.size, 2)
                 break
             except TimeoutError as error:

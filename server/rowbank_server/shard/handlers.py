@@ -32,6 +32,9 @@ from .stats import collect_stats
 from .upkeep import Upkeep
 
 _HOLD_SECONDS = 10.0  # After which a reader that never came back stops holding up training.
+# A commit that a pause or a restart has put off is sent again at once, unless its trainer has died.
+_LATE_COMMIT_SECONDS = 2.0
+_BEHIND_LATE_COMMITS = {"Lookup", "List", "Claim", "Hold"}
 _UNGATED = {"Move", "Scan", "Rank", "Release"}  # A snapshot keeps its rows through a move.
 _LONGEST_TICK_SECONDS = 2.0  # Time beyond this between two rounds of upkeep is no reader's fault.
 
@@ -48,6 +51,11 @@ class Shard:
         self._snapshots: dict[str, ShardSnapshot] = {}
         self.upkeep, self._gate = Upkeep(self._journal), Gate(self._journal)
         self._ticked = time.monotonic()
+        self._late_commits = {  # By namespace: until when other connections wait for one.
+            namespace: self._ticked + _LATE_COMMIT_SECONDS
+            for namespace, writers in self._state.writers.items()
+            if writers.has_ready_step()
+        }
         self.kernels, self.device = kernels, self._state.store.device
         for local in self._state.catalog:
             cells = self._state.catalog.cells[local.numbers]
@@ -67,6 +75,8 @@ class Shard:
         gated = method not in _UNGATED and (method != "Stats" or len(request.sweep) > 0)
         if gated:
             self._gate.check(request.header)
+        if self._late_commits and method in _BEHIND_LATE_COMMITS:
+            self._check_late_commit(request.header)
         if method == "Lookup":
             reply = self._lookup(request, payload, allocate)
         else:
@@ -143,6 +153,16 @@ class Shard:
                 " to an older copy of its directory. Connect again and load a checkpoint"
             )
 
+    def _check_late_commit(self, header: pb.Header) -> None:
+        """Its trainer may have gone on, and told this caller that the step is done."""
+        writers = self._state.writers.get(header.namespace)
+        if writers is None or not writers.has_ready_step():
+            self._late_commits.pop(header.namespace, None)
+            return
+        is_due = time.monotonic() < self._late_commits.get(header.namespace, 0)
+        if is_due and header.epoch != writers.epoch and not header.mover:
+            raise Busy("a trainer is about to repeat its commit")
+
     def _writers(self, header: pb.Header) -> Writers:
         writers = self._state.writers.get(header.namespace)
         if writers is None or (writers.epoch != header.epoch and not header.mover):
@@ -216,7 +236,13 @@ class Shard:
         return self._verdict(request.header, turn.session, turn.step, turn.world)
 
     def _finish(self, request: pb.FinishRequest, _: memoryview, data: bytes) -> pb.Verdict:
-        self._change(Kind.FINISH, request, data)
+        try:
+            self._change(Kind.FINISH, request, data)
+        except Busy:
+            until = time.monotonic() + _LATE_COMMIT_SECONDS
+            self._late_commits.setdefault(request.header.namespace, until)
+            raise
+        self._late_commits.pop(request.header.namespace, None)
         return self._verdict(request.header, request.session, request.step)
 
     def _hold(self, request: pb.SnapshotRequest, *_: object) -> pb.Sessions:

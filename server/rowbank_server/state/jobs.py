@@ -92,6 +92,10 @@ class Writers:
             self.sessions.popitem(last=False)
         return session
 
+    def has_ready_step(self) -> bool:
+        """Whether a step of the current job lacks only its commit or abort."""
+        return any(s.verdict is not None and s.epoch == self.epoch for s in self.sessions.values())
+
     def forget_old_epochs(self) -> None:
         """Drop what fenced jobs left. A new job has completed their steps before it stages."""
         while (oldest := next(iter(self.sessions.values()), None)) and oldest.epoch < self.epoch:
