@@ -9,10 +9,14 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from .entries import Rows, take
-from .index import Filter
+from rowbank_kernels.cpu.jit import I64, OutI64, kernel
+from rowbank_kernels.cpu.rows import AHEAD
+from rowbank_kernels.cpu.simd import prefetch
+
+from .entries import Entries, Rows
+from .index import Filter, Flags, passes
 from .memory import MemoryTier
-from .stripes import Stripes
+from .stripes import Stripes, stripe_of
 
 _SLICE_WORDS = 1 << 18
 _MOST_STRIPES = 4096  # In one slice.
@@ -56,14 +60,45 @@ class Capture:
         return [(tier, slots) for tier, slots in found if len(slots)]
 
     def offer(
-        self, entries: NDArray[np.void], read: Callable[[NDArray[np.int64]], list[Rows]]
+        self,
+        entries: NDArray[np.void],
+        guests: NDArray[np.void],
+        places: NDArray[np.int64],
+        read: Callable[[NDArray[np.int64]], list[Rows]],
     ) -> None:
-        """Take the rows that are owed among these. `read` copies them, given their places."""
+        """Take the rows that are owed among those at `places`, which are like a lease's.
+
+        `read` copies rows, given their places.
+        """
         try:
-            which = np.flatnonzero(self.owed.passes(entries))
-            if self._copies and len(which):
-                which = which[self._ahead[self._stripes.of(take(entries, which))]]
-            for rows in read(which) if len(which) and not self.failure else ():
+            found, ahead = np.empty_like(places), self._ahead if self._copies else self._ahead[:0]
+            count = _owed(entries, guests, places, *self.owed, ahead, self._stripes.shift, found)
+            for rows in read(found[:count]) if count and not self.failure else ():
                 self._keep(rows)
         except Exception as error:  # The capture fails, and the change goes on without it.
             self.failure = str(error) or repr(error)
+
+
+@kernel
+def _owed(
+    entries: Entries,
+    guests: Entries,
+    places: I64,
+    after: I64,
+    until: int,
+    flags: int,
+    ahead: Flags,
+    shift: int,
+    found: OutI64,
+) -> int:
+    """Unless `ahead` is empty, a row is owed only if its stripe is set there."""
+    count = 0
+    for row in range(len(places)):
+        prefetch(entries, max(places[min(row + AHEAD, len(places) - 1)], 0))
+        entry = entries[places[row]] if places[row] >= 0 else guests[~places[row]]
+        if passes(entry, after, until, flags) and (
+            not len(ahead) or ahead[stripe_of(entry, shift)]
+        ):
+            found[count] = places[row]
+            count += 1
+    return count

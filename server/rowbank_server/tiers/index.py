@@ -222,14 +222,14 @@ def _select(slots: Entries, wanted: Flags, found: OutI64) -> int:
 
 
 @inline
-def _passes(entry: Any, after: Any, until: int, flags: int) -> Any:
+def passes(entry: Any, after: Any, until: int, flags: int) -> Any:
     return (after[entry["cell"]] < entry["sequence"] <= until) & (entry["flags"] & flags == flags)
 
 
 @kernel
 def _passing(entries: Entries, after: I64, until: int, flags: int, found: OutFlags) -> None:
     for at in range(len(entries)):
-        found[at] = _passes(entries[at], after, until, flags)
+        found[at] = passes(entries[at], after, until, flags)
 
 
 @kernel
@@ -251,7 +251,7 @@ def _collect(
             if entry["cell"] == 0:
                 if step >= homes:
                     break
-            elif _passes(entry, after, until, flags):
+            elif passes(entry, after, until, flags):
                 if count < len(found):
                     found[count] = slot
                 count += 0 <= hash_of(entry["cell"], entry["id"]) - first < width

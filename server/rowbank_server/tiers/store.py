@@ -188,16 +188,13 @@ class RowStore:
         """Hand the captures what they are owed of these leased rows, which are about to change."""
         if not self.captures:
             return
-        entries, places = lease.entries(), lease.places
-        if which is not None:
-            entries, places = take(entries, which), places[which]
+        places = lease.places if which is None else lease.places[which]
 
         def read(owed: NDArray[np.int64]) -> list[Rows]:
-            own = places[owed]
-            return self._export(lease, own[own >= 0], take(lease.guests, ~own[own < 0]))
+            return self._export(lease, owed[owed >= 0], take(lease.guests, ~owed[owed < 0]))
 
         for capture in self.captures:
-            capture.offer(entries, read)
+            capture.offer(lease.hot, lease.guests, places, read)
 
     def overwrite(
         self,
@@ -370,7 +367,7 @@ class RowStore:
         read: Callable[[NDArray[np.int64]], Rows],
     ) -> None:
         for capture in self.captures:
-            capture.offer(take(entries, which), lambda owed: [read(which[owed])])
+            capture.offer(entries, _NO_GUESTS, which, lambda owed: [read(owed)])
 
     def _note_departures(self, entries: NDArray[np.void]) -> None:
         self.departures.note(entries, sum(tier.index.count for tier in self.memory))

@@ -48,11 +48,6 @@ class Stripes:
         """Their first hashes and their width, for `Index.collect`."""
         return stripes << self.shift, 1 << self.shift
 
-    def of(self, entries: NDArray[np.void]) -> NDArray[np.int64]:
-        stripes = np.empty(len(entries), np.int64)
-        _find(self.shift, entries, stripes)
-        return stripes
-
 
 @inline
 def stripe_of(entry: Any, shift: int) -> Any:
@@ -64,9 +59,3 @@ def _note(ends: OutI64, shift: int, entries: Entries) -> None:
     for entry in entries:
         stripe = stripe_of(entry, shift)
         ends[stripe] = max(ends[stripe], entry["sequence"] + 1)
-
-
-@kernel
-def _find(shift: int, entries: Entries, stripes: OutI64) -> None:
-    for at in range(len(entries)):
-        stripes[at] = stripe_of(entries[at], shift)
