@@ -236,13 +236,12 @@ def churn(report: Report, scale: Scale) -> None:
                 for step in range(steps):
                     ids = torch.arange(step * inflow, (step + 1) * inflow) * _SPREAD
                     bags(ids.view(-1, 15)).sum().backward()
-                    if step % 5 == 0:
-                        stats, disk = cluster.stats(), disk_bytes(server.data_dir)
-                        peaks["stored rows"].append(stats["tables"]["t"]["rows"] / alive)
-                        size, log = alive * (4 * dim + 16), disk_bytes(server.data_dir / "log")
-                        log += disk_bytes(server.data_dir / "points/spare")
-                        peaks["disk"].append(disk / size)
-                        peaks["disk without the log"].append((disk - log) / size)
+                    stats, disk = cluster.stats(), disk_bytes(server.data_dir)
+                    peaks["stored rows"].append(stats["tables"]["t"]["rows"] / alive)
+                    size, log = alive * (4 * dim + 16), disk_bytes(server.data_dir / "log")
+                    log += disk_bytes(server.data_dir / "points/spare")
+                    peaks["disk"].append(disk / size)
+                    peaks["disk without the log"].append((disk - log) / size)
                 seconds = time.perf_counter() - started
         finally:
             server.kill()

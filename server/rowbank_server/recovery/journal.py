@@ -41,6 +41,7 @@ _CHANGES: dict[int, tuple[Any, Callable[[ShardState, Any, bytes], Change]]] = {
 # to replay. A large shard gets longer, or it would spend its time on points.
 _REPLAY_SECONDS, _REPLAY_SECONDS_PER_GIB = 6.0, 2.0
 _POINT_SHARE = 0.25  # A point gets at least this much time for each second of changes beside it.
+_SHRINKING_SHARE = 1.0  # Until such a point is done, compacted rows are on the disk twice.
 _RETRY_SECONDS = 10.0
 _LEAST_LOG_BYTES = 1 << 20
 _USUAL_LOG_BYTES = 2 << 30
@@ -262,7 +263,8 @@ class Journal:
 
     def keep_point_moving(self) -> None:
         """Long calls leave few gaps for slices, and the log to replay would grow meanwhile."""
-        while self._copying < _POINT_SHARE * self._seconds and self.advance_point(patient=True):
+        share = _SHRINKING_SHARE if self._shrinking else _POINT_SHARE
+        while self._copying < share * self._seconds and self.advance_point(patient=True):
             pass
 
     def holds_old_files(self) -> bool:
