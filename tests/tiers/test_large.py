@@ -1,6 +1,7 @@
 """What a shard's work costs follows the change, and not the size of the table."""
 
 import functools
+import queue
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import torch
 
 import rowbank as rb
 from rowbank_server.recovery.records import read_records
+from rowbank_server.tiers import file_chores
 from tests.checkpoints.support import manifest
 from tests.core.common import total, train_on
 from tests.recovery.forked import ForkedServer
@@ -169,6 +171,63 @@ def test_a_cold_read_holds_up_nobody(connect, tmp_path, transport):
             assert torch.equal(reading.result()[:, 0], ids.float())
     finally:
         server.kill()
+
+
+def hold_kept_rows(gate, name):
+    """In the shard's process: that work on a snapshot's file waits while the gate exists."""
+    from rowbank_server.tiers import kept_rows
+
+    work = getattr(kept_rows, name)
+
+    def slow_work(*arguments):
+        while gate.exists():
+            gate.with_name("reached").touch()
+            time.sleep(0.01)
+        work(*arguments)
+
+    setattr(kept_rows, name, slow_work)
+
+
+@pytest.mark.parametrize("work", ["copy", "_remove"])
+def test_the_file_of_a_scans_old_rows_holds_up_nobody(connect, tmp_path, work):
+    server, gate = ForkedServer(tmp_path / "shard"), tmp_path / "gate"
+    try:
+        server.start(prepare=functools.partial(hold_kept_rows, gate, work))
+        cluster = connect(server.address, timeout=10)
+        rows = filled(cluster, 40_000)
+        pages = connect(server.address, read_only=True).table("t").scan(1000)
+        first = next(pages)
+        gate.touch()
+        train_on(rows, torch.arange(40_000))
+        with ThreadPoolExecutor(1) as pool:
+            rest = pool.submit(list, pages)
+            try:
+                eventually((tmp_path / "reached").exists)
+                train_on(rows, [0])
+                assert cluster.table("t").read([0]).tolist() == [[-2] * 4]
+            finally:
+                gate.unlink()
+            seen = torch.cat([page[1][:, 0] for page in (first, *rest.result())])
+        assert torch.equal(seen, torch.arange(40_000).float())
+    finally:
+        server.kill()
+
+
+def test_a_growing_file_is_sent_to_the_disk_in_stretches(tmp_path, monkeypatch):
+    sent, real = queue.SimpleQueue(), file_chores._sync_file_range
+
+    def noting(fd, start, size, flags):
+        sent.put((start.value >> 20, size.value >> 20, real(fd, start, size, flags)))
+
+    monkeypatch.setattr(file_chores, "_sync_file_range", noting)
+    behind = file_chores.WriteBehind(start=8 << 20)
+    with open(tmp_path / "file", "wb", 0) as file:
+        for _ in range(5):
+            file.write(bytes(8 << 20))
+            behind.follow(file.fileno(), file.tell())
+            if behind._writing:
+                behind._writing.result()
+    assert [sent.get_nowait() for _ in range(sent.qsize())] == [(8, 16, 0), (24, 16, 0)]
 
 
 def test_one_wide_table_does_not_shrink_the_slices_of_a_point(servers, connect):

@@ -79,6 +79,8 @@ class Draft:
     def _finish(self, name: str, file: BinaryIO, digest: str, rows: int) -> File:
         file.flush()
         os.fsync(file.fileno())
+        with contextlib.suppress(AttributeError, OSError):  # It would crowd out a shard's files.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         return File(f"{self.data.name}/{name}", file.tell(), digest, rows)
 
     def commit(self, manifest: bytes) -> None:

@@ -6,6 +6,7 @@ that row changes or leaves memory while it is open. It does not outlive the proc
 
 import functools
 import threading
+from collections.abc import Callable
 from concurrent.futures import wait
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -119,7 +120,10 @@ class ShardSnapshot:
         buckets = bits > 0 if len(bits) else None
         last, ids, sources = yield from self.page(cell, first, LAST_ID, request.limit, buckets)
         if len(ids):
-            sources.insert(0, self.read(cell, ids))
+            source, copies = self._start_reading(cell, ids)
+            sources.insert(0, source)
+            if copies:
+                yield functools.partial(_run_all, copies)
         reply = pb.ScanReply(after=last if last < LAST_ID else None)
         return _merge(reply, cell, sources) if sources else frame(reply, [])[0]
 
@@ -219,6 +223,14 @@ class ShardSnapshot:
 
     def read(self, cell: HeldCell, ids: NDArray[np.int64]) -> Source:
         """Each id's row as it was: unchanged in memory, or else kept, or else cold."""
+        source, copies = self._start_reading(cell, ids)
+        _run_all(copies)
+        return source
+
+    def _start_reading(
+        self, cell: HeldCell, ids: NDArray[np.int64]
+    ) -> tuple[Source, list[Callable[[], None]]]:
+        """Like `read`, but the kept records are in place only once the list has been run."""
         entries, words = blank_entries(cell.number, ids), np.full(len(ids), cell.words)
         rows, which = Rows(entries, aligned_empty(pack(entries, words))), np.arange(len(ids))
         for tier in self.store.memory:
@@ -226,11 +238,16 @@ class ShardSnapshot:
             if len(slots):
                 fill(rows, words, which[same], tier.read(slots))
                 which = which[~same]
-        which = self._kept.fill(rows, words, which)
+        which, copies = self._kept.fill(rows, words, which)
         if self._cold:
             which = fill_from(self._cold.batches, rows, words, which)
             self._cold.cursor.get(cell.handle, rows, which, words)
-        return entries, rows.data.reshape(-1, cell.words)
+        return (entries, rows.data.reshape(-1, cell.words)), copies
+
+
+def _run_all(copies: list[Callable[[], None]]) -> None:
+    for copy in copies:
+        copy()
 
 
 def _merge(reply: pb.ScanReply, cell: HeldCell, sources: list[Source]) -> bytes:

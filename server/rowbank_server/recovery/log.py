@@ -9,6 +9,7 @@ from pathlib import Path
 from rowbank_proto.errors import StorageError
 
 from ..faults import Broken
+from ..tiers.file_chores import WriteBehind
 from .directory import LOG_SUFFIX, DataDirectory, numbered, sync
 from .records import FileRecord, Kind, read_ahead, read_records, write_record
 
@@ -24,6 +25,7 @@ class Log:
         self._fd = -1
         self._size = 0
         self._is_named = True  # The file's name has been flushed.
+        self._behind = WriteBehind()
 
     def replay(self, sequence: int) -> Iterator[tuple[Path, FileRecord]]:
         """Yield every record since the point at `sequence`, then drop any torn one and open."""
@@ -74,6 +76,7 @@ class Log:
                 sync(self._folder)
                 self._is_named = True
         self._size += size
+        self._behind.follow(self._fd, self._size)
 
     def start_file(self, durable: bool, reuse: bool) -> None:
         """Start the next file. `reuse` needs a change in this one, so that a spare's are older.
@@ -87,12 +90,13 @@ class Log:
         try:
             if reuse:
                 self._spares.take("log", path)
+            behind = WriteBehind(path.stat().st_size if path.exists() else 0)
             fd = self._open(self.number + 1, durable)
         except BaseException:
             self._remove_unused(path)
             raise
         old, self._fd, self.number, self._size = self._fd, fd, self.number + 1, 0
-        self._is_named = durable
+        self._is_named, self._behind = durable, behind
         with contextlib.suppress(OSError):
             os.close(old)
 

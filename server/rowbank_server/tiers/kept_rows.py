@@ -1,9 +1,11 @@
 """The old versions of the rows that changed while a snapshot was open."""
 
 import contextlib
+import functools
 import mmap
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,6 +15,7 @@ from numpy.typing import NDArray
 from rowbank_kernels.cpu.rows import copy
 
 from .entries import GRAIN, Rows, addresses_of, take
+from .file_chores import WriteBehind, in_background
 from .index import Index
 
 # A full index is followed by a larger one, since growing it would hold up the shard.
@@ -25,7 +28,7 @@ class KeptRows:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._file: BinaryIO | None = None
-        self._size = 0
+        self._size, self._behind = 0, WriteBehind()
         self._indexes: list[Index] = []
         self._room = self._rows = 0
         self._mapped = np.empty(0, np.float32)
@@ -43,8 +46,11 @@ class KeptRows:
 
     def fill(
         self, rows: Rows, words: NDArray[np.int64], which: NDArray[np.int64]
-    ) -> NDArray[np.int64]:
-        """Fill in those of `which` that are kept, and return the rest."""
+    ) -> tuple[NDArray[np.int64], list[Callable[[], None]]]:
+        """Fill in the entries of those of `which` that are kept, and return the rest.
+
+        Also returns what copies their records. That may wait for the disk, and needs no lock.
+        """
         if self._file and len(which) and self._mapped.nbytes < self._size:
             # It maps room to grow into, since a new mapping has to fault every page in again.
             size = self._size
@@ -52,20 +58,26 @@ class KeptRows:
                 os.ftruncate(self._file.fileno(), 2 * size)
                 size *= 2
             memory = mmap.mmap(self._file.fileno(), size, access=mmap.ACCESS_READ)
-            self._mapped = np.frombuffer(memory, np.float32)
+            old, self._mapped = [self._mapped], np.frombuffer(memory, np.float32)
+            in_background(old.clear)
+        copies: list[Callable[[], None]] = []
         for index in self._indexes:
             slots = index.find_entries(take(rows.entries, which))
             found, entries = which[slots >= 0], take(index.slots, slots[slots >= 0])
             source = addresses_of(entries) + (entries["tick"].astype(np.int64) << 32) * GRAIN
             entries["place"] = rows.entries["place"][found]
-            copy(self._mapped, source, rows.data, addresses_of(entries), words[found])
+            if len(found):
+                places = (self._mapped, source, rows.data, addresses_of(entries), words[found])
+                copies.append(functools.partial(copy, *places))
             rows.entries[found], which = entries, which[slots < 0]
-        return which
+        return which, copies
 
     def close(self) -> None:
-        self._indexes, self._mapped = [], np.empty(0, np.float32)
-        if self._file:
-            self._file.close()
+        """Unmapping and removing a file of some gigabytes takes seconds."""
+        file, memory = self._file, [self._indexes, self._mapped]
+        self._file, self._indexes, self._mapped = None, [], np.empty(0, np.float32)
+        if file:
+            in_background(functools.partial(_remove, file, memory))
 
     def _append(self, data: memoryview) -> None:
         try:
@@ -80,6 +92,12 @@ class KeptRows:
                         _write(self._file, os.pread(old.fileno(), 1 << 24, start), start)
             _write(self._file, data, self._size)
         self._size += len(data)
+        self._behind.follow(self._file.fileno(), self._size)
+
+
+def _remove(file: BinaryIO, memory: list[object]) -> None:
+    memory.clear()
+    file.close()
 
 
 def _write(file: BinaryIO, data: bytes | memoryview, offset: int) -> None:

@@ -1,0 +1,43 @@
+"""Slow work on large files, which no call should wait for."""
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+_STRETCH_BYTES = 16 << 20
+_START_WRITING = 2  # SYNC_FILE_RANGE_WRITE. It leaves a failure for the next flush to report.
+_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
+_threads = ThreadPoolExecutor(4, "files")
+
+
+def in_background(chore: Callable[[], object]) -> None:
+    try:
+        _threads.submit(chore)
+    except RuntimeError:  # No thread can start.
+        chore()
+
+
+class WriteBehind:
+    """Sends a growing file to the disk in short stretches.
+
+    Linux would gather a gigabyte or more, and hold up appends while it finds room for all that.
+    """
+
+    def __init__(self, start: int = 0) -> None:
+        """The bytes before `start` have their place on the disk already."""
+        self._start = start
+        self._writing: Future[None] | None = None
+
+    def follow(self, fd: int, end: int) -> None:
+        if end - self._start >= _STRETCH_BYTES and (not self._writing or self._writing.done()):
+            start, self._start = self._start, end
+            with contextlib.suppress(OSError, RuntimeError):  # It only saves time.
+                self._writing = _threads.submit(_start_writing, os.dup(fd), start, end - start)
+
+
+def _start_writing(fd: int, start: int, size: int) -> None:
+    if _sync_file_range:
+        _sync_file_range(fd, ctypes.c_int64(start), ctypes.c_int64(size), _START_WRITING)
+    os.close(fd)
