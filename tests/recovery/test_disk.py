@@ -11,8 +11,9 @@ import rowbank as rb
 from rowbank_kernels.cpu.backend import CpuKernels
 from rowbank_proto.errors import Busy
 from rowbank_proto.v1 import shard_pb2 as pb
+from rowbank_server.recovery import log
 from rowbank_server.recovery.directory import DataDirectory
-from rowbank_server.recovery.records import read_records
+from rowbank_server.recovery.records import Kind, read_records
 from rowbank_server.settings import Settings
 from rowbank_server.shard.handlers import Shard
 from tests.recovery.wire import Wire
@@ -87,9 +88,14 @@ def test_updates_are_refused_while_there_is_still_room_to_recover(tmp_path):
     directory.close()
 
 
-def test_a_reused_log_file_replays_only_its_new_records(servers, connect):
-    """Writes of one size make an old, whole record start just where the new ones end."""
-    (server,) = servers(log_size="64KiB")
+def pad_nothing():
+    log._PAGE_BYTES = 1
+
+
+def test_a_reused_log_file_replays_only_its_new_records(forked_shards, connect):
+    """Unpadded writes of one size make an old, whole record start just where the new ones end."""
+    (server,) = forked_shards(1, log_size="64KiB", hot_memory="1MiB")
+    server.start(prepare=pad_nothing)
     cluster, ids = connect(server.address), range(100)
     rb.Embedding(cluster, "t", 8)
     table, value = cluster.table("t"), 0
@@ -108,11 +114,34 @@ def test_a_reused_log_file_replays_only_its_new_records(servers, connect):
                 break
         else:
             pytest.fail("no log file was reused")
-        server.start()
+        server.start(prepare=pad_nothing)
         assert table.read(ids).unique().tolist() == [value]
     assert server.log.count("unused space") == 2
     server.stop()
     assert not (server.data_dir / "points/spare").exists()
+
+
+def test_a_reused_log_file_is_written_in_whole_pages_and_trimmed_in_steps(tmp_path, monkeypatch):
+    monkeypatch.setattr(log, "_TRIM_BYTES", 100_000)
+    directory = DataDirectory(tmp_path)
+    journal = Shard(directory, Settings(tmp_path, hot_bytes=8192), CpuKernels())._journal
+    (tmp_path / "old").write_bytes(b"x" * 350_000)
+    directory.spares.keep(tmp_path / "old", "log")
+    journal.log.start_file(durable=False, reuse=True)
+    path, written = directory.log_file(journal.log.number), []
+    for sequence, size in enumerate((10, 5000, 30, 9000), 1):
+        written.append(bytes([sequence]) * size)
+        journal.log.append(Kind.WRITE, sequence, written[-1], durable=False)
+        records = list(read_records(path, open_since=1))
+        assert [record.data for record in records] == written
+        assert path.read_bytes().index(b"x" * 100, records[-1].end) % log._PAGE_BYTES == 0
+    sizes = []
+    while not journal.log.trim():
+        sizes.append(path.stat().st_size)
+    assert sizes == [250_000, 150_000, 50_000]
+    assert [record.data for record in read_records(path, open_since=1)] == written
+    journal.close()
+    directory.close()
 
 
 @pytest.mark.parametrize("log_bytes", [None, 1 << 30])

@@ -39,7 +39,7 @@ _CHANGES: dict[int, tuple[Any, Callable[[ShardState, Any, bytes], Change]]] = {
 }
 # Without a --log-size, a point is also due once the changes since the last would take this long
 # to replay. A large shard gets longer, or it would spend its time on points.
-_REPLAY_SECONDS, _REPLAY_SECONDS_PER_GIB = 6.0, 2.0
+_REPLAY_SECONDS, _REPLAY_SECONDS_PER_GIB = 4.0, 2.0
 _POINT_SHARE = 0.25  # A point gets at least this much time for each second of changes beside it.
 _SHRINKING_SHARE = 1.0  # Until such a point is done, compacted rows are on the disk twice.
 _RETRY_SECONDS = 10.0
@@ -207,7 +207,7 @@ class Journal:
         if self._settings.durability != Durability.SNAPSHOT:
             # On a small disk, the log must not take the room of the point that would replace it.
             most = min(most, max(self.directory.free // 2, _LEAST_LOG_BYTES))
-            allowed = max(_REPLAY_SECONDS, _REPLAY_SECONDS_PER_GIB * held / 2**30)
+            allowed = _REPLAY_SECONDS + _REPLAY_SECONDS_PER_GIB * max(held / 2**30, 1)
             slow = self._seconds > allowed and not self._settings.log_bytes
         if self.is_taking_point():
             # If points are slower than the log grows, changes must wait for them.

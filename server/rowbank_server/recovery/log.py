@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import mmap
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,9 +12,12 @@ from rowbank_proto.errors import StorageError
 from ..faults import Broken
 from ..tiers.file_chores import WriteBehind
 from .directory import LOG_SUFFIX, DataDirectory, numbered, sync
-from .records import FileRecord, Kind, read_ahead, read_records, write_record
+from .records import FileRecord, Kind, read_ahead, read_records, record_bytes, write_record
 
 log = logging.getLogger(__name__)
+
+_TRIM_BYTES = 32 << 20
+_PAGE_BYTES = mmap.PAGESIZE
 
 
 class Log:
@@ -24,6 +28,7 @@ class Log:
         self._first = self.number = first
         self._fd = -1
         self._size = 0
+        self._reused = 0  # The length of the file, while it has bytes from an earlier use.
         self._is_named = True  # The file's name has been flushed.
         self._behind = WriteBehind()
 
@@ -62,8 +67,11 @@ class Log:
             raise Broken(f"{self._path(self.number)} cannot be written: {error!r}") from error
 
     def _append(self, kind: Kind, sequence: int, data: bytes, durable: bool) -> None:
+        # To write part of a page that has left the page cache, Linux must first read it.
+        end = self._size + record_bytes(len(data))
+        padding = max(min(-end % _PAGE_BYTES, self._reused - end), 0)
         try:
-            size = write_record(self._fd, kind, sequence, data)
+            size = write_record(self._fd, kind, sequence, data, padding=padding)
         except OSError as error:
             self._cut()
             raise StorageError(
@@ -78,6 +86,18 @@ class Log:
         self._size += size
         self._behind.follow(self._fd, self._size)
 
+    def trim(self) -> bool:
+        """Cut some unused space off a reused file, and say whether little is left.
+
+        `start_file` cuts all of it, which takes a second for a few gigabytes.
+        """
+        with contextlib.suppress(OSError):  # The next change meets that failure too.
+            if (size := self._reused - _TRIM_BYTES) > self._size:
+                os.ftruncate(self._fd, size)
+                self._reused = size
+                return False
+        return True
+
     def start_file(self, durable: bool, reuse: bool) -> None:
         """Start the next file. `reuse` needs a change in this one, so that a spare's are older.
 
@@ -90,13 +110,13 @@ class Log:
         try:
             if reuse:
                 self._spares.take("log", path)
-            behind = WriteBehind(path.stat().st_size if path.exists() else 0)
+            reused = path.stat().st_size if path.exists() else 0
             fd = self._open(self.number + 1, durable)
         except BaseException:
             self._remove_unused(path)
             raise
         old, self._fd, self.number, self._size = self._fd, fd, self.number + 1, 0
-        self._is_named, self._behind = durable, behind
+        self._is_named, self._reused, self._behind = durable, reused, WriteBehind(reused)
         with contextlib.suppress(OSError):
             os.close(old)
 
@@ -140,6 +160,7 @@ class Log:
     def _cut(self) -> None:
         """End the file after its last whole record."""
         os.ftruncate(self._fd, self._size)
+        self._reused = 0
         os.lseek(self._fd, self._size, os.SEEK_SET)
 
     def _files(self) -> dict[int, Path]:

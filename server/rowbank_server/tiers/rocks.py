@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -231,6 +232,7 @@ class Rocks:
     def checkpoint(self, path: Path) -> None:
         with _translated(self._path):
             self._db.flush(True)  # Unlike the checkpoint's own flush, this releases the GIL.
+            _flush_disk(self._path)
             rocksdict.Checkpoint(self._db).create_checkpoint(str(path))
 
     def disk_bytes(self) -> int:
@@ -261,6 +263,12 @@ class Rocks:
         # The second is raised if a lookup is still reading, and the process is about to end.
         with contextlib.suppress(StorageError, RuntimeError), _translated(self._path):
             self._db.close()
+
+
+def _flush_disk(folder: Path) -> None:
+    """Wait for the disk's own cache here, or a checkpoint would do so while it holds the GIL."""
+    with contextlib.suppress(OSError), open(folder / "CURRENT", "rb") as file:
+        os.fsync(file.fileno())
 
 
 def _encode(entries: NDArray[np.void], data: Any, words: int, era: int) -> list[bytes]:
