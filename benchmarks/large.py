@@ -257,7 +257,7 @@ def churn(report: Report, scale: Scale) -> None:
 
 
 def huge(report: Report, scale: Scale) -> None:
-    """It needs hours, and up to 90 GB of disk, so it runs only when it is named."""
+    """It needs over an hour, and up to 90 GB of disk, so it runs only when it is named."""
     rows = int(os.environ.get("ROWBANK_BENCH_ROWS", "300000000")) // scale.shrink**3
     budget = (1 << 30) // scale.shrink**3
     with workers() as start:

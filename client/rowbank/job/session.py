@@ -57,7 +57,7 @@ class Waiting(Enum):
 
     ALWAYS = auto()
     UNLESS_AHEAD = auto()  # Unless no call of any connection can overtake it.
-    LATER = auto()  # Only over gRPC. The caller comes for them itself.
+    LATER = auto()  # Unless it went by the fast path. The caller then calls `settle` itself.
 
 
 class Outcome(NamedTuple):
