@@ -84,6 +84,7 @@ def _store(
         history["count"] = lease.field("count")
         words = np.full(len(ids), _weight_words(cell), np.int64)
     state.store.overwrite(lease, np.arange(len(ids)), history, records, words)
+    lease.only_writes = not (cell["resident"] or cell["is_patch"])
 
 
 def _delete(state: ShardState, number: int, ids: NDArray[np.int64], steps: NDArray[Any]) -> None:

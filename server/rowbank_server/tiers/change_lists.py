@@ -18,6 +18,8 @@ _NOTED = np.dtype([("id", "<i8"), ("sequence", "<i8")])
 _HEAD = struct.Struct("<QQ")  # The sequence number up to which notes are gone, and the ids left.
 _ORDER = struct.Struct(">Qq")  # In a note's key: its latest sequence number, and an id with that.
 _FRACTION, _LEAST, _MOST = 4, 4096, 1 << 24  # A list keeps a quarter as many ids as there are rows.
+# A search for an absent row may end in the first note, and RocksDB then checksums all of that.
+_NOTE_IDS = 1024
 
 
 class ChangeLists:
@@ -58,14 +60,16 @@ class ChangeLists:
         for handle, stored, note in zip(handles, rows, notes):
             prefix, most = list_prefix(handle), min(max(stored // _FRACTION, _LEAST), _MOST)
             gone, count = self._head(handle)
-            row_id, latest = note[note["sequence"].argmax()].tolist()
             if count + len(note) > most:
                 gone, count = self._shorten(prefix, gone, count, most * 3 // 4 - len(note), deleted)
             if len(note) > most:
-                gone = max(gone, latest)
-            if latest > gone:
-                values[prefix + _ORDER.pack(latest, row_id)] = note.tobytes()
-                count += len(note)
+                gone = max(gone, int(note["sequence"].max()))
+            for start in range(0, len(note), _NOTE_IDS):
+                part = note[start : start + _NOTE_IDS]
+                row_id, latest = part[part["sequence"].argmax()].tolist()
+                if latest > gone:
+                    values[prefix + _ORDER.pack(latest, row_id)] = part.tobytes()
+                    count += len(part)
             values[prefix], heads[handle] = _HEAD.pack(gone, count), (gone, count)
         self._rocks.replace(values, deleted)
         self._heads |= heads

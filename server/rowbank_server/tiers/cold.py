@@ -20,7 +20,7 @@ from rowbank_kernels.cpu.rows import copy
 from rowbank_proto.errors import StorageError
 
 from .change_lists import ChangeLists
-from .entries import DIRTY, Rows, addresses_of, pack, record_sizes, take
+from .entries import DIRTY, LAST_ID, Rows, addresses_of, pack, record_sizes, take
 from .index import Index
 from .rocks import Cursor, Rocks
 
@@ -104,6 +104,8 @@ class ColdTier:
         self.reads = 0
         self.writes = 0
         self._cells = cells
+        # No cold row has a higher unsigned id, so a load in order of ids never searches RocksDB.
+        self._highest = np.full(len(cells), LAST_ID, np.uint64)
         self._backlog: collections.deque[_Write] = collections.deque()
         self._readings: weakref.WeakSet[Reading] = weakref.WeakSet()
         self._changed = threading.Condition()
@@ -111,10 +113,14 @@ class ColdTier:
         self._writer = threading.Thread(target=self._write_all, name="write-back", daemon=True)
         self._writer.start()
 
+    def may_have(self, numbers: NDArray[np.uint16], ids: NDArray[np.int64]) -> NDArray[np.bool_]:
+        spilled = self._cells["spilled"][numbers] > 0
+        return spilled & (ids.view(np.uint64) <= self._highest[numbers])
+
     def read(self, rows: Rows, which: NDArray[np.int64], era: int, reading: Reading | None) -> None:
         """Fill in those of `rows.entries[which]` that were ever spilled."""
         numbers = rows.entries["cell"]
-        which = which[self._cells["spilled"][numbers[which]] > 0]
+        which = which[self.may_have(numbers[which], rows.entries["id"][which])]
         if len(which):
             words, handles = self._cells["words"][numbers], self._cells["handle"][numbers]
             which = fill_from(reading.batches if reading else (), rows, words, which)
@@ -132,8 +138,11 @@ class ColdTier:
         entries, cells = rows.entries, self._cells
         if len(entries):
             self.writes += len(entries)
-            cells["spilled"][entries["cell"]] = 1
-            handles, words = cells["handle"][entries["cell"]], record_sizes(cells, entries)
+            numbers = entries["cell"].astype(np.int64)
+            self._highest[numbers[cells["spilled"][numbers] == 0]] = 0
+            np.maximum.at(self._highest, numbers, entries["id"].astype(np.uint64))
+            cells["spilled"][numbers] = 1
+            handles, words = cells["handle"][numbers], record_sizes(cells, entries)
             note = self.lists.prepare(cells, entries)
 
             def run() -> None:

@@ -33,6 +33,9 @@ class Lease:
     hot: NDArray[np.void]
     guests: NDArray[np.void]
     only_reads: bool = False  # No update follows, so an id without a row needs no place.
+    # Which guests came from outside memory. If `only_writes`, they displace no other row.
+    outsiders: Any = None
+    only_writes: bool = False
 
     def entries(self) -> NDArray[np.void]:
         """A copy of every row's entry."""

@@ -116,7 +116,7 @@ class RowStore:
         if not misses:
             return None
         missing = np.flatnonzero(keys.found[0] < 0)
-        missing = missing[self.cells["spilled"][keys.numbers[missing]] > 0]
+        missing = missing[self.cold.may_have(keys.numbers[missing], keys.ids[missing])]
         if self.warm:
             missing = missing[self.warm.index.find(keys.numbers[missing], keys.ids[missing]) < 0]
         if not len(missing):
@@ -159,10 +159,11 @@ class RowStore:
         lease = Lease(store, addresses, places, slots, guests, only_reads=use and not training)
         if misses:
             with indivisible():
+                lease.outsiders = warm_slots < 0
                 if self.warm:
-                    self.warm.remove(warm_slots)
+                    self.warm.remove(warm_slots[~lease.outsiders])
                 self.unsettled = lease
-            self.warm_hits += len(warm_slots) * use
+            self.warm_hits += int((~lease.outsiders).sum()) * use
         if expiring:
             expired = np.flatnonzero(is_expired(lease.entries(), self.cells["horizon"][numbers]))
             if len(expired):
@@ -177,6 +178,8 @@ class RowStore:
                 guests = lease.guests
                 if lease.only_reads:
                     guests = take(guests, guests["flags"] & (STORED | DIRTY) > 0)
+                elif lease.only_writes:
+                    guests = self._write_through(lease)
                 self._spill(self.hot.admit(guests, lease.store.scratch, self._tick))
 
     def capture(self, owed: Filter, keep: Callable[[Rows], None], copies: bool) -> Capture:
@@ -329,7 +332,7 @@ class RowStore:
     def _fetch(
         self, numbers: NDArray[np.uint16], ids: NDArray[np.int64], reading: Reading | None
     ) -> tuple[Rows, NDArray[np.int64]]:
-        """Copy rows out of the lower tiers. Also returns the warm slots that were copied."""
+        """Copy rows out of the lower tiers. Also returns each one's warm slot, or -1."""
         entries, words = blank_entries(numbers, ids), self.cells["words"][numbers]
         rows = Rows(entries, self.kernels.host_empty(pack(entries, words)))
         slots = self.warm.index.find(numbers, ids) if self.warm else np.full(len(ids), -1)
@@ -337,7 +340,25 @@ class RowStore:
         found = np.flatnonzero(slots >= 0)
         if self.warm:
             fill(rows, words, found, self.warm.read(slots[found]))
-        return rows, slots[found]
+        return rows, slots
+
+    def _write_through(self, lease: Lease) -> NDArray[np.void]:
+        """Send RocksDB the written guests for which memory has no room, and return the others.
+
+        A large load then reaches it in the order of its ids, which needs almost no compaction.
+        No capture is owed these rows, and no point has them in a layer.
+        """
+        guests = lease.guests
+        room = sum(tier.arena.words - tier.used for tier in self.memory)
+        costs = self.memory[-1].cost(record_sizes(self.cells, guests))
+        passing = lease.outsiders & (np.cumsum(costs) > room)
+        if passing.any():
+            for rows in bring_home(
+                self.kernels,
+                [gather(self.kernels, self.cells, lease.store.scratch, take(guests, passing))],
+            ):
+                self.cold.write(rows, self.era)
+        return take(guests, ~passing)
 
     def _export(
         self, lease: Lease, slots: NDArray[np.int64], guests: NDArray[np.void]
