@@ -135,6 +135,35 @@ def test_reading_unknown_ids_evicts_nothing(servers, connect):
     assert (total(cluster, "hot_rows"), total(cluster, "hot_evictions")) == (900, 0)
 
 
+def test_a_load_into_full_tiers_evicts_nothing_and_searches_nothing(servers, connect):
+    (server,) = servers(hot_memory="64KiB", warm_memory="64KiB")
+    cluster = connect(server.address)
+    filled(cluster, 60_000)
+    assert total(cluster, "cold_rows") > 57_000
+    assert (total(cluster, "hot_evictions"), total(cluster, "cold_reads")) == (0, 0)
+    assert torch.equal(cluster.table("t").read(torch.arange(60_000))[:, 0], torch.arange(60_000.0))
+
+
+@pytest.mark.parametrize("restart", ["none", "kill", "stop"])
+def test_rows_are_found_whatever_the_order_in_which_they_spilled(servers, connect, restart):
+    (server,) = servers(hot_memory="16KiB")
+    cluster = connect(server.address)
+    filled(cluster, 5000, name="old")
+    cluster.drop_table("old")  # The next table takes its cell's number.
+    filled(cluster, 0)
+    table, expected = cluster.table("t"), {}
+    for value, start in enumerate([4000, 0, 4500, 2**63 - 1001, -1000, 2**62, -1500]):
+        table.write(ids := torch.arange(start, start + 1000), torch.full((1000, 4), float(value)))
+        expected |= dict.fromkeys(ids.tolist(), value)
+        if restart != "none" and value == 2:
+            getattr(server, restart)()
+            server.start()
+            table.write([1], torch.zeros(1, 4) + expected[1])
+        assert table.read(list(expected))[:, 0].tolist() == list(expected.values())
+        assert len(table) == len(expected)
+    assert total(cluster, "cold_rows") > 5000
+
+
 def hold_cold_reads(gate):
     """In the shard's process: a read of RocksDB waits for as long as the file exists."""
     from rowbank_server.tiers.rocks import Rocks
