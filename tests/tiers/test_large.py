@@ -256,7 +256,7 @@ def test_a_growing_file_is_sent_to_the_disk_in_stretches(tmp_path, monkeypatch):
             behind.follow(file.fileno(), file.tell())
             if behind._writing:
                 behind._writing.result()
-    assert [sent.get_nowait() for _ in range(sent.qsize())] == [(8, 16, 0), (24, 16, 0)]
+    assert [sent.get_nowait() for _ in range(sent.qsize())] == [(8, 8, 0), (16, 16, 0)]
 
 
 def test_one_wide_table_does_not_shrink_the_slices_of_a_point(servers, connect):

@@ -11,6 +11,7 @@ from pathlib import Path
 from rowbank_proto.errors import StorageError
 from rowbank_proto.sizes import format_size
 
+from ..tiers.file_chores import sync
 from .ballast import Ballast
 from .records import damaged
 from .spares import Spares
@@ -20,15 +21,6 @@ LOG_SUFFIX = ".log"
 _BALLAST_BYTES = 128 << 20
 _SHORT_BYTES = 4 << 30  # A disk with less free could soon be filled by someone else.
 _OURS = ("log", "points", "live")
-
-
-def sync(path: Path) -> None:
-    """Flush a file, or a directory's list of files, to the disk."""
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
 
 
 def numbered(folder: Path, suffix: str = "") -> dict[int, Path]:

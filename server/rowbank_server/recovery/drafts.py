@@ -138,7 +138,8 @@ class PointDraft:
             for entries, data in batches:
                 count = len(entries).to_bytes(16, "little")
                 self.written += write(Kind.ROWS, sequence, count, entries.view(np.uint8), data)
-                if self.written > flushed + _FLUSH_BYTES:
+                # RocksDB's checkpoint holds the GIL, so its own flushes should not wait for these.
+                if self.written > flushed + _FLUSH_BYTES * (1 if self._rocks.done() else 8):
                     flushed = self.written
                     _write_out(file.fileno())
             if self.failure:

@@ -234,9 +234,9 @@ class Journal:
             self._shrinking = shrink
             # Under `snapshot` the log file is tiny, and must be on the disk before the next.
             self.log.start_file(self._settings.durability != Durability.LOG, reuse=routine)
-            size, number = format_size(self._bytes), self.log.number
+            size, number = self._bytes, self.log.number
             self._bytes, self._seconds, self._unlogged = 0, 0.0, False
-            draft.start(number, functools.partial(self._forget_before, number, routine))
+            draft.start(number, functools.partial(self._follow_point, number, routine, size))
         except faults.Broken:
             raise
         except Exception as error:  # A lack of disk space, host memory or threads, say.
@@ -247,7 +247,6 @@ class Journal:
             self.points, self._copying = self.points + 1, 0.0
             draft.advance()
             self.pause = time.monotonic() - started
-            log.info("recovery point after %s of changes; paused for %.3f s", size, self.pause)
         if wait:
             self._finish_point()
             if not self._published:
@@ -306,7 +305,10 @@ class Journal:
             self.must_shrink |= self._shrinking
             self._give_up(draft.failure)
 
-    def _forget_before(self, number: int, keep: bool) -> None:
+    def _follow_point(self, number: int, keep: bool, size: int) -> None:
+        """This runs on the point's thread, since even a log line may wait for a busy disk."""
+        changes = format_size(size)
+        log.info("recovery point after %s of changes; paused for %.3f s", changes, self.pause)
         if not keep:
             self.directory.spares.clear()
         points.forget_before(self.directory, number)

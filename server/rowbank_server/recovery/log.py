@@ -10,8 +10,8 @@ from pathlib import Path
 from rowbank_proto.errors import StorageError
 
 from ..faults import Broken
-from ..tiers.file_chores import WriteBehind
-from .directory import LOG_SUFFIX, DataDirectory, numbered, sync
+from ..tiers.file_chores import WriteBehind, sync
+from .directory import LOG_SUFFIX, DataDirectory, numbered
 from .records import FileRecord, Kind, read_ahead, read_records, record_bytes, write_record
 
 log = logging.getLogger(__name__)

@@ -22,8 +22,9 @@ from ..state.jobs import Writers
 from ..state.shard_state import ShardState
 from ..tiers.departures import DEPARTURE
 from ..tiers.entries import ENTRY, Rows, blank_entries, take
+from ..tiers.file_chores import sync
 from ..tiers.index import Index
-from .directory import DataDirectory, numbered, sync
+from .directory import DataDirectory, numbered
 from .records import FileRecord, Kind, damaged, read_ahead, read_records
 
 _DRAFT = "draft"

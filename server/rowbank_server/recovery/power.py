@@ -3,7 +3,7 @@
 import uuid
 from pathlib import Path
 
-from .directory import sync
+from ..tiers.file_chores import sync
 
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 

@@ -1,15 +1,25 @@
-"""Slow work on large files, which no call should wait for."""
+"""Flushing files, and keeping slow work on large ones from holding up calls."""
 
 import contextlib
 import ctypes
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 
 _STRETCH_BYTES = 16 << 20
 _START_WRITING = 2  # SYNC_FILE_RANGE_WRITE. It leaves a failure for the next flush to report.
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
 _threads = ThreadPoolExecutor(4, "files")
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a directory's list of files, to the disk."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
 
 
 def in_background(chore: Callable[[], object]) -> None:
@@ -31,7 +41,8 @@ class WriteBehind:
         self._writing: Future[None] | None = None
 
     def follow(self, fd: int, end: int) -> None:
-        if end - self._start >= _STRETCH_BYTES and (not self._writing or self._writing.done()):
+        end -= end % _STRETCH_BYTES  # An append would wait for a page that is being written out.
+        if end > self._start and (not self._writing or self._writing.done()):
             start, self._start = self._start, end
             with contextlib.suppress(OSError, RuntimeError):  # It only saves time.
                 self._writing = _threads.submit(_start_writing, os.dup(fd), start, end - start)

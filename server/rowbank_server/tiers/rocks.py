@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import itertools
-import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -22,6 +21,7 @@ from rowbank_proto.errors import StorageError
 from .. import faults
 from . import open_files
 from .entries import ENTRY, Rows, addresses_of, has_history, take
+from .file_chores import sync
 from .read_ahead import ReadAhead, Trail
 
 KEY = np.dtype([("cell", ">u8"), ("id", ">i8")])
@@ -232,7 +232,11 @@ class Rocks:
     def checkpoint(self, path: Path) -> None:
         with _translated(self._path):
             self._db.flush(True)  # Unlike the checkpoint's own flush, this releases the GIL.
-            _flush_disk(self._path)
+            if not self._db.live_files():  # An empty folder opens as an empty database.
+                return path.mkdir()
+            # Wait for the disk's own cache here, or the checkpoint would while it holds the GIL.
+            with contextlib.suppress(OSError):
+                sync(self._path / "CURRENT")
             rocksdict.Checkpoint(self._db).create_checkpoint(str(path))
 
     def disk_bytes(self) -> int:
@@ -263,12 +267,6 @@ class Rocks:
         # The second is raised if a lookup is still reading, and the process is about to end.
         with contextlib.suppress(StorageError, RuntimeError), _translated(self._path):
             self._db.close()
-
-
-def _flush_disk(folder: Path) -> None:
-    """Wait for the disk's own cache here, or a checkpoint would do so while it holds the GIL."""
-    with contextlib.suppress(OSError), open(folder / "CURRENT", "rb") as file:
-        os.fsync(file.fileno())
 
 
 def _encode(entries: NDArray[np.void], data: Any, words: int, era: int) -> list[bytes]:
