@@ -137,6 +137,7 @@ class Stored:
         memory = (process / "status").read_text().partition("RssAnon:")[2].split()[0]
         return {
             "ms a step": 1000 * statistics.median(seconds[20:]),
+            "ms of the longest step": 1000 * max(seconds[20:]),
             "MiB of anonymous memory": int(memory) / 1024,
             "open files": len(list((process / "fd").iterdir())),
             "GB of disk": disk_bytes(self._server.data_dir) / 1e9,
@@ -257,13 +258,15 @@ def churn(report: Report, scale: Scale) -> None:
 
 
 def huge(report: Report, scale: Scale) -> None:
-    """It needs over an hour, and up to 90 GB of disk, so it runs only when it is named."""
+    """It needs much time and disk, so it runs only when it is named."""
     rows = int(os.environ.get("ROWBANK_BENCH_ROWS", "300000000")) // scale.shrink**3
     budget = (1 << 30) // scale.shrink**3
     with workers() as start:
         shard = start(Stored, 0, 16, hot_memory=budget, warm_memory=budget)
         for size in (rows // 10, rows):
+            started = time.perf_counter()
             for part in range(1, 11):  # A worker must answer within ten minutes.
                 if size == rows // 10 or part > 1:
                     shard.call("fill", size * part // 10)
-            report.show(f"{size:,} rows of width 16 on one shard", shard.call("measure"))
+            figures = {"s to write the new rows": time.perf_counter() - started}
+            report.show(f"{size:,} rows of width 16 on one shard", figures | shard.call("measure"))

@@ -23,8 +23,8 @@ _SLOTS = 1 << 15  # One slice reads about this many slots of the memory tiers' i
 _PAGE = 4096  # One slice reads this many rows of RocksDB, or fewer wide ones.
 _PAGE_WORDS = 1 << 20
 # A sweep's work is counted in rows of RocksDB. Each new id owes it this much, so that it has gone
-# round before the table has grown by a third. Beyond the credit, the next call waits for it.
-_WORK_PER_ID, _CREDIT, _SLOTS_PER_ROW, _LEAST_WORK = 3, 1 << 16, 32, 64
+# round before the table has grown by a fifth. Beyond the credit, the next call waits for it.
+_WORK_PER_ID, _CREDIT, _SLOTS_PER_ROW, _LEAST_WORK = 5, 1 << 16, 32, 64
 _REST = 20  # With no work owed, it rests this many times as long as the last sweep worked.
 # The marks of deleted ids are purged once there are a quarter as many as rows, and this many.
 _MARK_FRACTION, _LEAST_MARKS = 4, 1 << 14
