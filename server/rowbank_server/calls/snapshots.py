@@ -119,12 +119,17 @@ class ShardSnapshot:
         bits = np.unpackbits(np.frombuffer(request.buckets, np.uint8), bitorder="little")
         buckets = bits > 0 if len(bits) else None
         last, ids, sources = yield from self.page(cell, first, LAST_ID, request.limit, buckets)
+        reply = pb.ScanReply(after=last if last < LAST_ID else None)
         if len(ids):
-            source, copies = self._start_reading(cell, ids)
-            sources.insert(0, source)
+            # The rows go right into a reply, which serves unless some must be merged or left out.
+            data, records, history = _blank_reply(reply, cell, ids)
+            entries, copies = self._start_reading(cell, ids, records)
             if copies:
                 yield functools.partial(_run_all, copies)
-        reply = pb.ScanReply(after=last if last < LAST_ID else None)
+            if not sources and _is_wanted(cell, entries).all():
+                _complete(records, history, entries)
+                return data
+            sources.insert(0, (entries, records))
         return _merge(reply, cell, sources) if sources else frame(reply, [])[0]
 
     def page(
@@ -223,26 +228,28 @@ class ShardSnapshot:
 
     def read(self, cell: HeldCell, ids: NDArray[np.int64]) -> Source:
         """Each id's row as it was: unchanged in memory, or else kept, or else cold."""
-        source, copies = self._start_reading(cell, ids)
+        records = aligned_empty(len(ids) * cell.words).reshape(-1, cell.words)
+        entries, copies = self._start_reading(cell, ids, records)
         _run_all(copies)
-        return source
+        return entries, records
 
     def _start_reading(
-        self, cell: HeldCell, ids: NDArray[np.int64]
-    ) -> tuple[Source, list[Callable[[], None]]]:
-        """Like `read`, but the kept records are in place only once the list has been run."""
+        self, cell: HeldCell, ids: NDArray[np.int64], records: NDArray[np.float32]
+    ) -> tuple[NDArray[np.void], list[Callable[[], None]]]:
+        """Like `read`, into `records`. The kept ones are there only once the list has been run."""
         entries, words = blank_entries(cell.number, ids), np.full(len(ids), cell.words)
-        rows, which = Rows(entries, aligned_empty(pack(entries, words))), np.arange(len(ids))
+        pack(entries, words)
+        rows, which = Rows(entries, records.reshape(-1)), np.arange(len(ids))
         for tier in self.store.memory:
             same, slots = self.unchanged(tier, take(entries, which))
             if len(slots):
-                fill(rows, words, which[same], tier.read(slots))
+                fill(rows, words, which[same], tier.peek(slots))
                 which = which[~same]
         which, copies = self._kept.fill(rows, words, which)
         if self._cold:
             which = fill_from(self._cold.batches, rows, words, which)
             self._cold.cursor.get(cell.handle, rows, which, words)
-        return (entries, rows.data.reshape(-1, cell.words)), copies
+        return entries, copies
 
 
 def _run_all(copies: list[Callable[[], None]]) -> None:
@@ -257,17 +264,34 @@ def _merge(reply: pb.ScanReply, cell: HeldCell, sources: list[Source]) -> bytes:
     if len(sources) > 1:
         entries, records = (np.concatenate(parts) for parts in zip(*sources))
         order = np.unique(entries["id"].astype(np.uint64), return_index=True)[1]
+    order = order[_is_wanted(cell, entries)[order]]
+    entries = take(entries, order)
+    data, out, history = _blank_reply(reply, cell, entries["id"])
+    np.take(records, order, 0, out, mode="clip")  # The default mode copies twice.
+    _complete(out, history, entries)
+    return data
+
+
+def _is_wanted(cell: HeldCell, entries: NDArray[np.void]) -> NDArray[np.bool_]:
     wanted = has_history(entries) & (entries["step"] >= cell.horizon)
     if not cell.marks:
         wanted &= entries["flags"] & DELETED == 0
-    order = order[(wanted & (entries["sequence"] > cell.since))[order]]
-    entries = take(entries, order)
-    history = np.empty(len(order), HISTORY)
+    return wanted & (entries["sequence"] > cell.since)
+
+
+def _blank_reply(
+    reply: pb.ScanReply, cell: HeldCell, ids: NDArray[np.int64]
+) -> tuple[bytes, NDArray[np.float32], NDArray[np.void]]:
+    """A reply for these ids, and the views through which to fill in its records and histories."""
+    blanks = Blank(np.float32, len(ids) * cell.words), Blank(HISTORY, len(ids))
+    data, (_, records, history) = frame(reply, [ids, *blanks])
+    return data, records.reshape(-1, cell.words), history
+
+
+def _complete(
+    records: NDArray[np.float32], history: NDArray[np.void], entries: NDArray[np.void]
+) -> None:
+    """Fill in a reply's histories, and clear the records of the ids that have no row."""
     history["step"], history["count"] = entries["step"], entries["count"]
     history["flags"] = entries["flags"] & (STORED | DELETED)
-    blank = Blank(np.float32, len(order) * cell.words)
-    data, (_, out, _) = frame(reply, [entries["id"], blank, history])
-    out = out.reshape(-1, cell.words)
-    np.take(records, order, 0, out, mode="clip")  # The default mode copies twice.
-    out[history["flags"] & STORED == 0] = 0
-    return data
+    records[history["flags"] & STORED == 0] = 0

@@ -20,7 +20,7 @@ from rowbank_kernels.cpu.rows import copy
 from rowbank_proto.errors import StorageError
 
 from .change_lists import ChangeLists
-from .entries import DIRTY, LAST_ID, Rows, addresses_of, pack, record_sizes, take
+from .entries import DIRTY, LAST_ID, Rows, addresses_of, pack, put, record_sizes, take
 from .index import Index
 from .rocks import Cursor, Rocks
 
@@ -59,7 +59,7 @@ def fill(rows: Rows, words: NDArray[np.int64], which: NDArray[np.int64], source:
     source.entries["place"] = rows.entries["place"][which]
     sizes = words[which] * (len(source.data) > 0)  # Deletions come without records.
     copy(source.data, source_at, rows.data, addresses_of(source.entries), sizes)
-    rows.entries[which] = source.entries
+    put(rows.entries, which, source.entries)
 
 
 def fill_from(

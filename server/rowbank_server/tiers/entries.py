@@ -60,6 +60,7 @@ ENTRY = np.dtype(
         ("tick", np.uint16),  # When a lookup promised an update, or zero.
     ]
 )
+_RAW_ENTRY = np.dtype(f"V{ENTRY.itemsize}")
 DIRTY = 4  # A flag beside STORED and DELETED: RocksDB lacks this version.
 GRAIN = 4  # Words, in every buffer but a very large arena.
 NEVER = 2**62  # Later than any sequence number.
@@ -80,8 +81,13 @@ class Rows(NamedTuple):
 
 def take(entries: NDArray[np.void], which: NDArray[Any]) -> NDArray[np.void]:
     """`entries[which]`, which NumPy would copy field by field."""
-    raw = entries.view(f"V{ENTRY.itemsize}")
+    raw = entries.view(_RAW_ENTRY)
     return (raw[which] if which.dtype == bool else raw.take(which)).view(ENTRY)
+
+
+def put(entries: NDArray[np.void], which: NDArray[Any], values: NDArray[np.void]) -> None:
+    """`entries[which] = values`, likewise."""
+    entries.view(_RAW_ENTRY)[which] = values.view(_RAW_ENTRY)
 
 
 def record_sizes(cells: NDArray[np.void], entries: NDArray[np.void]) -> NDArray[np.int64]:

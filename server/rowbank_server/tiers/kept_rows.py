@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from rowbank_kernels.cpu.rows import copy
 
-from .entries import GRAIN, Rows, addresses_of, take
+from .entries import GRAIN, Rows, addresses_of, put, take
 from .file_chores import WriteBehind, in_background
 from .index import Index
 
@@ -69,7 +69,8 @@ class KeptRows:
             if len(found):
                 places = (self._mapped, source, rows.data, addresses_of(entries), words[found])
                 copies.append(functools.partial(copy, *places))
-            rows.entries[found], which = entries, which[slots < 0]
+            put(rows.entries, found, entries)
+            which = which[slots < 0]
         return which, copies
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from rowbank_kernels.interface import Store
 
-from .entries import take
+from .entries import put, take
 
 
 @dataclass(eq=False)
@@ -41,7 +41,7 @@ class Lease:
         """A copy of every row's entry."""
         entries = take(self.hot, np.maximum(self.places, 0))
         if len(self.guests):
-            entries[self.places < 0] = self.guests
+            put(entries, self.places < 0, self.guests)
         return entries
 
     def field(self, name: str) -> NDArray[Any]:

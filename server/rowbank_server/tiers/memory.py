@@ -78,6 +78,12 @@ class MemoryTier:
         entries, buffer = self.gather(slots)
         return Rows(entries, self.kernels.download(buffer))
 
+    def peek(self, slots: NDArray[np.int64]) -> Rows:
+        """Like `read`, but the records may stay in the tier, so copy them before it changes."""
+        if self.kernels.is_host and self.arena.grain == GRAIN:
+            return Rows(take(self.index.slots, slots), self.arena.buffer)
+        return self.read(slots)
+
     def remove(self, slots: NDArray[np.int64]) -> None:
         entries = take(self.index.slots, slots)
         words = record_sizes(self._cells, entries)

@@ -20,7 +20,7 @@ from rowbank_proto.errors import StorageError
 
 from .. import faults
 from . import open_files
-from .entries import ENTRY, Rows, addresses_of, has_history, take
+from .entries import ENTRY, Rows, addresses_of, has_history, put, take
 from .file_chores import sync
 from .read_ahead import ReadAhead, Trail
 
@@ -140,7 +140,7 @@ def _take_values(
         data, starts = _decode(list(filter(None, values)), entries, words, era)
         whole = entries["flags"] & STORED > 0
         copy(data, starts[whole], rows.data, addresses_of(entries)[whole], words[whole])
-        rows.entries[which] = entries
+        put(rows.entries, which, entries)
 
 
 class Rocks:

@@ -339,7 +339,7 @@ class RowStore:
         self.cold.read(rows, np.flatnonzero(slots < 0), self.era, reading)
         found = np.flatnonzero(slots >= 0)
         if self.warm:
-            fill(rows, words, found, self.warm.read(slots[found]))
+            fill(rows, words, found, self.warm.peek(slots[found]))
         return rows, slots
 
     def _write_through(self, lease: Lease) -> NDArray[np.void]:
