@@ -121,13 +121,12 @@ def test_a_reused_log_file_replays_only_its_new_records(forked_shards, connect):
     assert not (server.data_dir / "points/spare").exists()
 
 
-def test_a_reused_log_file_is_written_in_whole_pages_and_trimmed_in_steps(tmp_path, monkeypatch):
-    monkeypatch.setattr(log, "_TRIM_BYTES", 100_000)
+def test_a_reused_log_file_is_written_in_whole_pages_and_never_cut(tmp_path):
     directory = DataDirectory(tmp_path)
     journal = Shard(directory, Settings(tmp_path, hot_bytes=8192), CpuKernels())._journal
     (tmp_path / "old").write_bytes(b"x" * 350_000)
     directory.spares.keep(tmp_path / "old", "log")
-    journal.log.start_file(durable=False, reuse=True)
+    journal.log.start_file(0, durable=False, reuse=True)
     path, written = directory.log_file(journal.log.number), []
     for sequence, size in enumerate((10, 5000, 30, 9000), 1):
         written.append(bytes([sequence]) * size)
@@ -135,12 +134,21 @@ def test_a_reused_log_file_is_written_in_whole_pages_and_trimmed_in_steps(tmp_pa
         records = list(read_records(path, open_since=1))
         assert [record.data for record in records] == written
         assert path.read_bytes().index(b"x" * 100, records[-1].end) % log._PAGE_BYTES == 0
-    sizes = []
-    while not journal.log.trim():
-        sizes.append(path.stat().st_size)
-    assert sizes == [250_000, 150_000, 50_000]
-    assert [record.data for record in read_records(path, open_since=1)] == written
+    with mock.patch.object(journal.log, "_open", side_effect=OSError), pytest.raises(OSError):
+        journal.log.start_file(4, durable=False, reuse=False)
+    journal.log.append(Kind.WRITE, 5, b"over the end", durable=False)
+    journal.log.start_file(5, durable=False, reuse=False)
+    journal.log.append(Kind.WRITE, 6, b"in the next file", durable=False)
     journal.close()
+    assert path.stat().st_size == 350_000
+
+    def replayed(since):
+        with contextlib.closing(log.Log(directory, 1)) as again:
+            return [record.data for _, record in again.replay(since)]
+
+    assert replayed(0) == [*written, b"over the end", b"in the next file"]
+    directory.log_file(2).unlink()  # As after a crash just before it was made.
+    assert replayed(0) == [*written, b"over the end"]
     directory.close()
 
 

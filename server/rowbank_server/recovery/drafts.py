@@ -29,7 +29,7 @@ from . import points
 from .directory import DataDirectory
 from .records import Kind, write_record
 
-_SLICE_SECONDS = 0.004
+_SLICE_SECONDS, _WAIT_SECONDS = 0.004, 0.001
 _QUEUED, _MOST_QUEUED = 16, 64  # Batches of rows. At the first the walk waits, and then calls do.
 _FLUSH_BYTES = 32 << 20
 _SAMPLE = 1 << 14
@@ -75,13 +75,15 @@ class PointDraft:
         self._thread, self._is_copying = thread, True
 
     def advance(self, patient: bool = False) -> bool:
-        """Copy some rows, and say whether any are left. If `patient`, it waits for the disk."""
+        """Copy some rows, and say whether any are left. A `patient` call may rest for the disk."""
         if not self._is_copying:
             return False
         capture, end = self._capture, time.monotonic() + _SLICE_SECONDS
         try:
             while not (capture.is_walked or capture.failure or self.failure):
-                if self._queue.qsize() >= _QUEUED and not patient:
+                if self._queue.qsize() >= _QUEUED:
+                    if patient:
+                        time.sleep(_WAIT_SECONDS)
                     return True
                 for tier, slots in capture.walk():
                     self._queue.put(tier.read(slots))

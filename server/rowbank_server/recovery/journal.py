@@ -42,6 +42,7 @@ _CHANGES: dict[int, tuple[Any, Callable[[ShardState, Any, bytes], Change]]] = {
 _REPLAY_SECONDS, _REPLAY_SECONDS_PER_GIB = 4.0, 2.0
 _POINT_SHARE = 0.25  # A point gets at least this much time for each second of changes beside it.
 _SHRINKING_SHARE = 1.0  # Until such a point is done, compacted rows are on the disk twice.
+_SPARE_SLACK = 2  # A log file that is longer than this many times its changes is not reused.
 _RETRY_SECONDS = 10.0
 _LEAST_LOG_BYTES = 1 << 20
 _USUAL_LOG_BYTES = 2 << 30
@@ -233,7 +234,8 @@ class Journal:
             draft = self._draft = PointDraft(self.directory, self.state, self._layers, shrink)
             self._shrinking = shrink
             # Under `snapshot` the log file is tiny, and must be on the disk before the next.
-            self.log.start_file(self._settings.durability != Durability.LOG, reuse=routine)
+            durable = self._settings.durability != Durability.LOG
+            self.log.start_file(self.state.sequence, durable, reuse=routine)
             size, number = self._bytes, self.log.number
             self._bytes, self._seconds, self._unlogged = 0, 0.0, False
             draft.start(number, functools.partial(self._follow_point, number, routine, size))
@@ -312,7 +314,7 @@ class Journal:
         if not keep:
             self.directory.spares.clear()
         points.forget_before(self.directory, number)
-        self.log.forget_before(number, keep)
+        self.log.forget_before(number, _SPARE_SLACK * size if keep else 0)
 
     def _give_up(self, cause: str) -> None:
         self._not_before = time.monotonic() + _RETRY_SECONDS

@@ -16,7 +16,6 @@ from .records import FileRecord, Kind, read_ahead, read_records, record_bytes, w
 
 log = logging.getLogger(__name__)
 
-_TRIM_BYTES = 32 << 20
 _PAGE_BYTES = mmap.PAGESIZE
 
 
@@ -44,6 +43,8 @@ class Log:
                 raise StorageError(f"{path} is missing{other}")
             records = read_records(path, sequence if number == self.number else None)
             for record in read_ahead(records):
+                if record.kind == Kind.END and record.sequence >= sequence:
+                    break
                 self._size, sequence = record.end, record.sequence
                 yield path, record
         self._fd = self._open(self.number, durable=True)
@@ -86,24 +87,17 @@ class Log:
         self._size += size
         self._behind.follow(self._fd, self._size)
 
-    def trim(self) -> bool:
-        """Cut some unused space off a reused file, and say whether little is left.
+    def start_file(self, sequence: int, durable: bool, reuse: bool) -> None:
+        """Start the file that follows the change `sequence`.
 
-        `start_file` cuts all of it, which takes a second for a few gigabytes.
-        """
-        with contextlib.suppress(OSError):  # The next change meets that failure too.
-            if (size := self._reused - _TRIM_BYTES) > self._size:
-                os.ftruncate(self._fd, size)
-                self._reused = size
-                return False
-        return True
-
-    def start_file(self, durable: bool, reuse: bool) -> None:
-        """Start the next file. `reuse` needs a change in this one, so that a spare's are older.
-
+        `reuse` needs a change in this file, so that those in a spare are older.
         After any failure but `Broken`, the log goes on in the log file that it was in.
         """
-        self._cut()
+        if self._reused > self._size:  # Cutting off the rest could hold up calls for a second.
+            try:
+                write_record(self._fd, Kind.END, sequence)
+            finally:
+                os.lseek(self._fd, self._size, os.SEEK_SET)
         if durable:
             os.fdatasync(self._fd)
         path = self._path(self.number + 1)
@@ -129,11 +123,14 @@ class Log:
         except BaseException as error:
             raise Broken(f"the unused {path} cannot be removed: {error!r}") from error
 
-    def forget_before(self, number: int, keep: bool = False) -> None:
-        """Remove the log files before `number`. This may be called from another thread."""
+    def forget_before(self, number: int, spare_bytes: int = 0) -> None:
+        """Remove the log files before `number`, keeping one of up to that size as a spare.
+
+        This may be called from another thread.
+        """
         for old, path in self._files().items():
             if old < number:
-                if keep:
+                if 0 < path.stat().st_size <= spare_bytes:
                     self._spares.keep(path, "log")
                 path.unlink(missing_ok=True)
 

@@ -32,7 +32,7 @@ class Kind(enum.IntEnum):
     FILES = 15
     STATE = 16
     ROWS = 17
-    END = 18
+    END = 18  # Also in a reused log file, before what is left of its earlier use.
     DEPARTURES = 19
 
 

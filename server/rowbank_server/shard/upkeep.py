@@ -29,7 +29,7 @@ class Upkeep:
     def do_urgent(self) -> None:
         """Do the work that follows every call, once its reply is on its way."""
         self._journal.settle()
-        if self._journal.is_point_due() and self._journal.log.trim():
+        if self._journal.is_point_due():
             self._journal.take_point()
         self._journal.keep_point_moving()
         self._attempt(self._state.recent.anticipate)
