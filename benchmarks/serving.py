@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import statistics
 import threading
 import time
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -56,6 +58,18 @@ def topk(report: Report, scale: Scale) -> None:
     report.at_most("topk against matmul and topk: time", ratio, 1.5)
 
 
+def _lower_sessions() -> None:
+    """Give the lowest priority to the sessions that this process and its children lead.
+
+    Linux may share the cores among sessions first, whatever their processes' own priorities.
+    """
+    pid = os.getpid()
+    with contextlib.suppress(FileNotFoundError):
+        for own in (pid, *Path(f"/proc/{pid}/task/{pid}/children").read_text().split()):
+            time.sleep(0.2)  # Linux allows ten such changes a second.
+            Path(f"/proc/{own}/autogroup").write_text("19")
+
+
 class Mirroring:
     """What `rowbank mirror` does, to a shard of its own.
 
@@ -63,10 +77,12 @@ class Mirroring:
     """
 
     def __init__(self, addresses: list[str]) -> None:
-        os.nice(19)
+        os.setsid()
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
         torch.set_num_threads(1)
         self._source = rb.connect(addresses, read_only=True)
         self._target = target = rb.local_cluster(1, hot_memory="6GiB", device="cpu")
+        _lower_sessions()
         options = target._connection.options
         self._mirror = Mirror(self._source._catalog, target.addresses, options, False, None)
         self._stop, self._thread = threading.Event(), threading.Thread()
@@ -104,10 +120,12 @@ def mirror(report: Report, scale: Scale) -> None:
     means: dict[str, list[float]] = {"no mirror": [], "a mirror every second": []}
     with workers() as start:
         ours = start(Remote, scaled(ONE_HOT, scale), durability="log")
-        dense = statistics.median(ours.call("run", 5_000, 2 * scale.steps))
+        if scale.shrink == 1:  # A new shard's log is slower, which would lengthen the dense part.
+            ours.call("run_through_points", 2)
+        dense = statistics.median(ours.call("run", 5_000, 30 * scale.steps))
         copier = start(Mirroring, ours.call("addresses"))
         steps = int(3 / dense) // scale.shrink**2
-        for turn in range(2 * scale.rounds):
+        for turn in range(4 * scale.rounds):
             if turn % 2:
                 copier.call("start")
             os.sync()
@@ -115,7 +133,7 @@ def mirror(report: Report, scale: Scale) -> None:
             list(means.values())[turn % 2].append(1000 * (dense + statistics.mean(added)))
             if turn % 2:
                 round_ms = {"a round of the mirror": 1000 * copier.call("stop")}
-    times = {name: statistics.median(own) for name, own in means.items()}
+    times = {name: statistics.mean(own) for name, own in means.items()}
     report.show(
         f"one-hot with an idle dense part of {1000 * dense:.1f} ms, mean ms", times | round_ms
     )

@@ -36,7 +36,7 @@ class WriteBehind:
     """
 
     def __init__(self, start: int = 0) -> None:
-        """The bytes before `start` have their place on the disk already."""
+        """The bytes before `start` are left to Linux."""
         self._start = start
         self._writing: Future[None] | None = None
 

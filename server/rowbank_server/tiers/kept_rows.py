@@ -20,6 +20,7 @@ from .index import Index
 
 # A full index is followed by a larger one, since growing it would hold up the shard.
 _FIRST_ROWS, _MOST_ROWS = 1 << 12, 1 << 20
+_BRIEF_BYTES = 256 << 20  # A smaller file, like a mirror's, is usually gone before it is flushed.
 
 
 class KeptRows:
@@ -28,7 +29,7 @@ class KeptRows:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._file: BinaryIO | None = None
-        self._size, self._behind = 0, WriteBehind()
+        self._size, self._behind = 0, WriteBehind(_BRIEF_BYTES)
         self._indexes: list[Index] = []
         self._room = self._rows = 0
         self._mapped = np.empty(0, np.float32)
