@@ -53,8 +53,16 @@ def test_a_reply_is_narrowed_before_it_leaves_the_device(wire):
 
 def test_all_the_rows_that_a_call_displaces_leave_with_one_wait(wire):
     hot = wire.journal.state.store.hot
-    counts = cost(wire, "Write", *wire.write(wire.record, np.arange(1000, 4000), 2, number=1))
+    wire.call("Stage", *wire.stage(wire.record, np.arange(1000, 4000)))
+    counts = cost(wire, "Finish", wire.finish())
     assert hot.evictions and hot.index.count < 3000  # Some were evicted, and some turned away.
+    assert counts["syncs"] == 1
+
+
+def test_the_written_rows_that_do_not_fit_leave_with_one_wait(wire):
+    store = wire.journal.state.store
+    counts = cost(wire, "Write", *wire.write(wire.record, np.arange(1000, 4000), 2, number=1))
+    assert store.cold.writes > 2000 and not store.hot.evictions
     assert counts["syncs"] == 1
 
 

@@ -76,13 +76,15 @@ def test_the_hot_set_follows_a_change_of_popular_ids(shard):
 
 def test_clean_rows_are_never_written_and_absent_ones_asked_for_once(shard):
     rows = table_of(shard)
-    for ids in torch.arange(1000).split(200):
+    for ids in torch.arange(100, 1000).split(200):
         train_on(rows, ids)
     assert total(shard, "cold_reads") == 0  # Nothing has spilled, so RocksDB cannot have them.
     for ids in torch.arange(1000, 8000).split(200):
         train_on(rows, ids)
     reads = total(shard, "cold_reads")
     train_on(rows, torch.arange(20_000, 20_100))
+    assert total(shard, "cold_reads") == reads  # No id that has spilled is as high.
+    train_on(rows, torch.arange(100))
     assert total(shard, "cold_reads") - reads == 100  # For the lookup, and not for the update.
     with torch.no_grad():
         for ids in torch.arange(8000).repeat(3).split(200):
