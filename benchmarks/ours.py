@@ -139,20 +139,22 @@ class Remote:
 
     def run_through_points(self, count: int) -> dict[str, float]:
         """Train from the start of one recovery point to the start of the `count`th after it."""
-        steps, first = itertools.count(10_000, 10), self.stats()["shards"]
-        between, seconds, busy, started = [], [], True, False
+        steps, first = itertools.count(10_000, 10), self._shard_stats()
+        between, seconds, busy, started, longest = [], [], True, False, 0.0
         while True:
-            own, shards = self.run(next(steps), 10), self.stats()["shards"]
+            own, asked = self.run(next(steps), 10), time.perf_counter()
+            shards = self._shard_stats()
+            waited = time.perf_counter() - asked  # A pause may hold up this call, and no step.
             taken = min(a["recovery_points"] - b["recovery_points"] for a, b in zip(shards, first))
             was_busy, busy = busy, any(shard.get("recovery_point_running") for shard in shards)
             if started := started or taken > 0:
-                seconds += own
+                seconds, longest = seconds + own, max(longest, waited, *own)
                 between += [] if busy or was_busy else own
             if taken > count:
                 speed = statistics.mean(between or seconds) / statistics.mean(seconds)
                 return {
                     "steps from one point to the next": len(seconds) / count,
-                    "ms of the longest step during a point": 1000 * max(seconds),
+                    "ms of the longest step during a point": 1000 * longest,
                     "speed over all steps against those between points": speed,
                 }
 
@@ -177,6 +179,14 @@ class Remote:
 
     def close(self) -> None:
         self._cluster.close()
+
+    def _shard_stats(self) -> list[dict[str, Any]]:
+        """`stats` gives up on a shard that pauses for long, as release 1's does."""
+        for _ in range(20):
+            shards = self.stats()["shards"]
+            if all("recovery_points" in shard for shard in shards):
+                return shards
+        raise RuntimeError(f"a shard does not answer: {shards}")
 
     def _batch(self, step: int) -> rb.JaggedBatch:
         return rb.JaggedBatch(self._workload.table_names, *self._workload.batch_at(step))
