@@ -66,7 +66,8 @@ def train(addresses, namespace):
             for number in range(STEPS):
                 persist(functools.partial(step, bags, rank, number), errors)
                 if rank == 0 and number == 1:
-                    persist(lambda: table.write(range(30), torch.ones(30, 8)), errors)
+                    for ids in torch.arange(120).split(30):  # Each reads cold rows mid-change.
+                        persist(functools.partial(table.write, ids, torch.ones(30, 8)), errors)
                     persist(lambda: table.delete(range(20, 200, 3)), errors)
                 if rank == 0 and number == 2:
                     persist(lambda: contents(cluster), errors)  # This scans, and sweeps.
