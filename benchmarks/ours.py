@@ -124,11 +124,14 @@ class Remote:
         With `staleness` None there is no prefetch.
         """
         loader: Any = [self._batch(step) for step in range(first_step, first_step + steps + 4)]
+        # Each step gets a gradient of its own, which nothing else holds, as from a dense model.
+        gradients = [self._gradient.clone() for _ in loader]
         if staleness is not None:
             loader = rb.prefetch(loader, self._fused, staleness=staleness)
         marks, slept = [], 0.0
         for batch in loader:
             out = self._fused(batch).values()
+            out.register_hook(lambda _: gradients.pop())
             start = time.perf_counter()
             time.sleep(dense)
             # Oversleeping is not excused: the background threads may be its cause.

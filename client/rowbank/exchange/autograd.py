@@ -13,6 +13,8 @@ from torch.autograd import forward_ad
 
 from rowbank_proto.errors import Error, InvalidInput
 
+from .holders import Holders, holders_of
+
 
 def _take(ctx: Any) -> Any:
     """The node's callback, which is let go as torch lets go of saved tensors."""
@@ -32,7 +34,8 @@ class _ToTables(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        _take(ctx)(gradients[0])
+        holders = holders_of(gradients)
+        _take(ctx)(gradients[0], holders)
         return None, None, None
 
 
@@ -72,7 +75,7 @@ class _Output(torch.autograd.Function):
 
 def attach(
     out: torch.Tensor,
-    deliver: Callable[[torch.Tensor], None] | None,
+    deliver: Callable[[torch.Tensor, Holders], None] | None,
     weights: torch.Tensor | None,
     weigh: Callable[[torch.Tensor], torch.Tensor] | None,
 ) -> torch.Tensor:

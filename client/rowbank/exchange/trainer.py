@@ -1,5 +1,7 @@
 """A connection's updates: fused ones at the end of backward, stepped ones on request."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import itertools
@@ -22,8 +24,9 @@ from ..job.step import Overrides, Phase
 from ..net.workers import Task
 from ..tables.bound import BoundTable
 from ..tables.catalog import Catalog
-from .autograd import after_backward
+from .autograd import after_backward, attach
 from .gradients import Contribution, StepGradients, is_shared, kept
+from .holders import Holders, unshared_holders
 from .layout import Feature, Layout
 from .phases import phase
 from .rerouting import contribution_of, packer_for
@@ -56,7 +59,7 @@ Modules = Sequence[Pending]
 class Connected(Protocol):
     """A cluster, as the layers below `rb.Cluster` see it."""
 
-    _trainer: "Trainer"
+    _trainer: Trainer
 
 
 @dataclass
@@ -125,7 +128,9 @@ class Trainer:
         """What this rank's gradients are multiplied by."""
         return 1 / self.job.peers if self.job.connection.options.reduction == "mean" else 1.0
 
-    def deliver(self, module: Pending, order: int, route: "Route", gradient: torch.Tensor) -> None:
+    def deliver(
+        self, module: Pending, order: int, route: Route, gradient: torch.Tensor, holders: Holders
+    ) -> None:
         """Take a module call's gradient, during backward."""
         task = torch._C._current_graph_task_id()
         backward = self._backwards.get(task)
@@ -134,7 +139,7 @@ class Trainer:
             after_backward(functools.partial(self._end_backward, backward))
         contribution = Contribution(order, route, kept(gradient))
         if is_shared(contribution.gradient, gradient):
-            contribution = self._keep(backward, module, contribution)
+            contribution = self._keep(backward, module, contribution, holders)
         elif module.fused and not isinstance(contribution.gradient, np.ndarray):
             with contextlib.suppress(Error):  # It is raised again as backward ends.
                 # The values cross to the host while the rest of backward runs.
@@ -210,9 +215,14 @@ class Trainer:
             own = contribution_of(self.job, layout, [(ids, grads)])
             self._update(Kind.STEPPED, StepGradients([own], self.rank_weight), Waiting.ALWAYS)
 
-    def _keep(self, backward: _Backward, module: Pending, own: Contribution) -> Contribution:
-        """Copy a contribution. For the first fused call, its framed messages serve as the copy."""
-        if module.fused and not any(other.fused for other, _ in backward.calls):
+    def _keep(
+        self, backward: _Backward, module: Pending, own: Contribution, holders: Holders
+    ) -> Contribution:
+        """Copy a contribution if it could change. The first fused call's messages serve as one."""
+        is_first = module.fused and not any(other.fused for other, _ in backward.calls)
+        if (self.on_deferred or not is_first) and holders in unshared_holders(attach):
+            return own
+        if is_first:
             with contextlib.suppress(Error):  # It is raised again as backward ends.
                 gradients = StepGradients([own], self.rank_weight)
                 split = gradients.frame_now(self.job.connection)

@@ -411,7 +411,7 @@ def _reentrant() -> Error:
     )
 
 
-def _refuse(gradient: torch.Tensor) -> None:
+def _refuse(*_: object) -> None:
     """Refuse the gradient of a lookup that was recomputed during backward."""
     raise _reentrant()
 
