@@ -125,7 +125,7 @@ def test_a_reused_log_file_is_written_in_whole_pages_and_never_cut(tmp_path):
     directory = DataDirectory(tmp_path)
     journal = Shard(directory, Settings(tmp_path, hot_bytes=8192), CpuKernels())._journal
     (tmp_path / "old").write_bytes(b"x" * 350_000)
-    directory.spares.keep(tmp_path / "old", "log")
+    directory.spares.keep(tmp_path / "old", "log", 200_000)
     journal.log.start_file(0, durable=False, reuse=True)
     path, written = directory.log_file(journal.log.number), []
     for sequence, size in enumerate((10, 5000, 30, 9000), 1):

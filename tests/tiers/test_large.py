@@ -1,6 +1,7 @@
 """What a shard's work costs follows the change, and not the size of the table."""
 
 import functools
+import os
 import queue
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +10,11 @@ import pytest
 import torch
 
 import rowbank as rb
-from rowbank_server.recovery.records import read_records
+from rowbank_server.recovery.records import Kind, read_records
 from rowbank_server.tiers import file_chores
 from tests.checkpoints.support import manifest
 from tests.core.common import total, train_on
+from tests.direct import Direct
 from tests.recovery.forked import ForkedServer
 from tests.recovery.workload import assert_same, contents
 from tests.servers import disk_bytes
@@ -257,6 +259,20 @@ def test_a_growing_file_is_sent_to_the_disk_in_stretches(tmp_path, monkeypatch):
             if behind._writing:
                 behind._writing.result()
     assert [sent.get_nowait() for _ in range(sent.qsize())] == [(8, 8, 0), (16, 16, 0)]
+
+
+def test_the_log_leaves_the_page_cache_behind_its_end(tmp_path, monkeypatch):
+    freed, real = [], os.posix_fadvise
+    monkeypatch.setattr(os, "posix_fadvise", lambda *args: freed.append(args[1:]) or real(*args))
+    shard = Direct(tmp_path, 8192, 0)
+    log = shard.journal.log
+    for sequence in range(1, 5):
+        log.append(Kind.WRITE, sequence, bytes([sequence]) * (16 << 20), durable=False)
+        log._behind._writing.result()
+    assert freed == [(0, size << 20, os.POSIX_FADV_DONTNEED) for size in (16, 32, 48)]
+    records = read_records(shard.directory.log_file(log.number))
+    assert [record.data[-1] for record in records if record.data] == [1, 2, 3, 4]
+    shard.close()
 
 
 def test_one_wide_table_does_not_shrink_the_slices_of_a_point(servers, connect):

@@ -4,7 +4,6 @@ Its moment is fixed at once. The rows that only memory has are then copied in sl
 and a thread of its own writes them, adds RocksDB's checkpoint, and publishes the point.
 """
 
-import contextlib
 import functools
 import json
 import os
@@ -23,6 +22,7 @@ from .. import faults
 from ..state.shard_state import ShardState
 from ..tiers.departures import Departures
 from ..tiers.entries import DIRTY, ENTRY, Rows, record_sizes
+from ..tiers.file_chores import uncache
 from ..tiers.index import BYTES_PER_ROW, Filter
 from ..tiers.store import RowStore
 from . import points
@@ -31,6 +31,7 @@ from .records import Kind, write_record
 
 _SLICE_SECONDS, _WAIT_SECONDS = 0.004, 0.001
 _QUEUED, _MOST_QUEUED = 16, 64  # Batches of rows. At the first the walk waits, and then calls do.
+_DIRTY_BYTES = 256 << 20  # The most that waits for a flush while RocksDB makes its checkpoint.
 _FLUSH_BYTES = 32 << 20
 _SAMPLE = 1 << 14
 _MOST_LAYERS = 32
@@ -141,7 +142,7 @@ class PointDraft:
                 count = len(entries).to_bytes(16, "little")
                 self.written += write(Kind.ROWS, sequence, count, entries.view(np.uint8), data)
                 # RocksDB's checkpoint holds the GIL, so its own flushes should not wait for these.
-                if self.written > flushed + _FLUSH_BYTES * (1 if self._rocks.done() else 8):
+                if self.written > flushed + (_FLUSH_BYTES if self._rocks.done() else _DIRTY_BYTES):
                     flushed = self.written
                     _write_out(file.fileno())
             if self.failure:
@@ -172,8 +173,7 @@ class PointDraft:
 def _write_out(fd: int) -> None:
     """Dirty pages would make the log's writes wait, and clean ones would crowd out cold rows."""
     os.fdatasync(fd)
-    with contextlib.suppress(AttributeError):
-        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+    uncache(fd)
 
 
 def _describe_state(state: ShardState) -> StoredShard:

@@ -42,7 +42,6 @@ _CHANGES: dict[int, tuple[Any, Callable[[ShardState, Any, bytes], Change]]] = {
 _REPLAY_SECONDS, _REPLAY_SECONDS_PER_GIB = 4.0, 2.0
 _POINT_SHARE = 0.25  # A point gets at least this much time for each second of changes beside it.
 _SHRINKING_SHARE = 1.0  # Until such a point is done, compacted rows are on the disk twice.
-_SPARE_SLACK = 2  # A log file that is longer than this many times its changes is not reused.
 _RETRY_SECONDS = 10.0
 _LEAST_LOG_BYTES = 1 << 20
 _USUAL_LOG_BYTES = 2 << 30
@@ -314,7 +313,7 @@ class Journal:
         if not keep:
             self.directory.spares.clear()
         points.forget_before(self.directory, number)
-        self.log.forget_before(number, _SPARE_SLACK * size if keep else 0)
+        self.log.forget_before(number, size if keep else 0)
 
     def _give_up(self, cause: str) -> None:
         self._not_before = time.monotonic() + _RETRY_SECONDS

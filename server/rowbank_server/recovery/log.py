@@ -29,7 +29,7 @@ class Log:
         self._size = 0
         self._reused = 0  # The length of the file, while it has bytes from an earlier use.
         self._is_named = True  # The file's name has been flushed.
-        self._behind = WriteBehind()
+        self._behind = WriteBehind(is_cached=False)
 
     def replay(self, sequence: int) -> Iterator[tuple[Path, FileRecord]]:
         """Yield every record since the point at `sequence`, then drop any torn one and open."""
@@ -110,7 +110,8 @@ class Log:
             self._remove_unused(path)
             raise
         old, self._fd, self.number, self._size = self._fd, fd, self.number + 1, 0
-        self._is_named, self._reused, self._behind = durable, reused, WriteBehind(reused)
+        self._is_named, self._reused = durable, reused
+        self._behind = WriteBehind(is_cached=False)
         with contextlib.suppress(OSError):
             os.close(old)
 
@@ -123,15 +124,14 @@ class Log:
         except BaseException as error:
             raise Broken(f"the unused {path} cannot be removed: {error!r}") from error
 
-    def forget_before(self, number: int, spare_bytes: int = 0) -> None:
-        """Remove the log files before `number`, keeping one of up to that size as a spare.
+    def forget_before(self, number: int, wanted_bytes: int = 0) -> None:
+        """Remove the log files before `number`. One may stay as a spare, for a log of that size.
 
         This may be called from another thread.
         """
         for old, path in self._files().items():
             if old < number:
-                if 0 < path.stat().st_size <= spare_bytes:
-                    self._spares.keep(path, "log")
+                self._spares.keep(path, "log", wanted_bytes)
                 path.unlink(missing_ok=True)
 
     def flush(self) -> None:

@@ -7,6 +7,7 @@ import contextlib
 import shutil
 from pathlib import Path
 
+_SLACK = 2  # Nor is one kept that is more than this many times as long as is wanted.
 _FREE_FRACTION = 1 / 8  # Of the disk's free space, above which a file is not worth keeping.
 
 
@@ -17,12 +18,13 @@ class Spares:
         self._folder = folder
         self.clear()
 
-    def keep(self, path: Path, name: str) -> None:
-        """Move the file among the spares, if it is worth keeping."""
+    def keep(self, path: Path, name: str, wanted_bytes: int) -> None:
+        """Move the file among the spares, if it is worth keeping for one of about that size."""
         with contextlib.suppress(OSError):
             stat = path.stat()
+            most = min(_SLACK * wanted_bytes, _FREE_FRACTION * shutil.disk_usage(path).free)
             # A second link would be someone's backup.
-            if stat.st_nlink == 1 and stat.st_size < _FREE_FRACTION * shutil.disk_usage(path).free:
+            if stat.st_nlink == 1 and 0 < stat.st_size <= most:
                 self._folder.mkdir(exist_ok=True)
                 path.replace(self._folder / name)
 

@@ -22,6 +22,12 @@ def sync(path: Path) -> None:
         os.close(fd)
 
 
+def uncache(fd: int, size: int = 0) -> None:
+    """Free those pages of a file that are on the disk, or only those of its first bytes."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.posix_fadvise(fd, 0, size, os.POSIX_FADV_DONTNEED)
+
+
 def in_background(chore: Callable[[], object]) -> None:
     try:
         _threads.submit(chore)
@@ -35,9 +41,13 @@ class WriteBehind:
     Linux would gather a gigabyte or more, and hold up appends while it finds room for all that.
     """
 
-    def __init__(self, start: int = 0) -> None:
-        """The bytes before `start` are left to Linux."""
-        self._start = start
+    def __init__(self, start: int = 0, is_cached: bool = True) -> None:
+        """The bytes before `start` are left to Linux.
+
+        Unless the file `is_cached`, its pages are freed once they are on the disk. They then crowd
+        out no cold rows, and memory that was just freed is quicker to fill than any other.
+        """
+        self._start, self._is_cached = start, is_cached
         self._writing: Future[None] | None = None
 
     def follow(self, fd: int, end: int) -> None:
@@ -45,10 +55,11 @@ class WriteBehind:
         if end > self._start and (not self._writing or self._writing.done()):
             start, self._start = self._start, end
             with contextlib.suppress(OSError, RuntimeError):  # It only saves time.
-                self._writing = _threads.submit(_start_writing, os.dup(fd), start, end - start)
+                self._writing = _threads.submit(self._send, os.dup(fd), start, end - start)
 
-
-def _start_writing(fd: int, start: int, size: int) -> None:
-    if _sync_file_range:
-        _sync_file_range(fd, ctypes.c_int64(start), ctypes.c_int64(size), _START_WRITING)
-    os.close(fd)
+    def _send(self, fd: int, start: int, size: int) -> None:
+        if _sync_file_range:
+            _sync_file_range(fd, ctypes.c_int64(start), ctypes.c_int64(size), _START_WRITING)
+        if start and not self._is_cached:
+            uncache(fd, start)
+        os.close(fd)
