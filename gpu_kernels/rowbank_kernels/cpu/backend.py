@@ -1,5 +1,7 @@
 """The Kernels interface on the CPU."""
 
+from __future__ import annotations
+
 import mmap
 import sys
 from collections.abc import Iterator, Sequence

@@ -11,6 +11,7 @@ from .jit import inline
 
 BUCKET_BITS = 12
 GOLDEN32 = np.uint32(0x9E3779B9)
+MIX32_FACTORS = (np.uint32(0x7FEB352D), np.uint32(0x846CA68B))
 GOLDEN64 = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -27,8 +28,8 @@ def mix64(value: Any) -> Any:
 def mix32(value: Any) -> Any:
     # Numba widens every result to 64 bits; the casts bring it back.
     x = np.uint32(value)
-    x = np.uint32(np.uint32(x ^ (x >> np.uint32(16))) * np.uint32(0x7FEB352D))
-    x = np.uint32(np.uint32(x ^ (x >> np.uint32(15))) * np.uint32(0x846CA68B))
+    x = np.uint32(np.uint32(x ^ (x >> np.uint32(16))) * MIX32_FACTORS[0])
+    x = np.uint32(np.uint32(x ^ (x >> np.uint32(15))) * MIX32_FACTORS[1])
     return np.uint32(x ^ (x >> np.uint32(16)))
 
 

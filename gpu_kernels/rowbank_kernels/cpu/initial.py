@@ -6,6 +6,7 @@ import numpy as np
 
 from .hashes import column_bits, mix32, mix64
 from .jit import I64, OutF32, inline, kernel
+from .simd import LANES, store, uniform
 
 _UNIFORM, _NORMAL = 0, 1  # As in the protocol's Initialiser.Kind.
 
@@ -18,9 +19,8 @@ def draw(
     key = mix64(np.uint64(row_id) ^ np.uint64(table_key))
     low, high = np.uint32(key & np.uint64(0xFFFFFFFF)), np.uint32(key >> np.uint64(32))
     if kind == _UNIFORM:
-        for column in range(dim):
-            bits = mix32(column_bits(low, first + column) ^ high)
-            row[column] = a + (b - a) * ((np.float64(bits) + 0.5) * 2.0**-32)
+        for column in range(0, dim, LANES):
+            store(row, column, dim - column, uniform(low, high, np.uint32(first + column), a, b))
     elif kind == _NORMAL:
         for column in range(dim):
             bits = mix32(column_bits(low, first + column) ^ high)

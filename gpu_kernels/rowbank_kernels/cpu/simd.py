@@ -16,6 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 from .fp16 import from_fp16, to_fp16
+from .uniform import uniform_values
 
 LANES = 16
 
@@ -182,6 +183,16 @@ _overload(operator.add, _elementwise(lambda b, x, y: b.fadd(x, y, flags=["contra
 _overload(operator.sub, _elementwise(lambda b, x, y: b.fsub(x, y, flags=["contract"])))
 _overload(operator.mul, _elementwise(lambda b, x, y: b.fmul(x, y, flags=["contract"])))
 _overload(operator.truediv, _elementwise(lambda b, x, y: b.fdiv(x, y)))
+
+
+@intrinsic
+def uniform(typing: Any, low: Any, high: Any, first: Any, a: Any, b: Any) -> Any:
+    """A row's initial values between `a` and `b`, from the two halves of its key."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return uniform_values(builder, *(_repeat(builder, arg) for arg in args))
+
+    return _VECTOR(*[types.uint32] * 3, types.float64, types.float64), build
 
 
 @intrinsic
