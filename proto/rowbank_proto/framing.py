@@ -23,6 +23,7 @@ Allocate = Callable[[int], memoryview | None]  # Gives that many bytes, or None 
 # Eight bytes of padding in field 13, then the tag of field 15, whose length takes five bytes.
 _PREFIX = b"\x6a\x08" + bytes(8) + b"\x7a"
 _START = 16
+_FEW_BYTES = 1 << 15  # Copying these twice is quicker than asking NumPy to do it once.
 _ROOM = 1536  # Enough for a header and a turn, with the longest names.
 
 _new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
@@ -39,6 +40,17 @@ class Blank(NamedTuple):
 
     dtype: DTypeLike
     size: int
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.size) * np.dtype(self.dtype).itemsize
+
+
+def _start(length: int) -> bytes:
+    """What comes before a payload of that length."""
+    varint = length & 0x7F | (length & 0x3F80) << 1 | (length & 0x1FC000) << 2
+    varint |= (length & 0xFE00000) << 3 | length >> 28 << 32
+    return _PREFIX + (varint | 0x80808080).to_bytes(5, "little")
 
 
 def _aligned(size: int) -> int:
@@ -71,32 +83,39 @@ def frame(
     unfinished: bool = False,
     allocate: Allocate | None = None,
 ) -> tuple[Any, list[NDArray[Any]]]:
-    """Encode a message with its arrays. Also returns them as flat, writable views of the result.
+    """Encode a message with its arrays. Also returns a view through which to fill each `Blank`.
 
     An `unfinished` frame has room for more fields, which `finish` must fill before it is sent.
     """
-    sizes = [int(array.size) * np.dtype(array.dtype).itemsize for array in arrays]
+    sizes = [array.nbytes for array in arrays]
     message.sizes[:] = sizes
     tail = message.SerializeToString() + bytes(_ROOM * unfinished)
     length = sum(map(_aligned, sizes))
     total = _START + length + len(tail)
     data = (allocate and allocate(total)) or _new_bytes(None, total)
     raw = _writable(data)
-    varint = 0x80808080
-    for byte in range(5):
-        varint |= (length >> 7 * byte & 0x7F) << 8 * byte
-    raw[:_START] = _PREFIX + varint.to_bytes(5, "little")
+    raw[:_START] = _start(length)
     raw[_START + length :] = tail
     views, at = [], _START
     for array, size in zip(arrays, sizes):
-        views.append(view := np.frombuffer(raw, array.dtype, int(array.size), at))
-        if size and type(array) is not Blank:
-            view[:] = array.ravel()  # type: ignore[union-attr]
+        if isinstance(array, Blank):
+            views.append(np.frombuffer(raw, array.dtype, int(array.size), at))
+        elif size <= _FEW_BYTES:
+            raw[at : at + size] = array.tobytes()
+        else:
+            np.frombuffer(raw, array.dtype, array.size, at)[:] = array.ravel()
         at += size
         if padding := -size % 16:
             raw[at : at + padding] = bytes(padding)
             at += padding
     return data, views
+
+
+def joined(message: Any, arrays: Sequence[bytes]) -> bytes:
+    """The same bytes as `frame` gives. It is quicker for small arrays that are ready."""
+    message.sizes[:] = map(len, arrays)
+    payload = b"".join([array + bytes(-len(array) % 16) for array in arrays])
+    return _start(len(payload)) + payload + message.SerializeToString()
 
 
 def finish(data: Frame, message: Any) -> Frame:
@@ -143,6 +162,6 @@ def unpack(message: Any, payload: memoryview, *dtypes: DTypeLike) -> list[NDArra
     for size, dtype in zip(sizes, [np.dtype(dtype) for dtype in dtypes]):
         if size % dtype.itemsize:
             raise InvalidInput(f"{size} bytes in a {name} are not an array of {dtype}")
-        arrays.append(np.frombuffer(payload[at : at + size], dtype))
+        arrays.append(np.frombuffer(payload, dtype, size // dtype.itemsize, at))
         at += _aligned(size)
     return arrays

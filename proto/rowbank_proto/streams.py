@@ -23,6 +23,7 @@ REQUEST = struct.Struct("<BBBBI")
 REPLY = struct.Struct("<?BxxI")
 LENGTH = struct.Struct("<H")  # Of the authorization, in the handshake.
 
+_NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
 HAS_SHARED_MEMORY = hasattr(os, "memfd_create") and hasattr(socket, "SO_PEERCRED")
 
 
@@ -63,11 +64,13 @@ def receive_into(stream: socket.socket, memory: memoryview) -> memoryview:
 
 
 def send(stream: socket.socket, head: bytes, body: Frame = b"", files: Sequence[int] = ()) -> None:
-    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(files)}i", *files))]
-    sent = stream.sendmsg([head, body], rights if files else [], getattr(socket, "MSG_NOSIGNAL", 0))
-    for part in (head, body):
+    rights = []
+    if files:
+        rights.append((socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(files)}i", *files)))
+    sent = stream.sendmsg([head, body], rights, _NO_SIGNAL)
+    for part in (head, body) if sent < len(head) + len(body) else ():
         if sent < len(part):
-            stream.sendall(memoryview(part)[sent:], getattr(socket, "MSG_NOSIGNAL", 0))
+            stream.sendall(memoryview(part)[sent:], _NO_SIGNAL)
         sent = max(sent - len(part), 0)
 
 

@@ -1,5 +1,7 @@
 """`cluster.table(name)`: direct access to one table's rows."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Turning output gradients into each shard's Stage messages."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -27,15 +29,15 @@ class Contribution(NamedTuple):
     """The gradient of one module call's output."""
 
     order: int  # The module call's place among all calls.
-    route: "Route"
-    gradient: "NDArray[np.float32] | DeviceGradient"
+    route: Route
+    gradient: NDArray[np.float32] | DeviceGradient
     unscale: float = 1.0  # From a GradScaler; applies before element-wise clipping.
     clip: float = 1.0  # From clip_grad_norm_; applies after it.
     split: dict[Link, NDArray[np.float32]] | None = None  # Each shard's values, if known already.
-    reduced: "Reduced | None" = None  # The same, if they are on their way from the device.
+    reduced: Reduced | None = None  # The same, if they are on their way from the device.
 
 
-def kept(gradient: torch.Tensor) -> "NDArray[np.float32] | DeviceGradient":
+def kept(gradient: torch.Tensor) -> NDArray[np.float32] | DeviceGradient:
     """An output's gradient, flat. On the host it may share the tensor's memory."""
     from .on_device import DeviceGradient
 
@@ -44,7 +46,7 @@ def kept(gradient: torch.Tensor) -> "NDArray[np.float32] | DeviceGradient":
     return float_array(gradient, "a gradient").reshape(-1)
 
 
-def is_shared(held: "NDArray[np.float32] | DeviceGradient", gradient: torch.Tensor) -> bool:
+def is_shared(held: NDArray[np.float32] | DeviceGradient, gradient: torch.Tensor) -> bool:
     """If so it must be copied, since the tensor may change: it can be a parameter's `grad` too."""
     return (
         isinstance(held, np.ndarray) and gradient.is_cpu and held.ctypes.data == gradient.data_ptr()
@@ -108,9 +110,9 @@ class StepGradients:
         allocate = link.transports.allocate
         if len(planned) == 1 and not request.wire_type:
             whole: list[Any] = [*share[:4], Blank(wire, share.values), hyper]
-            data, views = frame(request, whole, unfinished, allocate)
-            self._fill(link, own, views[4])
-            return [data], views[4]
+            data, (blank,) = frame(request, whole, unfinished, allocate)
+            self._fill(link, own, blank)
+            return [data], blank
         wide = self._values(link, own)
         values = self._narrowed(wide, request) if request.wire_type else wide
         messages = []

@@ -112,8 +112,9 @@ def read_batch(batch: Any) -> Inputs:
     if strides.shape != (len(keys),) or strides.min(initial=0) < 0 or strides.sum() != len(lengths):
         sizes = f" with batch sizes {strides.tolist()}" * batch.variable_stride_per_key()
         raise InvalidInput(f"{len(lengths)} lengths do not suit the features {_some(keys)}{sizes}")
-    if len(lengths) and lengths.view(np.uint64).max() > len(values):
-        bag = int((lengths.view(np.uint64) > len(values)).argmax())
+    bits = lengths.view(np.uint64)  # Their union is quicker to find than their maximum.
+    if np.bitwise_or.reduce(bits) > len(values) and bits.max() > len(values):
+        bag = int((bits > len(values)).argmax())
         key = keys[np.searchsorted(np.cumsum(strides), bag, "right")]
         raise InvalidInput(
             f"feature {key!r} has a bag of length {lengths[bag]}, in a batch of {len(values)} ids"

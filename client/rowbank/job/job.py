@@ -1,5 +1,7 @@
 """A connection as a writer: its claim on the namespace, and the order of its changes."""
 
+from __future__ import annotations
+
 import collections
 import contextlib
 import functools

@@ -1,5 +1,7 @@
 """One rank's side of a sequence of steps: stage on every shard, then commit or abort."""
 
+from __future__ import annotations
+
 import contextlib
 import logging
 import time
@@ -100,7 +102,7 @@ class Session:
 
     def stage(
         self,
-        kind: "pb.StageRequest.Kind",
+        kind: pb.StageRequest.Kind,
         packer_for: Callable[[View], Packer] = lambda view: _no_arrays,
         want_norm: bool = False,
         note: str = "",

@@ -57,8 +57,8 @@ class BufferPool:
             loan.buffer, buffer.loan = buffer, weakref.ref(loan)
         return loan.data
 
-    def holds(self, buffer: SharedBuffer | None) -> bool:
-        return buffer is not None and self._buffers.get(buffer.slot) is buffer
+    def holds(self, buffer: SharedBuffer) -> bool:
+        return self._buffers.get(buffer.slot) is buffer
 
     def _new(self, size: int, free: list[SharedBuffer]) -> SharedBuffer | None:
         """It takes the place of a free one, since those are too small or are not safe to reuse."""

@@ -7,7 +7,8 @@ import socket
 import struct
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import Any
 
 from rowbank_proto import streams
 from rowbank_proto.framing import Frame
@@ -24,20 +25,12 @@ _MOST_IDLE = 8
 _LEAST_SECONDS = 0.001  # A timeout of zero would mean "never block".
 
 
-@contextlib.contextmanager
-def _closing_on_failure(stream: "_ShardSocket") -> Iterator[None]:
-    """After a failure or Ctrl-C, nobody knows where in a message the stream stands."""
-    try:
-        yield
-    except BaseException as error:
-        stream.end()
-        if isinstance(error, OSError):
-            raise NoAnswer(error.strerror or str(error)) from None
-        raise
-
-
 class _ShardSocket(socket.socket):
-    """A connection, and the buffers that the shard has mapped for it."""
+    """A connection, and the buffers that the shard has mapped for it.
+
+    A `with` block ends it only if the block fails. After a failure or Ctrl-C, nobody knows where
+    in a message the stream stands.
+    """
 
     def __init__(self, family: int) -> None:
         self.mapped: dict[int, weakref.ref[SharedBuffer]] = {}
@@ -51,6 +44,12 @@ class _ShardSocket(socket.socket):
             if self._pid == os.getpid():
                 self.shutdown(socket.SHUT_RDWR)
         self.close()
+
+    def __exit__(self, *failure: Any) -> None:
+        if (error := failure[1]) is not None:
+            self.end()
+            if isinstance(error, OSError):
+                raise NoAnswer(error.strerror or str(error)) from None
 
     def __del__(self) -> None:
         self.end()
@@ -101,22 +100,23 @@ class StreamTransport:
         except IndexError:
             stream = self._connect(min(max(timeout, _LEAST_SECONDS), _SILENT_SECONDS))
         room = self.allocate(reply_size)
+        own = buffer_of(request)
         # A frame may come from the pool of an earlier run of the shard, whose slots are not ours.
-        own = buffer_of(request) if self._pool and self._pool.holds(buffer_of(request)) else None
-        buffers, files, attached = (own, buffer_of(room)), [], 0
-        with _closing_on_failure(stream):
-            for at, buffer in enumerate(buffers):
+        own = own if own and self._pool and self._pool.holds(own) else None
+        buffers, slots, files, attached = [], [INLINE, INLINE], [], 0
+        with stream:
+            for at, buffer in enumerate((own, buffer_of(room))):
                 if buffer:
-                    buffer.calls += 1
+                    buffer.calls, slots[at] = buffer.calls + 1, buffer.slot
+                    buffers.append(buffer)
                     if stream.mapped.get(buffer.slot, lambda: None)() is not buffer:
                         stream.mapped[buffer.slot] = weakref.ref(buffer)
                         files.append(buffer.file)
                         attached |= 1 << at
-            slots = (buffer.slot if buffer else INLINE for buffer in buffers)
             head = REQUEST.pack(STEP_CALLS.index(method), *slots, attached, len(request))
             stream.settimeout(max(timeout, _LEAST_SECONDS))
             send(stream, head, b"" if own else request, files)
-        attempt = Attempt(self, stream, [buffer for buffer in buffers if buffer], request, room)
+        attempt = Attempt(self, stream, buffers, request, room)
         if self._pool and (stream.last_call, method) == ("Stage", "Finish"):
             attempt.is_ahead = not own and len(request) <= streams.MOST_UNAWAITED_BYTES
         stream.last_call = method
@@ -149,7 +149,7 @@ class StreamTransport:
         except OSError as error:
             raise NoAnswer(str(error)) from None
         self._all.add(stream)
-        with _closing_on_failure(stream):
+        with stream:
             if self._closed:
                 raise NoAnswer("its connection was closed")
             streams.tune(stream, _SILENT_SECONDS)
@@ -188,7 +188,7 @@ class Attempt:
     def finish(self, timeout: float) -> Frame:
         """Read the reply, once. Raises the shard's own error, or NoAnswer."""
         stream, room, deadline = self._stream, self._room, time.monotonic() + timeout
-        with _closing_on_failure(stream):
+        with stream:
             while True:
                 left = max(deadline - time.monotonic(), _LEAST_SECONDS)
                 stream.settimeout(min(left, _PROBE_SECONDS))

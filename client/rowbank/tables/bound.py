@@ -75,9 +75,10 @@ class BoundTable:
 
     def check_ids(self, ids: NDArray[np.int64]) -> None:
         """Refuse ids outside the table, unless another connection has made room for them."""
-        if self._lacks(ids):
-            self.ask_shards()
-            self.check()
+        if not self._lacks(ids):
+            return
+        self.ask_shards()
+        self.check()
         if self._lacks(ids):
             limit = self.spec.num_embeddings
             wrong = ids[(ids.view(np.uint64) >= limit).argmax()]
@@ -85,7 +86,10 @@ class BoundTable:
 
     def _lacks(self, ids: NDArray[np.int64]) -> bool:
         limit = self.spec.num_embeddings
-        return bool(limit and len(ids) and ids.view(np.uint64).max() >= limit)
+        if not (limit and len(ids)):
+            return False
+        bits = ids.view(np.uint64)
+        return bits.item(bits.argmax()) >= limit  # For a few ids this is quicker than `max`.
 
 
 def partition(record: table_pb2.Table, ids: NDArray[np.int64]) -> dict[int, NDArray[np.intp]]:

@@ -5,6 +5,8 @@ shard with the lowest identity, which settles races, then on the rest. Whoever f
 published on one shard and hidden on another completes the job.
 """
 
+from __future__ import annotations
+
 import collections
 import contextlib
 import dataclasses

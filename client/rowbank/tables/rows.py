@@ -1,6 +1,9 @@
 """Rows outside a training step: reading, writing and deleting them, cell by cell."""
 
+from __future__ import annotations
+
 import itertools
+import struct
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,9 +13,9 @@ import torch
 from numpy.typing import NDArray
 
 from rowbank_kernels.layout import STATE, Rule, record_words, state_columns, weight_words
-from rowbank_proto.arrays import ROWS_FORM, WIRE_SEGMENT
+from rowbank_proto.arrays import ROWS_FORM
 from rowbank_proto.errors import Error, InvalidInput, ShardUnavailable
-from rowbank_proto.framing import Blank, frame, reply_bytes, unpack
+from rowbank_proto.framing import Blank, frame, joined, reply_bytes, unpack
 from rowbank_proto.routing import table_key
 from rowbank_proto.specs import handle_of
 from rowbank_proto.v1 import shard_pb2 as pb
@@ -25,6 +28,8 @@ from ..net.workers import Task, results
 from .bound import partition
 
 _MESSAGE_BYTES = 16 << 20
+_FEW_VALUES = 1 << 16  # These surely fit one message.
+_SEGMENT = struct.Struct("<3q")  # As `WIRE_SEGMENT`.
 
 Columns = tuple[int, int]
 
@@ -40,7 +45,7 @@ class RowBlock:
     state: dict[str, NDArray[np.float32]] = field(default_factory=dict)
     history: NDArray[np.void] | None = None  # rowbank_proto.arrays.HISTORY.
 
-    def select(self, wanted: NDArray[np.bool_]) -> "RowBlock":
+    def select(self, wanted: NDArray[np.bool_]) -> RowBlock:
         """The wanted rows. If that is all of them, this is the block itself."""
         if wanted.all():
             return self
@@ -161,24 +166,29 @@ def _calls(
     return calls
 
 
+def _ask(link: Link, handle: int, ids: NDArray[np.int64], width: int) -> Task[Reply]:
+    request = pb.LookupRequest(header=link.header(), presence=True)
+    data = joined(request, [_SEGMENT.pack(handle, len(ids), ROWS_FORM), ids.tobytes()])
+    return link.start("Lookup", data, reply_size=reply_bytes(len(ids) * (4 * width + 1)))
+
+
 def read_rows(
     connection: Connection, record: table_pb2.Table, ids: NDArray[np.int64]
 ) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
     """Each id's weights, which are its initial ones if it has no row, and whether it has one."""
-    weights, present = np.empty((len(ids), record.spec.dim), np.float32), np.zeros(len(ids), bool)
-    calls = _calls(connection, record, ids)
-
-    def start(link: Link, handle: int, positions: NDArray[np.intp], width: int) -> Task[Reply]:
-        segment = np.array([(handle, len(positions), ROWS_FORM)], WIRE_SEGMENT)
-        request = pb.LookupRequest(header=link.header(), presence=True)
-        data = frame(request, [segment, ids[positions]])[0]
-        return link.start("Lookup", data, reply_size=reply_bytes(len(positions) * (4 * width + 1)))
-
     connection.check()
+    dim = record.spec.dim
+    if len(record.cells) == 1 and 0 < len(ids) * dim <= _FEW_VALUES:
+        link = connection.by_identity[record.cells[0].shard]
+        reply = _ask(link, handle_of(record, 0), ids, dim).result()
+        values, _, stored = unpack(*reply, np.float32, np.int32, np.bool_)
+        return values.reshape(len(ids), dim).copy(), stored.copy()
+    weights, present = np.empty((len(ids), dim), np.float32), np.zeros(len(ids), bool)
+    calls = _calls(connection, record, ids)
     for turn in itertools.zip_longest(*calls.values()):  # One call at a time to each shard.
         own = [(link, call) for link, call in zip(calls, turn) if call]
         replies = results(
-            start(link, handle, at, end - begin) for link, (handle, (begin, end), at) in own
+            _ask(link, handle, ids[at], end - begin) for link, (handle, (begin, end), at) in own
         )
         for (_, (_, (begin, end), positions)), reply in zip(own, replies):
             values, _, stored = unpack(*reply, np.float32, np.int32, np.uint8)
@@ -223,7 +233,7 @@ def write_rows(
             request = _request(connection, link, handle)
             request.weights_only = weights_only
             data, views = frame(request, arrays)
-            records = views[1].reshape(-1, words)
+            records = views[0].reshape(-1, words)
             records[:] = 0
             own = bits[positions, slice(*columns)]
             weight_bits(spec, records)[:, : own.shape[1]] = own

@@ -12,10 +12,10 @@ from rowbank_kernels.interface import KERNEL_SEGMENT, Bags
 from rowbank_proto import limits
 from rowbank_proto.arrays import ROWS_FORM, STORED, value_type, vector_counts
 from rowbank_proto.errors import LimitExceeded
-from rowbank_proto.framing import Allocate, Blank, Frame, frame, unpack
+from rowbank_proto.framing import Allocate, Blank, Frame, frame
 from rowbank_proto.v1 import shard_pb2 as pb
 
-from ..state.checked_share import SHARE_TYPES, CheckedShare, OutCheckedSegments, check_sizes
+from ..state.checked_share import CheckedShare, OutCheckedSegments, check_sizes
 from ..state.shard_state import ShardState
 from ..tiers.entries import Cells
 from ..tiers.index import Flags
@@ -25,11 +25,10 @@ from .slices import Slices
 def look_up(
     state: ShardState,
     request: pb.LookupRequest,
-    payload: memoryview,
+    given: list[NDArray[Any]],
     allocate: Allocate | None = None,
 ) -> Slices[Frame]:
     wire = np.dtype(value_type(request.wire_type))
-    given = unpack(request, payload, *SHARE_TYPES)
     check_sizes(*given[:3])
     share = state.recent.check(request.header.namespace, given, keep=request.training)
     store, cells, segments = state.store, state.catalog.cells, share.segments
@@ -48,7 +47,7 @@ def look_up(
         drops = store.drops
         yield reading.run
         if store.drops != drops:  # The cells' numbers may now mean other cells.
-            return (yield from look_up(state, request, payload, allocate))
+            return (yield from look_up(state, request, given, allocate))
         expiring = _weigh(cells, segments)[1]
     lease = store.lease(share.keys, not refresh, request.training, expiring, reading=reading)
     addresses = np.empty(len(share.ids), np.int64)
@@ -64,9 +63,7 @@ def look_up(
         changed, share, kept = _only_stale(share, stale)
         addresses = addresses[kept]
     arrays: list[Any] = [Blank(wire, share.values), changed, presence]
-    reply, (vectors, _, _) = frame(
-        pb.LookupReply(position=state.position()), arrays, allocate=allocate
-    )
+    reply, (vectors,) = frame(pb.LookupReply(position=state.position()), arrays, allocate=allocate)
     described = describe_lookup(cells, share)
     store.kernels.lookup(lease.store, addresses, *described, vectors, request.wire_type)
     return reply

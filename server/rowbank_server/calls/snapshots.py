@@ -284,7 +284,7 @@ def _blank_reply(
 ) -> tuple[bytes, NDArray[np.float32], NDArray[np.void]]:
     """A reply for these ids, and the views through which to fill in its records and histories."""
     blanks = Blank(np.float32, len(ids) * cell.words), Blank(HISTORY, len(ids))
-    data, (_, records, history) = frame(reply, [ids, *blanks])
+    data, (records, history) = frame(reply, [ids, *blanks])
     return data, records.reshape(-1, cell.words), history
 
 

@@ -18,7 +18,7 @@ from ..state.shard_state import Change, ShardState
 from ..state.update import StagedMessage, Update, read_message
 
 Kind = pb.StageRequest
-_MAX_NOTE = 1 << 16
+_KINDS, _MAX_NOTE = frozenset(Kind.Kind.values()), 1 << 16
 _ACTIVITY: dict[int, str] = {
     Kind.FUSED: "a backward pass",
     Kind.STEPPED: "an optimizer step",
@@ -80,7 +80,7 @@ def prepare_stage(state: ShardState, request: pb.StageRequest, data: bytes) -> C
     turn, namespace = request.turn, request.header.namespace
     if not state.replaying:
         check_turn(turn)
-        if request.kind not in Kind.Kind.values() or len(request.note) > _MAX_NOTE:
+        if request.kind not in _KINDS or len(request.note) > _MAX_NOTE:
             raise InvalidInput(f"a step cannot be of kind {request.kind} or carry so long a note")
     writers = state.writers[namespace]
     known = writers.sessions.get(turn.session)

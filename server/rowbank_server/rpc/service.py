@@ -6,7 +6,7 @@ import functools
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any
 
@@ -112,10 +112,15 @@ class Service:
 
     async def serve(self, method: str, data: bytes, authorization: str | None) -> bytes:
         """Answer a call from the event loop, or raise the error to send back."""
-        with self._metered("grpc", method, data) as sent:
+        started = time.perf_counter()
+        try:
             answer = await self._answer(method, data, self._authorize(method, authorization))
-            sent.append(answer if isinstance(answer, bytes) else answer.SerializeToString())
-            return sent[0]
+            reply = answer if isinstance(answer, bytes) else answer.SerializeToString()
+        except Exception as error:
+            self._count("grpc", method, started, data, error)
+            raise
+        self._count("grpc", method, started, data, reply)
+        return reply
 
     def serve_here(
         self,
@@ -126,23 +131,44 @@ class Service:
         allocate: Allocate,
     ) -> Frame:
         """The same for a call of a step, worked on the caller's own thread to spare hand-offs."""
-        with self._metered(transport, method, data) as sent:
+        started = time.perf_counter()
+        try:
             self._authorize(method, authorization)
-            self._admit(len(data))
-            try:
-                # A client could change its memory after the checks, and steps keep their bytes.
-                if transport == "shm" and isinstance(data, memoryview):
-                    data = self._own_copy(method, data)
-                request, payload = unframe(CALLS[method].request, data)
-                reply = self._take_turn(method, request, payload, data, allocate)
-                while isinstance(reply, Unfinished):
-                    self._judge(reply.outside)
-                    reply = self._guard(self._resume, reply)
-            finally:
-                self._called(len(data))
-            reply = self._meet_ranks(method, request, reply)
-            sent.append(reply if isinstance(reply, Frame) else reply.SerializeToString())
-            return sent[0]
+            reply = self._answer_here(transport, method, data, allocate)
+        except Exception as error:
+            self._count(transport, method, started, data, error)
+            raise
+        self._count(transport, method, started, data, reply)
+        return reply
+
+    def _answer_here(self, transport: str, method: str, data: Frame, allocate: Allocate) -> Frame:
+        self._admit(len(data))
+        try:
+            # A client could change its memory after the checks, and steps keep their bytes.
+            if transport == "shm" and isinstance(data, memoryview):
+                data = self._own_copy(method, data)
+            request, payload = unframe(CALLS[method].request, data)
+            reply = self._take_turn(method, request, payload, data, allocate)
+            while isinstance(reply, Unfinished):
+                self._judge(reply.outside)
+                reply = self._guard(self._resume, reply)
+        finally:
+            self._called(len(data))
+        if method == "Lookup":
+            return reply
+        return self._meet_ranks(method, request, reply).SerializeToString()
+
+    def _count(
+        self, transport: str, method: str, started: float, data: Frame, answer: Frame | Exception
+    ) -> None:
+        outcome, seconds = "ok", time.perf_counter() - started
+        if isinstance(answer, errors.Error):
+            outcome = type(answer).__name__
+        elif isinstance(answer, Exception):
+            outcome = "internal"
+            log.error("%s failed", method, exc_info=answer)
+        sent = 0 if isinstance(answer, Exception) else len(answer)
+        self._metrics.call(transport, method, outcome, seconds, len(data), sent)
 
     def _own_copy(self, method: str, data: memoryview) -> Frame:
         if method == "Stage" and (copy := self.pinned(len(data))):
@@ -163,22 +189,6 @@ class Service:
                 raise
             raise errors.Busy("the shard is stopping") from None  # Its event loop has ended.
         return reply
-
-    @contextlib.contextmanager
-    def _metered(self, transport: str, method: str, data: Frame) -> Iterator[list[Any]]:
-        """Count a call. Its reply goes in the list."""
-        started, outcome = time.perf_counter(), "ok"
-        sent: list[Frame] = []
-        try:
-            yield sent
-        except Exception as error:
-            outcome = type(error).__name__ if isinstance(error, errors.Error) else "internal"
-            if outcome == "internal":
-                log.exception("%s failed", method)
-            raise
-        finally:
-            seconds, sizes = time.perf_counter() - started, (len(data), sum(map(len, sent)))
-            self._metrics.call(transport, method, outcome, seconds, *sizes)
 
     def _authorize(self, method: str, authorization: str | None) -> bool:
         may_write = self.access.may_write(authorization)

@@ -4,6 +4,8 @@ Each connection has a thread that reads a call, does its work and answers it. It
 lock only for the work, so a client that stalls holds up nobody else.
 """
 
+from __future__ import annotations
+
 import contextlib
 import ctypes
 import errno
@@ -15,7 +17,6 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Iterator
 
 from rowbank_proto import errors, streams
 from rowbank_proto.framing import Frame
@@ -104,14 +105,20 @@ class _Caller:
         send(stream, streams.proof(key, _receive_by(stream, streams.NONCE_BYTES, deadline)))
         (size,) = streams.LENGTH.unpack(_receive_by(stream, streams.LENGTH.size, deadline))
         self._authorization = _receive_by(stream, size, deadline).decode(errors="replace") or None
-        with self._refusing():
+        try:
             service.access.may_write(self._authorization)
+        except errors.Error as error:
+            self._send_error(error)
+            raise
         send(stream, REPLY.pack(False, INLINE, 0))
         stream.settimeout(_STALL_SECONDS)
 
     def serve_one(self) -> None:
-        with self._refusing():
+        try:
             method, data, slot = self._read()
+        except errors.Error as error:
+            self._send_error(error)
+            raise
         room, lent, commits = self._buffers.get(slot, memoryview(b"")), [], self._service.commits
 
         def allocate(size: int) -> memoryview | None:
@@ -144,10 +151,11 @@ class _Caller:
         head, files = self._read_head()
         try:
             call, slot, reply_slot, attached, size = REQUEST.unpack(head)
-            slots = [own for at, own in enumerate((slot, reply_slot)) if attached >> at & 1]
-            if len(slots) != len(files) or max(slots, default=0) >= streams.SLOTS:
-                raise errors.InvalidInput("the files do not match the slots that they are for")
-            self._buffers.update(zip(slots, map(_mapped, files)))
+            if attached or files:
+                slots = [own for at, own in enumerate((slot, reply_slot)) if attached >> at & 1]
+                if len(slots) != len(files) or max(slots, default=0) >= streams.SLOTS:
+                    raise errors.InvalidInput("the files do not match the slots that they are for")
+                self._buffers.update(zip(slots, map(_mapped, files)))
         finally:
             for file in files:
                 os.close(file)
@@ -179,15 +187,6 @@ class _Caller:
                 os.close(file)
             raise
         return head, files
-
-    @contextlib.contextmanager
-    def _refusing(self) -> Iterator[None]:
-        """Say why the connection ends."""
-        try:
-            yield
-        except errors.Error as error:
-            self._send_error(error)
-            raise
 
     def _send_error(self, error: Exception) -> None:
         body = streams.encode_error(error)

@@ -1,7 +1,7 @@
 """One shard's answers to every call. The service lets in one at a time, so nothing here locks."""
 
 import time
-from collections.abc import Generator
+from types import GeneratorType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 from rowbank_kernels.interface import Kernels
 from rowbank_proto import limits
 from rowbank_proto.errors import BASE_IS_LOST, Busy, DataLost, LimitExceeded, SnapshotLost
-from rowbank_proto.framing import Allocate, Frame
+from rowbank_proto.framing import Allocate, Frame, unpack
 from rowbank_proto.specs import check_name
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..calls.lookup import look_up
 from ..calls.ranking import rank
 from ..calls.slices import Slices, Unfinished, take_slice
+from ..calls.small_lookup import SmallLookups
 from ..calls.snapshots import ShardSnapshot
 from ..calls.steps import check_turn, fenced, verdict_on
 from ..recovery.directory import DataDirectory
@@ -25,6 +26,7 @@ from ..recovery.points import LatestPoint
 from ..recovery.records import Kind
 from ..settings import Settings
 from ..state.catalog import LocalTable
+from ..state.checked_share import SHARE_TYPES
 from ..state.jobs import Writers
 from ..state.shard_state import ShardState
 from .gate import Gate
@@ -50,6 +52,7 @@ class Shard:
         self._holds: dict[str, tuple[str, float]] = {}  # By namespace: a name and a deadline.
         self._snapshots: dict[str, ShardSnapshot] = {}
         self.upkeep, self._gate = Upkeep(self._journal), Gate(self._journal)
+        self._small = SmallLookups(self._state)
         self._ticked = time.monotonic()
         self._late_commits = {  # By namespace: until when other connections wait for one.
             namespace: self._ticked + _LATE_COMMIT_SECONDS
@@ -81,7 +84,7 @@ class Shard:
             reply = self._lookup(request, payload, allocate)
         else:
             reply = self._HANDLERS[method](self, request, payload, data)
-        if not isinstance(reply, Generator):
+        if not isinstance(reply, GeneratorType):
             return reply
         return take_slice(self._gated(reply, request.header) if gated else reply)
 
@@ -211,10 +214,11 @@ class Shard:
 
     def _lookup(
         self, request: pb.LookupRequest, payload: memoryview, allocate: Allocate | None
-    ) -> Slices[Frame]:
+    ) -> Slices[Frame] | bytes:
         if request.training:
             self._writers(request.header)
-        return look_up(self._state, request, payload, allocate)
+        share = unpack(request, payload, *SHARE_TYPES)
+        return self._small.answer(request, share) or look_up(self._state, request, share, allocate)
 
     def _claim(self, request: pb.ClaimRequest, _: memoryview, data: bytes) -> pb.Sessions:
         self._change(Kind.CLAIM, request, data)

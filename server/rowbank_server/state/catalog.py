@@ -97,7 +97,7 @@ class ShardCatalog:
             )
         return table
 
-    def _directory(self, namespace: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def directory(self, namespace: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The namespace's handles, ascending, and their cells' numbers. The last is no cell's."""
         space = self._spaces.get(namespace) or _Space()
         if space.handles is None or space.numbers is None:
@@ -115,7 +115,7 @@ class ShardCatalog:
 
     def find(self, namespace: str, handles: NDArray[np.int64]) -> NDArray[np.int64]:
         """The cells' numbers, or 0 for a handle that the namespace does not have."""
-        known, numbers = self._directory(namespace)
+        known, numbers = self.directory(namespace)
         at = known.searchsorted(handles)
         return np.where(known[at] == handles, numbers[at], 0)
 

@@ -84,7 +84,7 @@ def check_share(
     segments["cell"] = numbers = catalog.resolve(namespace, wire_segments["cell"])
     if catalog.cells["is_patch"][numbers].any():
         raise InvalidInput("a patch cannot be looked up or trained")
-    values = _lay_out(catalog.cells, wire_segments, len(ids), lengths, segments)
+    values = lay_out(catalog.cells, wire_segments, len(ids), lengths, segments)
     if values < 0:
         raise _misfit(catalog, wire_segments, len(ids), lengths, segments, ~values)
     if len(weights) not in (0, len(ids)):
@@ -94,7 +94,7 @@ def check_share(
 
 
 @kernel
-def _lay_out(
+def lay_out(
     cells: Cells, given: WireSegments, ids: int, lengths: I32, segments: OutCheckedSegments
 ) -> int:
     """Find where each segment's ids, bags and values start, and return how many values there are.
@@ -129,7 +129,7 @@ def _misfit(
     segments: NDArray[np.void],
     at: int,
 ) -> InvalidInput:
-    """Say why `_lay_out` stopped at that segment."""
+    """Say why `lay_out` stopped at that segment."""
     if at < len(given):
         count, bags, first = (int(segments[name][at]) for name in ("ids", "bags", "first_bag"))
         table = f"table {catalog.owners[segments['cell'][at]].name!r}"
@@ -149,7 +149,7 @@ def _misfit(
 
 
 def check_ids(catalog: ShardCatalog, segments: NDArray[np.void], ids: NDArray[np.int64]) -> None:
-    at = _first_misplaced(catalog.cells, segments, ids)
+    at = first_misplaced(catalog.cells, segments, ids)
     if at >= 0:
         segment = segments[np.searchsorted(segments["first_id"], at, "right") - 1]
         spec = catalog.owners[segment["cell"]].table.spec
@@ -161,7 +161,7 @@ def check_ids(catalog: ShardCatalog, segments: NDArray[np.void], ids: NDArray[np
 
 
 @kernel
-def _first_misplaced(cells: Cells, segments: CheckedSegments, ids: I64) -> int:
+def first_misplaced(cells: Cells, segments: CheckedSegments, ids: I64) -> int:
     for segment in segments:
         cell = cells[segment["cell"]]
         own = ids[segment["first_id"] : segment["first_id"] + segment["ids"]]

@@ -1,5 +1,8 @@
 """A step's gradients: checked when staged, merged when every rank is in, applied on commit."""
 
+from __future__ import annotations
+
+import struct
 from functools import cached_property
 from typing import NamedTuple
 
@@ -69,7 +72,7 @@ def read_message(
 
 
 def _largest(values: NDArray[np.float32]) -> float:
-    return float(np.uint32(largest_pattern(values.view(np.uint32))).view(np.float32))
+    return struct.unpack("f", struct.pack("I", largest_pattern(values.view(np.uint32))))[0]
 
 
 def _join(messages: list[StagedMessage]) -> tuple[CheckedShare, NDArray[np.void]]:

@@ -27,13 +27,13 @@ class Arena:
             self.grain *= 2
         self.stranded = 0
         self._kernels = kernels
-        self._end = 0
+        self.end = 0
         self._touched = self._wanted = 0  # How far `touch_ahead` has gone, and should go.
         self._free: dict[int, list[NDArray[np.int64]]] = {}
 
     @property
     def unused(self) -> int:
-        return self.words - self._end
+        return self.words - self.end
 
     def rounded(self, words: NDArray[np.int64]) -> NDArray[np.int64]:
         return words if self.grain == GRAIN else -(-words // self.grain) * self.grain
@@ -54,18 +54,18 @@ class Arena:
                     free.append(block[count:])
         rest = np.flatnonzero(addresses < 0)
         rest = rest[: np.searchsorted(np.cumsum(words[rest]), self.unused, "right")]
-        addresses[rest] = self._append(words[rest])
+        addresses[rest] = self.end + starts_of(words[rest])
+        self.end += int(words[rest].sum())
         return addresses
 
-    def extend(self, words: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Addresses at the unused end of a buffer on the host, where all must fit."""
-        start, addresses = self._end, self._append(words)
-        self._wanted = min(2 * self._end - start, self.words)
-        return addresses
+    def extend(self, words: int) -> None:
+        """Take that much from the unused end of a buffer on the host, where it must fit."""
+        self.end += words
+        self._wanted = min(self.end + words, self.words)
 
     def touch_ahead(self) -> None:
         """Have the system supply the pages for another such `extend`, so that no call waits."""
-        if (start := max(self._touched, self._end)) < self._wanted:
+        if (start := max(self._touched, self.end)) < self._wanted:
             self.buffer[start : self._wanted : mmap.PAGESIZE // 4] = 0
             self._touched = self._wanted
 
@@ -80,8 +80,8 @@ class Arena:
         order = np.argsort(addresses)
         old, sizes = addresses[order], words[order]
         new = starts_of(self.rounded(sizes))
-        self._end = int(self.rounded(sizes).sum())
-        edges = np.searchsorted(new, np.arange(0, self._end + _MOVE_WORDS, _MOVE_WORDS))
+        self.end = int(self.rounded(sizes).sum())
+        edges = np.searchsorted(new, np.arange(0, self.end + _MOVE_WORDS, _MOVE_WORDS))
         for part in map(slice, edges[:-1], edges[1:]):
             if not np.array_equal(old[part], new[part]):
                 # Through a second buffer, as a GPU copies overlapping records in no fixed order.
@@ -93,11 +93,6 @@ class Arena:
         moved = np.empty_like(new)
         moved[order] = new
         return moved
-
-    def _append(self, words: NDArray[np.int64]) -> NDArray[np.int64]:
-        addresses = self._end + starts_of(words)
-        self._end += int(words.sum())
-        return addresses
 
 
 def _sizes(words: NDArray[np.int64]) -> list[int]:

@@ -113,7 +113,7 @@ def _next(slot: int, size: int) -> int:
 
 
 @inline
-def _probe(slots: Any, cell: Any, row_id: Any) -> int:
+def probe(slots: Any, cell: Any, row_id: Any) -> int:
     """The key's slot, or else the free one where it would go."""
     return _probe_from(_home(cell, row_id, len(slots)), slots, cell, row_id)
 
@@ -135,12 +135,18 @@ def _fetch(slots: Any, cell: Any, row_id: Any) -> int:
     return home
 
 
+@inline
+def count_use(entry: Any) -> None:
+    if entry["flags"] or entry["count"]:  # An id that was never trained earns nothing.
+        entry["uses"] += entry["uses"] < 255
+
+
 @kernel
 def _find(slots: Entries, cells: U16, ids: I64, found: OutI64) -> None:
     for key in range(len(ids)):
         if key + AHEAD < len(ids):
             _fetch(slots, cells[key + AHEAD], ids[key + AHEAD])
-        slot = _probe(slots, cells[key], ids[key])
+        slot = probe(slots, cells[key], ids[key])
         found[key] = slot if slots[slot]["cell"] else -1
 
 
@@ -170,10 +176,8 @@ def visit(
             continue
         found[key] = slot
         addresses[key] = entry["place"] * grain
-        if use and (
-            entry["flags"] or entry["count"]
-        ):  # An id that was never trained earns nothing.
-            entry["uses"] += entry["uses"] < 255
+        if use:
+            count_use(entry)
         if tick:
             entry["tick"] = tick
     return misses
@@ -186,7 +190,7 @@ def _insert(slots: OutEntries, entries: Entries, found: OutI64) -> None:
         if at + AHEAD < len(entries) and entries[at + AHEAD]["cell"]:
             _fetch(slots, entries[at + AHEAD]["cell"], entries[at + AHEAD]["id"])
         if entries[at]["cell"]:
-            slot = _probe(slots, entries[at]["cell"], entries[at]["id"])
+            slot = probe(slots, entries[at]["cell"], entries[at]["id"])
             slots[slot] = entries[at]
             if len(found):
                 found[at] = slot
@@ -198,7 +202,7 @@ def _remove(slots: OutEntries, entries: Entries) -> None:
     for at in range(len(entries)):
         if at + AHEAD < len(entries):
             _fetch(slots, entries[at + AHEAD]["cell"], entries[at + AHEAD]["id"])
-        hole = _probe(slots, entries[at]["cell"], entries[at]["id"])
+        hole = probe(slots, entries[at]["cell"], entries[at]["id"])
         slot = _next(hole, size)
         # Move later entries back over the hole, so that no tombstones lengthen the probes.
         while slots[slot]["cell"]:

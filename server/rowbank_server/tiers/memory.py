@@ -112,7 +112,8 @@ class MemoryTier:
             entries = take(guests, chosen)
             source = addresses_of(entries)
             self.kernels.copy(buffer, source, self.arena.buffer, addresses, words[chosen])
-            self._insert(entries, addresses, int(costs[chosen].sum()))
+            entries["place"] = addresses // self.arena.grain
+            self._insert(entries, int(costs[chosen].sum()))
             add_stored(self.stored, entries, 1)
         if len(chosen) < len(guests):
             refused = np.ones(len(guests), bool)
@@ -120,23 +121,21 @@ class MemoryTier:
             leaving.append(gather(self.kernels, self._cells, buffer, take(guests, refused)))
         return bring_home(self.kernels, leaving)
 
-    def can_create(self, words: NDArray[np.int64]) -> bool:
-        """Whether `create` can take records of these sizes. Otherwise they need `admit`."""
+    def can_create(self, rows: int, words: int) -> bool:
+        """Whether `create` can take records of that size in all. Otherwise they need `admit`."""
         arena = self.arena
         if not self.kernels.is_host or arena.stranded or arena.grain != GRAIN:
             return False
-        return bool(self.cost(words).sum() <= min(arena.words - self.used, arena.unused))
+        return words + rows * self.overhead <= min(arena.words - self.used, arena.unused)
 
-    def create(self, blanks: NDArray[np.void], words: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Make initial records in place, and return their slots."""
-        slots = self._insert(blanks, self.arena.extend(words), int(self.cost(words).sum()))
+    def create(self, blanks: NDArray[np.void], words: int) -> NDArray[np.int64]:
+        """Make initial records, placed from the arena's end on, and return their slots."""
+        self.arena.extend(words)
+        slots = self._insert(blanks, words + len(blanks) * self.overhead)
         fill_initial(self._cells, blanks, self.arena.buffer, np.empty(MAX_DIM, np.float32))
         return slots
 
-    def _insert(
-        self, entries: NDArray[np.void], addresses: NDArray[np.int64], cost: int
-    ) -> NDArray[np.int64]:
-        entries["place"] = addresses // self.arena.grain
+    def _insert(self, entries: NDArray[np.void], cost: int) -> NDArray[np.int64]:
         self.used += cost
         most = (self.index.count + len(entries)) * self.arena.words // self.used
         return self.index.insert(entries, most)

@@ -45,7 +45,7 @@ from .entries import (
     take,
 )
 from .index import Filter, visit
-from .initial import fill_initial
+from .initial import fill_initial, plan_rows
 from .lease import Keys, Lease
 from .memory import HOST, MemoryTier, bring_home, export, gather
 from .stripes import Stripes
@@ -96,7 +96,7 @@ class RowStore:
         self.inflow = 0  # Ids that came to tables with expiry, since the sweeper last looked.
         self.requested = self.hot_hits = self.warm_hits = 0  # Distinct rows of lookups.
         self.unsettled: Lease | None = None
-        self._age, self._aged = 0.0, 2**62
+        self._age, self._aged = 0.0, NEVER
         self._tick = 0
         self._no_scratch = kernels.empty(GRAIN)
         self._row = np.empty(MAX_DIM, np.float32)
@@ -106,13 +106,10 @@ class RowStore:
 
         `use` counts the lookup, and `training` shields its rows from eviction until their update.
         """
+        tick = self._next_tick() if use else self._tick
+        misses = self._locate(keys, use, tick if training else 0)
         if use:
-            self._tick = self._tick % 0xFFFF + 1
-        misses = self._locate(keys, use, self._tick if training else 0)
-        if use:
-            self.requested += len(keys.ids)
-            self.hot_hits += len(keys.ids) - misses
-            self._grow_older(len(keys.ids) - 0.75 * misses)
+            self.count_lookup(len(keys.ids), misses)
         if not misses:
             return None
         missing = np.flatnonzero(keys.found[0] < 0)
@@ -122,6 +119,12 @@ class RowStore:
         if not len(missing):
             return None
         return self.cold.reading(blank_entries(keys.numbers[missing], keys.ids[missing]), self.era)
+
+    def count_lookup(self, rows: int, misses: int) -> None:
+        self._tick = self._next_tick()
+        self.requested += rows
+        self.hot_hits += rows - misses
+        self._grow_older(rows - 0.75 * misses)
 
     def lease(
         self,
@@ -291,13 +294,11 @@ class RowStore:
         index, (places, addresses) = self.hot.index, keys.found
         if self.warm and self.warm.used:
             return False
-        missing = np.flatnonzero(places < 0)
-        numbers = keys.numbers[missing]
-        words = self.cells["words"][numbers]
-        if not self.hot.can_create(words) or self.cells["spilled"][numbers].any():
+        missing, blanks = np.empty(keys.misses, np.int64), np.zeros(keys.misses, ENTRY)
+        own = (keys.numbers, keys.ids, places, use, tick, self.hot.arena.end)
+        words = plan_rows(self.cells, *own, missing, blanks)
+        if words < 0 or not self.hot.can_create(len(blanks), words):
             return False
-        blanks = blank_entries(numbers, keys.ids[missing])
-        blanks["uses"], blanks["tick"] = use, tick
         with indivisible():
             places[missing] = self.hot.create(blanks, words)
             addresses[missing] = addresses_of(blanks)
@@ -410,14 +411,17 @@ class RowStore:
                 tally.rows, take(entries, entries["step"] < tally.horizons[entries["cell"]]), -1
             )
 
+    def _next_tick(self) -> int:
+        return self._tick % 0xFFFF + 1
+
     def _grow_older(self, hits: float) -> None:
         self._age += hits
         if self._age > _ERA_HITS * max(self.hot.index.count, 1024):
             self._age, self._aged = 0, 0
             self.era = (self.era + 1) % 256
-        if self._aged < max(len(tier.index.slots) for tier in self.memory):
+        if self._aged < NEVER and any(self._aged < len(tier.index.slots) for tier in self.memory):
             for tier in self.memory:
                 tier.index.slots["uses"][self._aged : self._aged + _AGEING_SLOTS] >>= 1
             self._aged += _AGEING_SLOTS
         else:
-            self._aged = 2**62
+            self._aged = NEVER
