@@ -93,6 +93,8 @@ def check_weights(weights: Any, ids: int) -> torch.Tensor:
 
 def read_batch(batch: Any) -> Inputs:
     """Read and check an rb.JaggedBatch or a KeyedJaggedTensor."""
+    from rowbank_kernels.routing.bucketize import find_offsets  # Loads Numba.
+
     if not hasattr(batch, "inverse_indices_or_none"):
         raise InvalidInput(
             "the input must be an rb.JaggedBatch or a KeyedJaggedTensor,"
@@ -112,14 +114,12 @@ def read_batch(batch: Any) -> Inputs:
     if strides.shape != (len(keys),) or strides.min(initial=0) < 0 or strides.sum() != len(lengths):
         sizes = f" with batch sizes {strides.tolist()}" * batch.variable_stride_per_key()
         raise InvalidInput(f"{len(lengths)} lengths do not suit the features {_some(keys)}{sizes}")
-    bits = lengths.view(np.uint64)  # Their union is quicker to find than their maximum.
-    if np.bitwise_or.reduce(bits) > len(values) and bits.max() > len(values):
-        bag = int((bits > len(values)).argmax())
+    offsets = np.empty(len(lengths) + 1, np.int64)
+    if (bag := find_offsets(lengths, len(values), offsets)) >= 0:
         key = keys[np.searchsorted(np.cumsum(strides), bag, "right")]
         raise InvalidInput(
             f"feature {key!r} has a bag of length {lengths[bag]}, in a batch of {len(values)} ids"
         )
-    offsets = offsets_of(lengths)
     if offsets[-1] != len(values):
         raise InvalidInput(
             f"the lengths of features {_some(keys)} add up to {offsets[-1]}, but there are"

@@ -23,6 +23,18 @@ def _segment_of(lane: Any, segment_numbers: I64, bucket_maps: U16, row_id: int) 
 
 
 @kernel
+def find_offsets(lengths: I64, most: int, offsets: OutI64) -> int:
+    """Write the bags' edges. Returns the first bag that is not from 0 to `most` long, or -1."""
+    end = offsets[0] = 0
+    for bag in range(len(lengths)):
+        if np.uint64(lengths[bag]) > np.uint64(most):
+            return bag
+        end += lengths[bag]
+        offsets[bag + 1] = end
+    return -1
+
+
+@kernel
 def place(
     features: I64,
     columns: I64,
