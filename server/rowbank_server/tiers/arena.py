@@ -1,5 +1,7 @@
 """One buffer that holds records of any sizes."""
 
+import ctypes
+import functools
 import mmap
 
 import numpy as np
@@ -9,8 +11,12 @@ from rowbank_kernels.interface import Buffer, Kernels
 from rowbank_proto.arrays import starts_of
 
 from .entries import GRAIN
+from .file_chores import in_background
 
 _MOVE_WORDS = 8 << 20  # How much compaction moves at a time.
+_TOUCH_WORDS = 1 << 20  # How much further `touch_ahead` goes, so that it is seldom needed.
+_POPULATE_WRITE = 23  # MADV_POPULATE_WRITE. It changes no byte, and other systems refuse it.
+_madvise = ctypes.CDLL(None).madvise
 
 
 class Arena:
@@ -66,8 +72,8 @@ class Arena:
     def touch_ahead(self) -> None:
         """Have the system supply the pages for another such `extend`, so that no call waits."""
         if (start := max(self._touched, self.end)) < self._wanted:
-            self.buffer[start : self._wanted : mmap.PAGESIZE // 4] = 0
-            self._touched = self._wanted
+            self._touched = min(self._wanted + _TOUCH_WORDS, self.words)
+            in_background(functools.partial(_populate, self.buffer[start : self._touched]))
 
     def release(self, addresses: NDArray[np.int64], words: NDArray[np.int64]) -> None:
         words = self.rounded(words)
@@ -93,6 +99,12 @@ class Arena:
         moved = np.empty_like(new)
         moved[order] = new
         return moved
+
+
+def _populate(memory: NDArray[np.float32]) -> None:
+    slack = memory.ctypes.data % mmap.PAGESIZE
+    start, size = memory.ctypes.data - slack, memory.nbytes + slack
+    _madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), _POPULATE_WRITE)
 
 
 def _sizes(words: NDArray[np.int64]) -> list[int]:
