@@ -171,7 +171,7 @@ class Sweeper:
         while cell["spilled"] and first <= LAST_ID:
             if trail:
                 trail.reach(handle, first)
-            batches, cursor = store.cold.view()
+            batches, _, cursor = store.cold.view()
             page, _ = cursor.page(handle, words, first, LAST_ID, limit)
             del cursor  # It would keep RocksDB's old files on the disk.
             page["cell"], is_mark = number, page["flags"] & DELETED > 0

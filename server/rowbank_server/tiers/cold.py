@@ -19,7 +19,7 @@ from rowbank_kernels.cpu.backend import aligned_empty
 from rowbank_kernels.cpu.rows import copy
 from rowbank_proto.errors import StorageError
 
-from .change_lists import ChangeLists
+from .change_lists import ChangeLists, Note
 from .entries import DIRTY, LAST_ID, Rows, addresses_of, pack, put, record_sizes, take
 from .index import Index
 from .rocks import Cursor, Rocks
@@ -91,6 +91,7 @@ class ColdView(NamedTuple):
     """The cold tier at one moment: the writes that had yet to land, newest first, over RocksDB."""
 
     batches: list[KeyedRows]
+    notes: list[Note]
     cursor: Cursor
 
 
@@ -164,8 +165,8 @@ class ColdTier:
             self._queue(_Write(functools.partial(self._drop, handles)))
 
     def view(self) -> ColdView:
-        batches = self._batches()  # First, or a write could land unseen between the two.
-        return ColdView(batches, self.rocks.cursor())
+        # In this order, or a write could land unseen between two of them.
+        return ColdView(self._batches(), self.lists.recent(), self.rocks.cursor())
 
     def checkpoint(self, path: Path) -> Future[None]:
         """Have a checkpoint made of just the rows that were written so far."""
@@ -174,6 +175,7 @@ class ColdTier:
         def run() -> None:
             if done.set_running_or_notify_cancel():
                 try:
+                    self.lists.store()
                     self.rocks.checkpoint(path)
                     done.set_result(None)
                 except BaseException as error:  # The point fails, and the writes behind it go on.

@@ -229,9 +229,13 @@ class Rocks:
             for keys in _ranges(handle)[: 1 + dropped]:
                 self._db.compact_range(*keys, options)
 
-    def checkpoint(self, path: Path) -> None:
+    def flush(self) -> None:
         with _translated(self._path):
-            self._db.flush(True)  # Unlike the checkpoint's own flush, this releases the GIL.
+            self._db.flush(True)
+
+    def checkpoint(self, path: Path) -> None:
+        self.flush()  # Unlike the checkpoint's own flush, this releases the GIL.
+        with _translated(self._path):
             if not self._db.live_files():  # An empty folder opens as an empty database.
                 return path.mkdir()
             # Wait for the disk's own cache here, or the checkpoint would while it holds the GIL.
