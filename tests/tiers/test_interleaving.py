@@ -105,7 +105,7 @@ class Run:
         self.bases.append((listing.position, rows))
         found = yield from self.wire.scan(name, table)
         snapshot = self.wire.shard._snapshots[name]
-        self.seen["saves that kept old rows"] += snapshot._kept._rows > 0
+        self.seen["saves that kept old rows"] += snapshot._kept.count > 0
         if listing.incomplete:
             self.seen["incomplete increments"] += 1
         else:
@@ -147,7 +147,7 @@ def test_slices_of_every_kind_between_changes_of_every_kind(tmp_path, monkeypatc
         drafts: {"_SLICE_SECONDS": -1, "_QUEUED": 10**6, "_SLACK": 4},
         snapshots: {"_WALKS": 2},
         sweeps: {"_SLOTS": 256, "_PAGE": 64, "_LEAST_MARKS": 200, "_REST": 0},
-        change_lists: {"_LEAST": 150},
+        change_lists: {"_LEAST": 150, "_MOST_RECENT": 1000},
     }.items():
         for name, value in settings.items():
             monkeypatch.setattr(module, name, value)

@@ -208,7 +208,8 @@ def hold_kept_rows(gate, name):
     """In the shard's process: that work on a snapshot's file waits while the gate exists."""
     from rowbank_server.tiers import kept_rows
 
-    work = getattr(kept_rows, name)
+    owner = kept_rows.KeptRows if name == "_remove" else kept_rows
+    work = getattr(owner, name)
 
     def slow_work(*arguments):
         while gate.exists():
@@ -216,10 +217,10 @@ def hold_kept_rows(gate, name):
             time.sleep(0.01)
         work(*arguments)
 
-    setattr(kept_rows, name, slow_work)
+    setattr(owner, name, slow_work)
 
 
-@pytest.mark.parametrize("work", ["copy", "_remove"])
+@pytest.mark.parametrize("work", ["copy", "_write", "_remove"])
 def test_the_file_of_a_scans_old_rows_holds_up_nobody(connect, tmp_path, work):
     server, gate = ForkedServer(tmp_path / "shard"), tmp_path / "gate"
     try:

@@ -6,7 +6,6 @@ that row changes or leaves memory while it is open. It does not outlive the proc
 
 import functools
 import threading
-from collections.abc import Callable
 from concurrent.futures import wait
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -22,12 +21,13 @@ from rowbank_proto.routing import BUCKETS, buckets_of
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..state.shard_state import ShardState
+from ..tiers.change_lists import by_handle
 from ..tiers.cold import fill, fill_from
 from ..tiers.entries import DIRTY, LAST_ID, NEVER, Rows, blank_entries, has_history, pack, take
 from ..tiers.index import Filter
 from ..tiers.kept_rows import KeptRows
 from ..tiers.memory import MemoryTier
-from .slices import Slices
+from .slices import Slices, run_through
 
 # A page is read under the shard's lock, so it is small.
 _PAGE_BYTES, _PAGE_ROWS = 4 << 20, 8192
@@ -123,9 +123,7 @@ class ShardSnapshot:
         if len(ids):
             # The rows go right into a reply, which serves unless some must be merged or left out.
             data, records, history = _blank_reply(reply, cell, ids)
-            entries, copies = self._start_reading(cell, ids, records)
-            if copies:
-                yield functools.partial(_run_all, copies)
+            entries = yield from self._read_into(cell, ids, records)
             if not sources and _is_wanted(cell, entries).all():
                 _complete(records, history, entries)
                 return data
@@ -215,11 +213,13 @@ class ShardSnapshot:
             ids = np.concatenate([np.empty(0, np.int64), *(own for _, own in keys)])
             order = numbers.argsort(kind="stable")
             numbers, ids = numbers.take(order), ids.take(order)
+            recent = by_handle(cold.notes if cold else [])
             for cell in self._cells.values():
                 number, listed = np.uint16(cell.number), None
                 own = ids[numbers.searchsorted(number) : numbers.searchsorted(number, "right")]
                 if cold and cell.spilled and cell.since >= 0:
-                    listed = self.store.cold.lists.changed(cold.cursor, cell.handle, cell.since)
+                    wanted = (recent.get(cell.handle, []), cell.handle, cell.since)
+                    listed = self.store.cold.lists.changed(cold.cursor, *wanted)
                 own = np.concatenate([own, *(listed or ())]).view(np.uint64)
                 own.sort()
                 cell.ids = own[np.append(True, own[1:] != own[:-1])[: len(own)]]
@@ -229,14 +229,11 @@ class ShardSnapshot:
     def read(self, cell: HeldCell, ids: NDArray[np.int64]) -> Source:
         """Each id's row as it was: unchanged in memory, or else kept, or else cold."""
         records = aligned_empty(len(ids) * cell.words).reshape(-1, cell.words)
-        entries, copies = self._start_reading(cell, ids, records)
-        _run_all(copies)
-        return entries, records
+        return run_through(self._read_into(cell, ids, records)), records
 
-    def _start_reading(
+    def _read_into(
         self, cell: HeldCell, ids: NDArray[np.int64], records: NDArray[np.float32]
-    ) -> tuple[NDArray[np.void], list[Callable[[], None]]]:
-        """Like `read`, into `records`. The kept ones are there only once the list has been run."""
+    ) -> Slices[NDArray[np.void]]:
         entries, words = blank_entries(cell.number, ids), np.full(len(ids), cell.words)
         pack(entries, words)
         rows, which = Rows(entries, records.reshape(-1)), np.arange(len(ids))
@@ -245,16 +242,15 @@ class ShardSnapshot:
             if len(slots):
                 fill(rows, words, which[same], tier.peek(slots))
                 which = which[~same]
-        which, copies = self._kept.fill(rows, words, which)
+        if len(which) and self._kept.count:
+            read, left = self._kept.reader(), list[NDArray[np.int64]]()
+            yield lambda: left.append(read(rows, words, which))
+            self._check()
+            which = left[0]
         if self._cold:
             which = fill_from(self._cold.batches, rows, words, which)
             self._cold.cursor.get(cell.handle, rows, which, words)
-        return entries, copies
-
-
-def _run_all(copies: list[Callable[[], None]]) -> None:
-    for copy in copies:
-        copy()
+        return entries
 
 
 def _merge(reply: pb.ScanReply, cell: HeldCell, sources: list[Source]) -> bytes:
