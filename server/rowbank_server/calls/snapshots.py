@@ -23,6 +23,7 @@ from rowbank_proto.v1 import shard_pb2 as pb
 from ..state.shard_state import ShardState
 from ..tiers.change_lists import by_handle
 from ..tiers.cold import fill, fill_from
+from ..tiers.cold_pages import ColdPages, Source
 from ..tiers.entries import DIRTY, LAST_ID, NEVER, Rows, blank_entries, has_history, pack, take
 from ..tiers.index import Filter
 from ..tiers.kept_rows import KeptRows
@@ -36,7 +37,6 @@ _WALKS = 8  # Slices of the capture's walk that are taken together, since they c
 # How long a reader may be silent: one that renews its snapshot, and one that does not (release 1).
 _RENEWED_SECONDS, _UNRENEWED_SECONDS = 12.0, 1800.0
 _FIELDS = ["handle", "words", "horizon", "rows", "spilled", "created"]
-Source = tuple[NDArray[np.void], NDArray[np.float32]]  # Entries, and a matrix of their records.
 
 
 @dataclass
@@ -96,6 +96,7 @@ class ShardSnapshot:
             self._cells[handle] = HeldCell(own, number, handle, *sizes, sequence, *kinds)  # type: ignore[call-arg, arg-type]
         spilled = any(cell.spilled for cell in self._cells.values())
         self._cold = store.cold.view() if spilled else None
+        self._pages = ColdPages(self._cold.cursor) if self._cold else None
         self._trail = store.cold.rocks.trail() if spilled else None
         self._keys: list[tuple[NDArray[np.uint16], NDArray[np.int64]]] = []
         self._is_walked = self._is_sorted = False
@@ -150,8 +151,8 @@ class ShardSnapshot:
         start, cold = int(cell.ids.searchsorted(np.uint64(first))), []
         if start + limit < len(cell.ids):
             last = min(last, int(cell.ids[start + limit - 1]))
-        if self._cold and cell.scans:
-            cold.append(self._cold.cursor.page(cell.handle, cell.words, first, last, limit))
+        if self._pages and cell.scans:
+            cold.append(self._pages.read(cell.handle, cell.words, first, last, limit))
             if len(cold[0][0]) == limit:
                 last = int(cold[0][0]["id"][-1]) % 2**64
         ids = cell.ids[start : cell.ids.searchsorted(np.uint64(last), "right")]
@@ -170,10 +171,15 @@ class ShardSnapshot:
         same = (slots >= 0) & self._capture.owed.passes(take(tier.index.slots, slots))
         return same, slots[same]
 
+    def anticipate(self) -> None:
+        """Read the cold rows of the next page, while the last is on its way."""
+        if self._pages:
+            self._pages.read_ahead()
+
     def close(self) -> None:
         self._capture.failure = "its reader let it go"
         self.store.captures.discard(self._capture)
-        self._cold = None
+        self._cold = self._pages = None
         self._kept.close()
 
     def _check(self) -> bool:

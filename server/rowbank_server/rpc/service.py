@@ -58,7 +58,7 @@ class Service:
     def tidy(self) -> None:
         """Do the upkeep that cannot wait. Call this once a reply is on its way."""
         try:
-            self._guard(lambda: self._open_shard().upkeep.do_urgent())
+            self._guard(lambda: self._open_shard().do_urgent())
         except errors.Error:
             return  # The shard is starting or stopping.
         except Exception:

@@ -100,6 +100,12 @@ class Shard:
         self._journal.settle()
         return collect_stats(self._journal, {})
 
+    def do_urgent(self) -> None:
+        """Do the work that follows every call, once its reply is on its way."""
+        self.upkeep.do_urgent()
+        for snapshot in self._snapshots.values():
+            snapshot.anticipate()
+
     def do_periodic(self) -> bool:
         self.device.check()  # Queued work may have failed, with nobody waiting for it.
         now = time.monotonic()
