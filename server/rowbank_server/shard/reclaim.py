@@ -49,7 +49,7 @@ class Reclaimer:
                     self._journal.must_shrink = self._has_pointed = True
                     return
                 self._has_pointed = False
-                compactor = threading.Thread(target=self._compact, args=[due, sizes], daemon=True)
+                compactor = threading.Thread(target=self._compact, args=[due], daemon=True)
                 compactor.start()
                 self._compactor = compactor
 
@@ -65,12 +65,12 @@ class Reclaimer:
         sizes = cells["rows"] * (4 * cells["words"] + DISK_BYTES_PER_ID)
         return dict(zip(cells["handle"].tolist(), sizes.tolist()))
 
-    def _compact(self, due: Counter[int], sizes: dict[int, int]) -> None:
+    def _compact(self, due: Counter[int]) -> None:
         cold, started = self._state.store.cold, time.monotonic()
         try:
             cold.drain()
             for handle in due:
-                cold.rocks.compact(handle, dropped=handle not in sizes)
+                cold.rocks.compact(handle)
         except StorageError as error:
             log.error("%s", error)
             self._not_before = time.monotonic() + _RETRY_SECONDS

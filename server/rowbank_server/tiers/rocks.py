@@ -219,14 +219,14 @@ class Rocks:
                     raise
             time.sleep(0.02)
 
-    def compact(self, handle: int, dropped: bool) -> None:
-        """A live cell's change list is left out, or the newest files would be rewritten twice."""
+    def compact(self, handle: int) -> None:
+        """Its change list goes first, or those small files would set off a second compaction."""
         options = rocksdict.CompactOptions()
         options.set_exclusive_manual_compaction(False)
         forced = rocksdict.BottommostLevelCompaction.force_optimized()
         options.set_bottommost_level_compaction(forced)
         with _translated(self._path):
-            for keys in _ranges(handle)[: 1 + dropped]:
+            for keys in reversed(_ranges(handle)):
                 self._db.compact_range(*keys, options)
 
     def flush(self) -> None:
