@@ -39,7 +39,7 @@ _CHANGES: dict[int, tuple[Any, Callable[[ShardState, Any, bytes], Change]]] = {
 }
 # Without a --log-size, a point is also due once the changes since the last would take this long
 # to replay. A large shard gets longer, or it would spend its time on points.
-_REPLAY_SECONDS, _REPLAY_SECONDS_PER_GIB = 4.0, 2.0
+_REPLAY_SECONDS, _REPLAY_SECONDS_PER_GIB = 4.0, 4.0
 _POINT_SHARE = 0.25  # A point gets at least this much time for each second of changes beside it.
 _SHRINKING_SHARE = 1.0  # Until such a point is done, compacted rows are on the disk twice.
 _RETRY_SECONDS = 10.0
@@ -201,9 +201,9 @@ class Journal:
         self._bytes += len(data)
 
     def is_point_due(self) -> bool:
-        # By default a point never writes more than half as much as the changes that it replaces.
+        # By default a point never writes more than a third as much as the changes that it replaces.
         held = 4 * sum(tier.used for tier in self.state.store.memory)
-        most, slow = self._settings.log_bytes or max(_USUAL_LOG_BYTES, 2 * held), False
+        most, slow = self._settings.log_bytes or max(_USUAL_LOG_BYTES, 3 * held), False
         if self._settings.durability != Durability.SNAPSHOT:
             # On a small disk, the log must not take the room of the point that would replace it.
             most = min(most, max(self.directory.free // 2, _LEAST_LOG_BYTES))
