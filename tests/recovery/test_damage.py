@@ -216,7 +216,7 @@ def test_a_server_exits_with_the_name_of_the_damaged_file(folder):
 
 
 def test_a_damaged_block_of_cold_rows_is_reported_whenever_it_is_needed(folder):
-    (path,) = (folder / POINT / "rocks").glob("*.sst")
+    path, _notes = sorted((folder / POINT / "rocks").glob("*.sst"))  # The rows are flushed first.
     good = path.read_bytes()
     for at in range(100, len(good) // 2, 500):
         flip(path, at)

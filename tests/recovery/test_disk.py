@@ -157,7 +157,7 @@ def test_a_slow_replay_makes_a_point_due_unless_the_log_has_a_size(tmp_path, log
     directory = DataDirectory(tmp_path)
     settings = Settings(tmp_path, hot_bytes=8192, log_bytes=log_bytes)
     journal = Shard(directory, settings, CpuKernels())._journal
-    for seconds, due in ((5, False), (2, log_bytes is None)):
+    for seconds, due in ((7, False), (2, log_bytes is None)):
         with mock.patch("rowbank_server.recovery.journal.time") as time:
             time.monotonic.side_effect = [0, seconds]
             with journal.timing():
