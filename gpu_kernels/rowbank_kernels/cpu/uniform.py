@@ -1,6 +1,6 @@
 """Uniform initial values as LLVM instructions on vectors. They give the bits of docs/formats.md.
 
-Numba widens 32-bit products to 64 bits, so the same hash in Python takes four times as long.
+Numba widens 32-bit products to 64 bits, so in Python a new row takes over twice as long.
 """
 
 from typing import Any
