@@ -6,6 +6,7 @@ import os
 import random
 import re
 import shutil
+import threading
 
 import pytest
 import torch
@@ -86,6 +87,30 @@ def test_a_bad_file_is_named_and_neither_changes_nor_fences(
         shutil.rmtree(copy)
     assert_same(everything(cluster, tmp_path), before)
     train(bags, [9])
+
+
+def test_the_first_of_two_bad_files_is_named_though_it_fails_last(cluster, saved, monkeypatch):
+    names = [part["file"] for part in manifest(saved)["tables"][1]["parts"][:2]]
+    read_part, failed, other_failed = load.read_part, [], threading.Event()
+
+    def read_in_turn(folder, table, part):
+        if part.file == names[0]:
+            assert other_failed.wait(30)
+        try:
+            return read_part(folder, table, part)
+        except rb.CheckpointError:
+            failed.append(part.file)
+            other_failed.set()
+            raise
+
+    for name in names:
+        flip(saved / name, -40)
+    monkeypatch.setattr(load, "read_part", read_in_turn)
+    for _ in range(20):  # Which thread takes which file varies.
+        failed.clear(), other_failed.clear()
+        with pytest.raises(rb.CheckpointError, match=re.escape(str(saved / names[0]))):
+            cluster.load(saved)
+        assert failed == names[::-1]
 
 
 def test_any_damage_to_a_manifest_is_named(cluster, saved):

@@ -151,18 +151,20 @@ class Helpers:
     def _take(
         self, start: Start, plan: Any, tasks: Sequence[Any], claim: Callable[[], int]
     ) -> dict[int, list[Any]]:
+        """If several tasks fail, raise the earliest one's error, whichever thread was faster."""
         running: dict[int, list[Task[Any]]] = {}
-        stopped, workers, threads = (
-            False,
-            Workers("rowbank-stream", self._threads),
-            list[Task[None]](),
-        )
+        failures: dict[int, Exception] = {}
+        threads: list[Task[None]] = []
+        stopped, workers = False, Workers("rowbank-stream", self._threads)
 
         def take(work: Work) -> None:
             nonlocal stopped
             try:
                 while not stopped and (at := claim()) < len(tasks):
-                    running[at] = work(tasks[at])
+                    try:
+                        running[at] = work(tasks[at])
+                    except Exception as error:
+                        failures[at], stopped = error, True
             except BaseException:
                 stopped = True
                 raise
@@ -176,9 +178,11 @@ class Helpers:
                 elif work:
                     threads.extend(workers.submit(take, work) for _ in range(self._threads))
                 results(threads)
+                if failures:
+                    raise failures[min(failures)]
             finally:  # After an interruption too, nothing may go on writing.
                 stopped = True
                 workers.close()
                 for thread in threads:
                     thread.exception()
-        return {at: results(own) for at, own in running.items()}
+        return {at: results(running[at]) for at in sorted(running)}
