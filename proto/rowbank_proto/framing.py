@@ -46,6 +46,7 @@ class Blank(NamedTuple):
         return int(self.size) * np.dtype(self.dtype).itemsize
 
 
+@functools.lru_cache(256)
 def _start(length: int) -> bytes:
     """What comes before a payload of that length."""
     varint = length & 0x7F | (length & 0x3F80) << 1 | (length & 0x1FC000) << 2
@@ -152,16 +153,24 @@ def unframe(kind: type[M], data: Frame) -> tuple[M, memoryview]:
 
 def unpack(message: Any, payload: memoryview, *dtypes: DTypeLike) -> list[NDArray[Any]]:
     """A message's arrays, as views. Arrays missing from its end are empty."""
-    name, sizes = type(message).__name__, message.sizes[:]
+    places = _places(type(message), tuple(message.sizes[:]), len(payload), dtypes)
+    return [np.frombuffer(payload, *place) for place in places]
+
+
+@functools.lru_cache(256)  # Serving repeats a few shapes, and this is much of a small call.
+def _places(
+    kind: type, given: tuple[int, ...], total: int, dtypes: tuple[DTypeLike, ...]
+) -> list[tuple[np.dtype[Any], int, int]]:
+    """Each array's type, length and offset, if arrays of the `given` sizes fill the payload."""
+    name, sizes = kind.__name__, [*given, *[0] * (len(dtypes) - len(given))]
     if len(sizes) > len(dtypes):
         raise InvalidInput(f"a {name} has at most {len(dtypes)} arrays, not {len(sizes)}")
-    sizes += [0] * (len(dtypes) - len(sizes))
-    if sum(map(_aligned, sizes)) != len(payload):
-        raise InvalidInput(f"a {name} with arrays of {sizes} bytes has {len(payload)} in all")
-    arrays, at = [], 0
+    if sum(map(_aligned, sizes)) != total:
+        raise InvalidInput(f"a {name} with arrays of {sizes} bytes has {total} in all")
+    places, at = [], 0
     for size, dtype in zip(sizes, [np.dtype(dtype) for dtype in dtypes]):
         if size % dtype.itemsize:
             raise InvalidInput(f"{size} bytes in a {name} are not an array of {dtype}")
-        arrays.append(np.frombuffer(payload, dtype, size // dtype.itemsize, at))
+        places.append((dtype, size // dtype.itemsize, at))
         at += _aligned(size)
-    return arrays
+    return places

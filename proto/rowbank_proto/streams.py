@@ -44,8 +44,10 @@ def decode_error(body: Frame) -> errors.Error:
     return errors.by_name(name)(text)
 
 
-def receive(stream: socket.socket, size: int) -> bytes:
-    first = stream.recv(size) if 0 < size <= _SMALL_BYTES else b""
+def receive(stream: socket.socket, size: int, first: bytes = b"") -> bytes:
+    """That many bytes, of which the `first` have been read already."""
+    if len(first) < size <= _SMALL_BYTES:
+        first += stream.recv(size - len(first))
     if len(first) == size:
         return first
     data, left = blank_bytes(size)

@@ -22,6 +22,7 @@ from .transport import NoAnswer
 _SILENT_SECONDS = 8
 _PROBE_SECONDS = 2.0  # After each such silence, gRPC is asked whether the shard is still there.
 _MOST_IDLE = 8
+_FIRST_BYTES = 16 << 10  # A small reply is read with its head, in one system call.
 _LEAST_SECONDS = 0.001  # A timeout of zero would mean "never block".
 
 
@@ -193,17 +194,19 @@ class Attempt:
                 left = max(deadline - time.monotonic(), _LEAST_SECONDS)
                 stream.settimeout(min(left, _PROBE_SECONDS))
                 try:
-                    head = stream.recv(REPLY.size)
+                    first = stream.recv(_FIRST_BYTES)
                     break
                 except TimeoutError as error:
                     if error.errno or left <= _PROBE_SECONDS:
                         raise
                 self._transport.probe(left - _PROBE_SECONDS)
             stream.settimeout(max(deadline - time.monotonic(), _LEAST_SECONDS))
-            refused, slot, size = REPLY.unpack(head + receive(stream, REPLY.size - len(head)))
-            if size > (MAX_FRAME_BYTES if slot == INLINE else len(room or b"")):
+            head, body = first[: REPLY.size], first[REPLY.size :]
+            refused, slot, size = REPLY.unpack(receive(stream, REPLY.size, head))
+            most, inline = (MAX_FRAME_BYTES, size) if slot == INLINE else (len(room or b""), 0)
+            if size > most or len(body) > inline:
                 raise NoAnswer("its reply was malformed")
-            reply = room[:size] if room and slot != INLINE else receive(stream, size)
+            reply = room[:size] if room and slot != INLINE else receive(stream, size, body)
         for buffer in self._buffers:
             buffer.calls -= 1
         if refused:
