@@ -151,18 +151,18 @@ def unframe(kind: type[M], data: Frame) -> tuple[M, memoryview]:
     return message, memoryview(message.payload if bulk else b"")
 
 
-def unpack(message: Any, payload: memoryview, *dtypes: DTypeLike) -> list[NDArray[Any]]:
+def unpack(message: Any, payload: memoryview, *dtypes: Any) -> list[NDArray[Any]]:
     """A message's arrays, as views. Arrays missing from its end are empty."""
-    places = _places(type(message), tuple(message.sizes[:]), len(payload), dtypes)
+    places = _places(type(message).__name__, tuple(message.sizes[:]), len(payload), dtypes)
     return [np.frombuffer(payload, *place) for place in places]
 
 
 @functools.lru_cache(256)  # Serving repeats a few shapes, and this is much of a small call.
 def _places(
-    kind: type, given: tuple[int, ...], total: int, dtypes: tuple[DTypeLike, ...]
+    name: str, given: tuple[int, ...], total: int, dtypes: tuple[DTypeLike, ...]
 ) -> list[tuple[np.dtype[Any], int, int]]:
     """Each array's type, length and offset, if arrays of the `given` sizes fill the payload."""
-    name, sizes = kind.__name__, [*given, *[0] * (len(dtypes) - len(given))]
+    sizes = [*given, *[0] * (len(dtypes) - len(given))]
     if len(sizes) > len(dtypes):
         raise InvalidInput(f"a {name} has at most {len(dtypes)} arrays, not {len(sizes)}")
     if sum(map(_aligned, sizes)) != total:

@@ -136,6 +136,26 @@ def test_auto_falls_back_and_says_why(cluster, connect, caplog, monkeypatch, kin
     assert search(f"reached by grpc, as shm is out of reach.*tcp.*{cause}", caplog.text)
 
 
+@FAST
+def test_a_reply_may_arrive_in_any_pieces(cluster, connect, monkeypatch, transport):
+    ids, rows = torch.arange(400), torch.randn(400, 256)
+    wide(cluster)
+    cluster.table("wide").write(ids, rows)
+    table = connect(cluster.addresses, transport=transport, read_only=True).table("wide")
+    pieces = []
+
+    def recv(stream, size):
+        pieces.append(socket.socket.recv(stream, min(size, most)))
+        return pieces[-1]
+
+    monkeypatch.setattr(stream_transport._ShardSocket, "recv", recv)
+    for most in (1, 7, 8, 9, 1000, 1 << 20):  # A reply's head has 8 bytes.
+        for count in (1, 30, 400):
+            pieces.clear()
+            assert torch.equal(table.read(ids[:count]), rows[:count])
+            assert 0 < len(pieces[0]) <= most
+
+
 def test_a_cut_stream_applies_each_step_once(cluster, connect, monkeypatch):
     server = type("Shard", (), {"port": stream_port(cluster)})
     with contextlib.closing(Proxy(server)) as proxy:

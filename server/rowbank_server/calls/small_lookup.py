@@ -17,6 +17,7 @@ from rowbank_proto.arrays import ROWS_FORM, STORED
 from rowbank_proto.framing import joined
 from rowbank_proto.v1 import shard_pb2 as pb
 
+from ..state.catalog import number_of
 from ..state.checked_share import OutCheckedSegments, WireSegments, first_misplaced, lay_out
 from ..state.shard_state import ShardState
 from ..tiers.entries import Cells, OutEntries
@@ -56,16 +57,10 @@ class SmallLookups:
 def _resolve(cells: Any, handles: Any, numbers: Any, given: Any, segments: Any) -> bool:
     """Give each segment its cell's number, and say whether all are plain cells without expiry."""
     for at in range(len(given)):
-        low, high = 0, len(handles) - 1
-        while low < high:
-            middle = (low + high) // 2
-            low, high = (middle + 1, high) if handles[middle] < given[at]["cell"] else (low, middle)
-        cell = cells[numbers[low]]
-        if handles[low] != given[at]["cell"] or not numbers[low]:
+        number = number_of(handles, numbers, given[at]["cell"])
+        if not number or cells[number]["is_patch"] or cells[number]["horizon"]:
             return False
-        if cell["is_patch"] or cell["horizon"]:
-            return False
-        segments[at]["cell"] = numbers[low]
+        segments[at]["cell"] = number
     return True
 
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rowbank_kernels.cpu.jit import I64, OutI64, inline, kernel
 from rowbank_kernels.layout import record_words
 from rowbank_proto import limits
 from rowbank_proto.errors import InvalidInput, TableNotFound
@@ -115,9 +117,9 @@ class ShardCatalog:
 
     def find(self, namespace: str, handles: NDArray[np.int64]) -> NDArray[np.int64]:
         """The cells' numbers, or 0 for a handle that the namespace does not have."""
-        known, numbers = self.directory(namespace)
-        at = known.searchsorted(handles)
-        return np.where(known[at] == handles, numbers[at], 0)
+        found = np.empty(len(handles), np.int64)
+        _find(*self.directory(namespace), np.ascontiguousarray(handles), found)
+        return found
 
     def resolve(self, namespace: str, handles: NDArray[np.int64]) -> NDArray[np.int64]:
         numbers = self.find(namespace, handles)
@@ -302,3 +304,19 @@ class ShardCatalog:
         self.cells["resident"][local.numbers] = spec.resident
         self.cells["admit_after"][local.numbers] = spec.admit_after
         self.cells["expire_after"][local.numbers] = spec.expire_after_steps
+
+
+@inline
+def number_of(handles: Any, numbers: Any, handle: int) -> int:
+    """The number of a cell in a namespace's `directory`, or 0 if it is not there."""
+    low, high = 0, len(handles) - 1
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if handles[middle] < handle else (low, middle)
+    return numbers[low] if handles[low] == handle else 0
+
+
+@kernel
+def _find(handles: I64, numbers: I64, wanted: I64, found: OutI64) -> None:
+    for at in range(len(wanted)):
+        found[at] = number_of(handles, numbers, wanted[at])
