@@ -49,7 +49,8 @@ class SmallLookups:
             return None
         state.store.count_lookup(rows, 0)
         present = self._present[: len(share[1])].tobytes() if request.presence else b""
-        reply = pb.LookupReply(position=state.position())
+        reply = pb.LookupReply()
+        state.position(reply.position)
         return joined(reply, [self._out[:values].tobytes(), b"", present])
 
 

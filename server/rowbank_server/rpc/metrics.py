@@ -2,6 +2,8 @@
 
 import functools
 import re
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -51,7 +53,10 @@ class Metrics(Collector):
     def __init__(self) -> None:
         disable_created_metrics()  # Each counter would have a second series that nobody reads.
         self._registry = registry = CollectorRegistry()
+        registry.register(self)  # First, so that a scrape counts every call before it reads.
         self._read_stats: Callable[[], pb.ShardStats | None] = lambda: None
+        self._uncounted: deque[tuple[str, str, str, float, int, int]] = deque()
+        self._counting = threading.Lock()
         text, labels = "Message bytes", ["direction"]
         wire = Counter("rowbank_wire_bytes", text, labels, registry=registry)
         self._received, self._sent = wire.labels("received"), wire.labels("sent")
@@ -72,12 +77,19 @@ class Metrics(Collector):
     def call(
         self, transport: str, method: str, outcome: str, seconds: float, received: int, sent: int
     ) -> None:
-        self._latency_of(method).observe(seconds)
-        self._carried[transport].inc()
-        self._received.inc(received)
-        self._sent.inc(sent)
-        if outcome != "ok":
-            self._errors.labels(method, outcome).inc()
+        """Note a call. Its reply does not wait for the counting, which is left to `count_calls`."""
+        self._uncounted.append((transport, method, outcome, seconds, received, sent))
+
+    def count_calls(self) -> None:
+        with self._counting:
+            while self._uncounted:
+                transport, method, outcome, seconds, received, sent = self._uncounted.popleft()
+                self._latency_of(method).observe(seconds)
+                self._carried[transport].inc()
+                self._received.inc(received)
+                self._sent.inc(sent)
+                if outcome != "ok":
+                    self._errors.labels(method, outcome).inc()
 
     def waited(self, ranks: list[int], seconds: float) -> None:
         for label in {rank if rank < _LABELLED_RANKS else "other" for rank in ranks}:
@@ -87,13 +99,13 @@ class Metrics(Collector):
         """Start the HTTP endpoint on its own thread, and return its port."""
         self._read_stats = read_stats
         ProcessCollector(registry=self._registry)
-        self._registry.register(self)
         try:
             return start_http_server(port, host.strip("[]"), self._registry)[0].server_port
         except OSError as error:
             raise InvalidInput(f"cannot serve metrics on {host}:{port}: {error.strerror}") from None
 
     def collect(self) -> Iterator[Metric]:
+        self.count_calls()
         if (size := _anonymous_bytes()) is not None:
             text = "Host memory in use, without mapped files"
             yield GaugeMetricFamily("rowbank_anonymous_memory_bytes", text, size)

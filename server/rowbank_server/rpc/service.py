@@ -57,6 +57,7 @@ class Service:
 
     def tidy(self) -> None:
         """Do the upkeep that cannot wait. Call this once a reply is on its way."""
+        self._metrics.count_calls()
         try:
             self._guard(lambda: self._open_shard().do_urgent())
         except errors.Error:
@@ -119,7 +120,10 @@ class Service:
         except Exception as error:
             self._count("grpc", method, started, data, error)
             raise
-        self._count("grpc", method, started, data, reply)
+        else:
+            self._count("grpc", method, started, data, reply)
+        finally:
+            self._metrics.count_calls()  # Not every such call is followed by `tidy`.
         return reply
 
     def serve_here(

@@ -199,14 +199,14 @@ class Shard:
 
     def _verdict(self, header: pb.Header, session: str, step: int, world: int = 0) -> pb.Verdict:
         verdict = verdict_on(self._writers(header), session, step, world)
-        verdict.position.CopyFrom(self._state.position())
+        self._state.position(verdict.position)
         return verdict
 
     def _list(self, request: pb.ListRequest, *_: object) -> pb.Listing:
         namespace = request.header.namespace
         writers = self._state.writers.get(namespace, Writers())
         listing = self._state.catalog.listing(namespace, request.names, bool(request.header.mover))
-        listing.position.CopyFrom(self._state.position())
+        self._state.position(listing.position)
         listing.epoch, listing.job = writers.epoch, writers.job
         return listing
 

@@ -55,8 +55,11 @@ class ShardState:
         catalog = ShardCatalog(identity)
         return cls(catalog, RowStore(kernels, catalog.cells, settings, live))
 
-    def position(self) -> pb.Position:
-        return pb.Position(boot=len(self.boots), sequence=self.sequence)
+    def position(self, into: pb.Position | None = None) -> pb.Position:
+        """Filling a reply's own field is quicker than copying a new message `into` it."""
+        position = pb.Position() if into is None else into
+        position.boot, position.sequence = len(self.boots), self.sequence
+        return position
 
     def staged_bytes(self) -> int:
         sessions = (s for writers in self.writers.values() for s in writers.sessions.values())
