@@ -71,3 +71,27 @@ def test_each_processor_has_a_cache_directory_of_its_own(monkeypatch, tmp_path):
         monkeypatch.setattr(jit, "target", lambda found=("x86_64", name, features): found)
         directories.add(jit._cache_directory.__wrapped__(tmp_path))
     assert len(directories - {None}) == 3
+
+
+def test_a_cached_kernel_follows_a_helper_in_another_folder(tmp_path):
+    for folder in ("own", "own/calls", "own/tiers"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "__init__.py").touch()
+    (tmp_path / "own/calls/answer.py").write_text(
+        "from rowbank_kernels.cpu.jit import kernel\n"
+        "from ..tiers.helper import value\n"
+        "@kernel\n"
+        "def answer(given: int) -> int: return value(given)\n"
+    )
+    program = "from own.calls.answer import answer as f; print(f(1), len(f.stats.cache_hits))"
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    found = []
+    for factor in (2, 2, 30):
+        (tmp_path / "own/tiers/helper.py").write_text(
+            "from rowbank_kernels.cpu.jit import inline\n"
+            "@inline\n"
+            f"def value(given): return given * {factor}\n"
+        )
+        command = [sys.executable, "-c", program]
+        found.append(subprocess.check_output(command, cwd=tmp_path, env=environment).split())
+    assert found == [[b"2", b"0"], [b"2", b"1"], [b"30", b"0"]]  # Only the second was cached.

@@ -77,6 +77,16 @@ def target() -> tuple[str, str, str]:
     return cpu_target.target_context.codegen().magic_tuple()
 
 
+def _sources(package: Path) -> list[Path]:
+    """The files that a package's kernels may have code or constants from."""
+    here, top = Path(__file__).parent, package
+    while (top.parent / "__init__.py").exists():
+        top = top.parent
+    others = top.rglob("*.py") if top != package else ()
+    compiled = [path for path in others if b".jit import" in path.read_bytes()]
+    return sorted({*here.glob("*.py"), *here.parent.glob("*.py"), *package.glob("*.py"), *compiled})
+
+
 @functools.cache
 def _cache_directory(package: Path) -> str | None:
     """A directory named after the source and the processor, or None if none can be written.
@@ -85,8 +95,7 @@ def _cache_directory(package: Path) -> str | None:
     processors apart, but in one index, which machines that share a directory could mix up.
     """
     digest = hashlib.sha256(f"{numba.__version__} {numba.config.BOUNDSCHECK} {target()}".encode())
-    here = Path(__file__).parent
-    for path in sorted({*here.glob("*.py"), *here.parent.glob("*.py"), *package.glob("*.py")}):
+    for path in _sources(package):
         digest.update(path.read_bytes())
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     root = Path(numba.config.CACHE_DIR or Path(home, "rowbank"))
