@@ -118,7 +118,10 @@ class LatestPoint:
                 restore_message(state, data)
             else:  # Format 1 has its rows here.
                 state.store.restore(_rows_in(data))
-        newer = Index()  # The keys that a later layer has settled.
+        # This holds the keys that a later layer has settled. Growing it would take seconds, so it
+        # starts with room for the largest such layer.
+        largest = max((layer.weight for layer in self.layers[1:]), default=0)
+        newer = Index(largest // (4 * int(cells["words"].max()) + ENTRY.itemsize))
         for layer in reversed(self.layers):
             self._restore_layer(state, layer, newer)
         for writers in state.writers.values():
