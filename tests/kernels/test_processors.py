@@ -69,7 +69,7 @@ def test_each_processor_has_a_cache_directory_of_its_own(monkeypatch, tmp_path):
     directories = set()
     for name, features in [("one", "+f16c"), ("one", "-f16c"), ("other", "+f16c")]:
         monkeypatch.setattr(jit, "target", lambda found=("x86_64", name, features): found)
-        directories.add(jit._cache_directory.__wrapped__(tmp_path))
+        directories.add(jit._cache_directory.__wrapped__(tmp_path, tmp_path))
     assert len(directories - {None}) == 3
 
 

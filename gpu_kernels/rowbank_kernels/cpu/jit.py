@@ -49,7 +49,8 @@ def kernel(function: Function) -> Function:
     hints = get_type_hints(function, include_extras=True)
     del hints["return"]
     signature = tuple(_SCALARS.get(hint) or hint.__metadata__[0] for hint in hints.values())
-    cache = _cache_directory(Path(function.__code__.co_filename).parent)
+    folders = Path(function.__code__.co_filename).parents
+    cache = _cache_directory(folders[0], folders[max(function.__module__.count(".") - 1, 0)])
     theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, cache or ""
     try:
         return cast(Function, numba.njit(signature, cache=bool(cache), **_OPTIONS)(function))
@@ -77,25 +78,22 @@ def target() -> tuple[str, str, str]:
     return cpu_target.target_context.codegen().magic_tuple()
 
 
-def _sources(package: Path) -> list[Path]:
-    """The files that a package's kernels may have code or constants from."""
-    here, top = Path(__file__).parent, package
-    while (top.parent / "__init__.py").exists():
-        top = top.parent
-    others = top.rglob("*.py") if top != package else ()
+def _sources(package: Path, top: Path) -> list[Path]:
+    """The files that the kernels of a package, inside the `top` one, may take code from."""
+    here, others = Path(__file__).parent, top.rglob("*.py") if top != package else ()
     compiled = [path for path in others if b".jit import" in path.read_bytes()]
     return sorted({*here.glob("*.py"), *here.parent.glob("*.py"), *package.glob("*.py"), *compiled})
 
 
 @functools.cache
-def _cache_directory(package: Path) -> str | None:
+def _cache_directory(package: Path, top: Path) -> str | None:
     """A directory named after the source and the processor, or None if none can be written.
 
     Numba's own key misses edits to other files and ignores the bounds-check setting. It does tell
     processors apart, but in one index, which machines that share a directory could mix up.
     """
     digest = hashlib.sha256(f"{numba.__version__} {numba.config.BOUNDSCHECK} {target()}".encode())
-    for path in _sources(package):
+    for path in _sources(package, top):
         digest.update(path.read_bytes())
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     root = Path(numba.config.CACHE_DIR or Path(home, "rowbank"))
