@@ -70,7 +70,7 @@ class Gate:
             writers = self._state.writers
             names = filter(self._moves.concerns, writers)
             reply.namespaces.extend(writers[name].hand_over(name) for name in names)
-        reply.position.CopyFrom(self._state.position())
+        self._state.position(reply.position)
         reply.switched = attempt in self._moves.stored.switched
         return reply
 

@@ -127,7 +127,7 @@ class Sweeper:
             yield slots * width // HASHES // _SLOTS_PER_ROW
         # Rows that left memory ahead of the walk may not have reached RocksDB yet.
         drops = store.drops
-        for index, _ in store.cold.view().batches:
+        for index, _ in store.cold.batches():
             entries = take(index.slots, index.slots["cell"] > 0)
             if store.drops != drops:
                 return (yield from self._sweep_memory(numbers))
@@ -171,7 +171,8 @@ class Sweeper:
         while cell["spilled"] and first <= LAST_ID:
             if trail:
                 trail.reach(handle, first)
-            batches, _, cursor = store.cold.view()
+            batches = store.cold.batches()  # First, or a write could land unseen between the two.
+            cursor = store.cold.rocks.cursor()
             page, _ = cursor.page(handle, words, first, LAST_ID, limit)
             del cursor  # It would keep RocksDB's old files on the disk.
             page["cell"], is_mark = number, page["flags"] & DELETED > 0

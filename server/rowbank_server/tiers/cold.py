@@ -125,11 +125,11 @@ class ColdTier:
         if len(which):
             words, handles = self._cells["words"][numbers], self._cells["handle"][numbers]
             which = fill_from(reading.batches if reading else (), rows, words, which)
-            self._read(self._batches(), handles, words, era, rows, which)
+            self._read(self.batches(), handles, words, era, rows, which)
 
     def reading(self, entries: NDArray[np.void], era: int) -> Reading:
         words, handles = (self._cells[name][entries["cell"]] for name in ("words", "handle"))
-        read = functools.partial(self._read, self._batches(), handles, words, era)
+        read = functools.partial(self._read, self.batches(), handles, words, era)
         rows = Rows(entries, aligned_empty(pack(entries, words)))
         self._readings.add(reading := Reading(lambda: read(rows, np.arange(len(entries)))))
         return reading
@@ -164,9 +164,14 @@ class ColdTier:
         if handles := self._cells["handle"][wanted & (self._cells["spilled"] > 0)].tolist():
             self._queue(_Write(functools.partial(self._drop, handles)))
 
+    def batches(self) -> list[KeyedRows]:
+        """The writes that have yet to land, newest first. Ask before reading RocksDB."""
+        with self._changed:
+            return [write.batch for write in reversed(self._backlog) if write.batch]
+
     def view(self) -> ColdView:
         # In this order, or a write could land unseen between two of them.
-        return ColdView(self._batches(), self.lists.recent(), self.rocks.cursor())
+        return ColdView(self.batches(), self.lists.recent(), self.rocks.cursor())
 
     def checkpoint(self, path: Path) -> Future[None]:
         """Have a checkpoint made of just the rows that were written so far."""
@@ -209,10 +214,6 @@ class ColdTier:
             self._changed.notify_all()
         self._writer.join()
         self.rocks.close()
-
-    def _batches(self) -> list[KeyedRows]:
-        with self._changed:
-            return [write.batch for write in reversed(self._backlog) if write.batch]
 
     def _read(
         self,
