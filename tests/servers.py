@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
 
 DOUBLES = bool(os.environ.get("ROWBANK_TEST_DOUBLES"))  # Every shard is on the strict device.
@@ -37,6 +38,7 @@ class Server:
     def launch(self, fault=None, **flags):
         """Start without waiting. `fault` is a ROWBANK_FAULT, such as "after-log:3"."""
         self.kill()
+        self.port = self.port or self._reserve_port()
         self._lifeline, theirs = socket.socketpair()
         self.flags |= flags
         flags = {"listen": self.address, "data_dir": self.data_dir, "parent_fd": theirs.fileno()}
@@ -53,6 +55,17 @@ class Server:
                 stderr=log,
                 pass_fds=[theirs.fileno()],
             )
+
+    def _reserve_port(self):
+        """Linux gives a bound port to nobody else, even while the server is down.
+
+        The server can still listen on it, since this socket never does.
+        """
+        holder = socket.socket()
+        weakref.finalize(self, holder.close)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        return holder.getsockname()[1]
 
     def came_up(self):
         """Wait until it serves or exits."""
