@@ -11,7 +11,7 @@ from rowbank_server.recovery.directory import DataDirectory
 from rowbank_server.settings import Settings
 from rowbank_server.shard.handlers import Shard
 from tests.devices.strict import StrictKernels
-from tests.recovery.wire import METHODS, Wire, encode
+from tests.recovery.wire import METHODS, Wire, encode, header_for
 from tests.servers import DOUBLES
 
 
@@ -23,7 +23,7 @@ class Direct(Wire):
         kernels = kernels or (StrictKernels() if DOUBLES else CpuKernels())
         self.shard = Shard(self.directory, Settings(folder, hot, warm, **settings), kernels)
         self.journal = self.shard._journal
-        self.header = pb.Header(namespace="default", shard=self.directory.identity)
+        self.header = header_for(self.directory.identity)
 
     def begin(self, method, message, arrays=()):
         """Yields between the call's slices, and returns its reply and payload."""
@@ -40,10 +40,10 @@ class Direct(Wire):
     def call(self, *call):
         return finished(self.begin(*call))[0]
 
-    def scan(self, name, table):
+    def scan(self, name, table, limit=90):
         found, after = {}, None
         while True:
-            request = pb.ScanRequest(header=self.header, name=name, after=after, limit=90)
+            request = pb.ScanRequest(header=self.header, name=name, after=after, limit=limit)
             request.cell = table.generation
             reply, payload = yield from self.begin("Scan", request)
             ids, records, history = unpack(reply, payload, np.int64, np.float32, HISTORY)
@@ -58,14 +58,13 @@ class Direct(Wire):
             yield
 
     def snapshot(self, name, table, since=None):
-        request = pb.SnapshotRequest(header=self.header, name=name, accepts_incomplete=True)
+        request = pb.SnapshotRequest(header=self.header, name=name)
         request.tables.add(generation=table.generation, since=since)
         self.call("Hold", request)
         return self.call("Snapshot", request)
 
     def close(self):
-        for snapshot in self.shard._snapshots.values():
-            snapshot.close()
+        self.shard.readers.close()
         self.shard.upkeep.close()
         self.journal.close()
         self.directory.close()

@@ -16,7 +16,10 @@ def memory(data, seals=fcntl.F_SEAL_SHRINK):
 
 
 class RawStream:
-    def __init__(self, offer, transport, authorization=b""):
+    def __init__(self, info, transport, authorization=None):
+        """`info` is the shard's reply to Hello, whose ticket is the default authorization."""
+        offer = info.streams
+        authorization = f"Bearer {info.ticket}".encode() if authorization is None else authorization
         if transport == "shm":
             self.socket = socket.socket(socket.AF_UNIX)
             self.socket.connect(f"\0{offer.socket}")

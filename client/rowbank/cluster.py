@@ -15,7 +15,7 @@ from .checkpoint.background import PendingSave
 from .checkpoint.export import export
 from .checkpoint.load import load
 from .checkpoint.save import save
-from .checks import check_cluster
+from .checks import check_cluster, names_in
 from .direct.handle import TableHandle
 from .exchange.trainer import Trainer
 from .job.job import Job
@@ -26,6 +26,7 @@ from .net.options import Options, make_options, parse_addresses
 from .net.tls import TLS
 from .stats import collect_stats
 from .tables.catalog import Catalog
+from .tables.rollbacks import accept_loss
 
 
 def connect(
@@ -177,6 +178,13 @@ class Cluster:
         An export loads as frozen tables. Rows are converted to `dtype`, or to an open module's.
         """
         return load(self._catalog, path, tables, weights_only, extra, dtype)
+
+    def accept_loss(self, tables: Sequence[str] | None = None) -> None:
+        """Go on with the rows as they are after a rollback, in these tables or in all.
+
+        They can then be trained again, and may replace checkpoints and mirrors that are newer.
+        """
+        accept_loss(self._catalog, None if tables is None else names_in(tables, "tables"))
 
     def export(
         self,

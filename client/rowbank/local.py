@@ -80,10 +80,10 @@ def local_cluster(
     hot_memory: str | int = "1GiB",
     **options: Any,
 ) -> Cluster:
-    """Start shards and connect to them. They stop when the cluster closes or this process ends.
+    """Start CPU shards and connect to them. They stop when the cluster closes or this process ends.
 
     Rows last only if there is a `data_dir`. `options` are those of `rb.connect`, and the flags of
-    `rowbank-server`, such as `device="cpu"`; a flag given as a list has a value for each shard.
+    `rowbank-server`, such as `device="cuda"`; a flag given as a list has a value for each shard.
     """
     shards = integer(shards, "shards", 1, 256)
     names = inspect.signature(make_options).parameters
@@ -91,6 +91,7 @@ def local_cluster(
     client = make_options(**{k: v for k, v in options.items() if k in names})
     flags = {k: v for k, v in options.items() if k not in names and v is not None}
     flags["hot_memory"] = hot_memory
+    flags.setdefault("device", "cpu")  # The GPU is the trainer's.
     flags.setdefault("threads", default_threads(shards))
     for name, value in flags.items():
         if isinstance(value, list | tuple) and len(value) != shards:

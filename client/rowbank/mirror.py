@@ -6,7 +6,7 @@ shard then publishes them all. All progress is in the tables' bookmarks, so the 
 
 import contextlib
 import dataclasses
-import logging
+import math
 import time
 import uuid
 from collections.abc import Callable
@@ -14,15 +14,7 @@ from typing import Any
 
 from rowbank_proto.arrays import DELETED, STORED
 from rowbank_proto.calls import MIRROR_JOB
-from rowbank_proto.errors import (
-    BASE_IS_LOST,
-    DataLost,
-    Error,
-    Fenced,
-    InvalidInput,
-    SnapshotLost,
-    TableNotFound,
-)
+from rowbank_proto.errors import Fenced, InvalidInput, SnapshotLost, TableNotFound
 from rowbank_proto.specs import check_spec, covers
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1.table_pb2 import RowType, Table, TableSpec
@@ -36,13 +28,12 @@ from .progress import progress
 from .sharding import ColumnWise
 from .tables.catalog import Catalog
 from .tables.config import optimizer_spec, sharding_text
+from .tables.rollbacks import check_replacing, descends_from
 from .tables.rows import RowBlock, column_slices
 from .tables.snapshot import Snapshot
 from .tables.survey import Found, Survey
-from .tables.table_copy import TableCopy, make_pass, oldest_record
+from .tables.table_copy import TableCopy, make_pass, oldest_record, positions_of
 from .update_rules import SGD
-
-log = logging.getLogger("rowbank")
 
 
 class NothingToMirror(InvalidInput):
@@ -87,7 +78,7 @@ class Mirror:
 
     def run_round(self) -> None:
         """Bring the target up to the source's present step."""
-        failing = time.monotonic(), self.rows
+        failing = math.inf, -1  # Since when, and at how many rows.
         while True:
             try:
                 if self._attempt():
@@ -129,6 +120,7 @@ class Mirror:
             survey = target.survey()
         records = [record for g in survey.states if (record := oldest_record(survey, g))]
         hidden = {g for g, own in survey.states.items() if all(s.hidden for s in own.values())}
+        records = self._continuable(records, hidden)
         # A hidden copy is newer than the table that it is to replace, so it comes first.
         candidates: dict[str, list[Table]] = {}
         for record in sorted(records, key=lambda record: record.generation not in hidden):
@@ -141,7 +133,7 @@ class Mirror:
         def since(source: Table, shard: str) -> pb.Position | None:
             return copy.since(source, shard) if (copy := copy_of(source)) else None
 
-        with self._snapshot(since, set(candidates)) as snapshot:
+        with Snapshot(self._source, None, since) as snapshot:
             if snapshot.incomplete or not snapshot.tables:
                 self._whole |= snapshot.incomplete
                 return False
@@ -189,23 +181,22 @@ class Mirror:
         self._published = [copy.creation(snapshot.tables[copy.name]) for copy in copies]
         self.step = max((found.step for found in snapshot.tables.values()), default=0)
 
-    def _snapshot(self, since: Any, bookmarked: set[str]) -> Snapshot:
-        try:
-            return Snapshot(self._source, None, since)
-        except DataLost as error:
-            if BASE_IS_LOST not in str(error):
-                raise
-            log.warning("the source has rolled back, so the mirror copies it anew")
-            self._whole |= bookmarked
-            return Snapshot(self._source, None, since)
+    def _continuable(self, records: list[Table], hidden: set[int]) -> list[Table]:
+        """The copies that the source descends from. Others may be the best that is left of it."""
+        by_time: dict[float, list[Table]] = {}  # Those of one snapshot have the same positions.
+        for record in records:
+            by_time.setdefault(record.bookmark.time, []).append(record)
+        for made, copies in list(by_time.items()):
+            if not descends_from(self._source, positions_of(copies[0].bookmark)):
+                names = [copy.spec.name for copy in copies if copy.generation not in hidden]
+                check_replacing(self._source, names, "the mirror", made, "mirrored")
+                del by_time[made]
+        return [record for copies in by_time.values() for record in copies]
 
     def _check_target(self, listings: list[pb.Listing]) -> None:
         """Refuse a target whose tables are anything but a mirror of this source."""
         source, target = self._source.connection, self._target.connection
         namespace, sources = target.options.namespace, self._source.survey()
-        for link in (*source.links, *target.links):
-            if link.info.revision < 2:
-                raise Error(f"shard {link.address} is too old for a mirror; upgrade it")
         ours = {link.identity for link in source.links}
         if namespace == source.options.namespace and ours & target.by_identity.keys():
             raise InvalidInput(

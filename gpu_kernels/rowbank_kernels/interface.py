@@ -150,7 +150,10 @@ class Kernels(Protocol):
         """Let the device copy straight into this mapping from now on, if it can."""
 
     def prepare(self, dim: int, row_type: int, rule: int) -> None:
-        """Compile what rows of this kind need, so that their first step does not wait."""
+        """Compile what rows of this kind need, so that their first step does not wait.
+
+        It may run beside any other method, on another thread.
+        """
 
     def copy(
         self,

@@ -4,62 +4,38 @@ Its TLS library accepts fewer types of key than OpenSSL does, and reports the ot
 connection that failed. Both ends read the type from the certificate, so that they can name it.
 """
 
-import base64
-import contextlib
-import re
 from pathlib import Path
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
+from cryptography.x509.oid import PublicKeyAlgorithmOID
 
 from .errors import InvalidInput
 
 _USABLE = ("RSA", "P-256", "P-384")  # For a shard's or a client's own key.
 UNREADABLE = ("Ed448", "uncommon elliptic-curve")  # These are no use even as an authority's.
-
-# By the DER bytes that begin the key's AlgorithmIdentifier. The first match counts.
-_ELLIPTIC = "06072a8648ce3d0201"
-_KEY_TYPES = {
-    "06092a864886f70d010101": "RSA",
-    "06092a864886f70d01010a": "RSA-PSS",
-    _ELLIPTIC + "06082a8648ce3d030107": "P-256",
-    _ELLIPTIC + "06052b81040022": "P-384",
-    _ELLIPTIC + "06052b81040023": "P-521",
-    _ELLIPTIC + "06052b81040021": "P-224",
-    _ELLIPTIC: "uncommon elliptic-curve",
-    "06032b6570": "Ed25519",
-    "06032b6571": "Ed448",
+_CURVES = {"secp224r1": "P-224", "secp256r1": "P-256", "secp384r1": "P-384", "secp521r1": "P-521"}
+_ALGORITHMS = {
+    PublicKeyAlgorithmOID.RSAES_PKCS1_v1_5: "RSA",
+    PublicKeyAlgorithmOID.RSASSA_PSS: "RSA-PSS",
+    PublicKeyAlgorithmOID.ED25519: "Ed25519",
+    PublicKeyAlgorithmOID.ED448: "Ed448",
 }
-_PEM = re.compile(rb"-----BEGIN (?:X509 |TRUSTED )?CERTIFICATE-----(.*?)-----END", re.DOTALL)
 
 
-def _split(der: bytes) -> tuple[bytes, bytes]:
-    """The contents of the first DER value, and whatever follows it."""
-    start, length = 2, der[1]
-    if length & 0x80:
-        start += length & 0x7F
-        length = int.from_bytes(der[2:start], "big")
-    return der[start : start + length], der[start + length :]
-
-
-def _key_type(certificate: bytes) -> str | None:
-    """The key type of a DER certificate that OpenSSL accepted, or None if it has no name here."""
-    try:
-        fields = _split(_split(certificate)[0])[0]
-        # The key follows an optional version, the serial number, the signature's algorithm, the
-        # issuer, the dates and the subject.
-        for _ in range(5 + (fields[0] == 0xA0)):
-            fields = _split(fields)[1]
-        algorithm = _split(_split(fields)[0])[0].hex()
-    except IndexError:
-        return None
-    return next((name for start, name in _KEY_TYPES.items() if algorithm.startswith(start)), None)
+def _key_type(certificate: x509.Certificate) -> str | None:
+    if isinstance(key := certificate.public_key(), EllipticCurvePublicKey):
+        return _CURVES.get(key.curve.name, "uncommon elliptic-curve")
+    return _ALGORITHMS.get(certificate.public_key_algorithm_oid)
 
 
 def key_types(path: Path) -> list[str | None]:
-    """The key type of each certificate in a PEM file that OpenSSL has accepted."""
-    kinds = []
-    for text in _PEM.findall(path.read_bytes()):
-        with contextlib.suppress(ValueError):  # OpenSSL skips what is commented out, for example.
-            kinds.append(_key_type(base64.b64decode(text)))
-    return kinds
+    """The key type of each certificate in a PEM file, or None for one that has no name here."""
+    try:
+        return list(map(_key_type, x509.load_pem_x509_certificates(path.read_bytes())))
+    except (ValueError, UnsupportedAlgorithm):  # OpenSSL has accepted the file, so gRPC may too.
+        return [None]
 
 
 def complaint(kind: str | None) -> str | None:
@@ -72,5 +48,5 @@ def complaint(kind: str | None) -> str | None:
 def check_authorities(path: Path) -> None:
     """Raises if gRPC can use none of the file's certificates."""
     kinds = key_types(path)
-    if kinds and all(kind in UNREADABLE for kind in kinds):
+    if all(kind in UNREADABLE for kind in kinds):
         raise InvalidInput(f"the authority {path} {complaint(kinds[0])}")

@@ -1,8 +1,9 @@
 """The library's errors, and how they cross the wire."""
 
-METADATA_KEY = "rowbank-error"
-# In the text of a DataLost. It has no class of its own, which release 1 would not take for one.
-BASE_IS_LOST = "rolled back after the base was saved"
+import shlex
+
+# The keys of gRPC's trailing metadata.
+CLASS_KEY, PROGRESS_KEY = "rowbank-error", "rowbank-progress"
 
 
 class Error(Exception):
@@ -10,6 +11,7 @@ class Error(Exception):
 
     status = "FAILED_PRECONDITION"  # The gRPC status that carries it.
     in_doubt = False  # An earlier attempt at the same call got no answer, and may yet arrive.
+    progress = 0  # From a shard that is recovering: the bytes of its files that it has read.
 
 
 class InvalidInput(Error, ValueError):
@@ -53,6 +55,25 @@ class DataLost(Error):
     """A shard no longer has what it acknowledged: it rolled back, or has another directory."""
 
     status = "DATA_LOSS"
+
+
+class PositionLost(DataLost):
+    """A shard's history does not lead through the moment that the caller named."""
+
+
+class RolledBack(DataLost):
+    """A table has lost steps, or may have, and nobody has said yet what is to become of it."""
+
+    @classmethod
+    def of(cls, namespace: str, table: str, action: str, cause: str = "") -> "RolledBack":
+        cause = cause or (
+            "a shard has rolled back or may have, after a crash under --durability snapshot or a"
+            " loss of power under --durability log"
+        )
+        return cls(
+            f"table {table!r} cannot be {action}: {cause}. Load a checkpoint or, to go on with the"
+            f" rows as they are, run: rowbank accept-loss --namespace {shlex.quote(namespace)}"
+        )
 
 
 class StorageError(Error):

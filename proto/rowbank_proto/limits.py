@@ -1,7 +1,6 @@
 """The protocol's version and limits (docs/operations.md). Clients split calls to fit."""
 
-PROTOCOL_VERSION = 1
-REVISION = 2  # Rises with additions that an older shard would ignore rather than refuse.
+PROTOCOL_VERSION = 2
 HASH_VERSION = 1
 
 MAX_MESSAGE_BYTES = 128 << 20
@@ -22,7 +21,7 @@ MAX_STEP = 2**32 - 1
 MAX_CANDIDATES = 1 << 20  # Of one ranking: its queries times k.
 MAX_QUERIES = 1024  # In one message.
 RESIDENT_FRACTION = 0.9  # Of the hot tier, that resident tables may take.
-MAX_SNAPSHOTS = 16  # Open at once on one shard.
+MAX_SNAPSHOTS = 16  # Open at once on one shard, for each of scans, rankings and copies.
 MAX_STREAMS = 1024  # Connections of the fast path to one shard.
 MAX_CALLS = 256  # Queued for table work on one shard; more are told to retry.
 MAX_CALL_BYTES = 512 << 20  # The most that the messages of those queued calls may take.

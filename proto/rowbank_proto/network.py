@@ -7,6 +7,7 @@ from .errors import InvalidInput
 from .limits import MAX_FRAME_BYTES
 
 SERVICE = "rowbank.v1.Shard"
+TICKET_KEY = "rowbank-ticket"  # In a call's metadata: the `ticket` from the shard's last Hello.
 
 GRPC_OPTIONS = {
     "grpc.max_receive_message_length": MAX_FRAME_BYTES,

@@ -57,6 +57,16 @@ def continues(table: Table, base: Table, in_place: bool = True) -> bool:
     )
 
 
+def check_protocol(client: int) -> None:
+    """A shard refuses a client that speaks another version. Version 1 has none in its headers."""
+    if client != (shard := limits.PROTOCOL_VERSION):
+        older = "this client" if client < shard else "the shards"
+        raise InvalidInput(
+            f"the client speaks protocol version {client or 1} and the shard version {shard};"
+            f" upgrade rowbank on {older}"
+        )
+
+
 def check_name(name: str, what: str) -> None:
     """Check a name's length and encoding. Any text will do, as no name goes into a path."""
     if not isinstance(name, str) or not name:

@@ -1,9 +1,9 @@
 """The fast path's messages: one call at a time over a stream socket (docs/protocol.md)."""
 
 import hmac
-import os
 import socket
 import struct
+import sys
 from collections.abc import Sequence
 
 from . import errors
@@ -24,7 +24,7 @@ REPLY = struct.Struct("<?BxxI")
 LENGTH = struct.Struct("<H")  # Of the authorization, in the handshake.
 
 _NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
-HAS_SHARED_MEMORY = hasattr(os, "memfd_create") and hasattr(socket, "SO_PEERCRED")
+HAS_SHARED_MEMORY = sys.platform == "linux"
 
 
 def proof(key: bytes, nonce: bytes) -> bytes:

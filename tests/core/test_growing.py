@@ -85,10 +85,6 @@ def test_refusals_change_nothing_and_fence_nobody(cluster, connect):
         items(other, 300, frozen=True)
     with pytest.raises(rb.AccessDenied):
         connect(cluster.addresses, read_only=True).table("items").resize(300)
-    other._trainer.job.connection.links[1].info.revision = 0  # As release 1 sends it.
-    for attempt in (lambda: other.table("items").resize(300), lambda: items(other, 300)):
-        with pytest.raises(rb.Error, match="upgrade"):
-            attempt()
     train(module, OLD)
     assert size_of(cluster) == 200
 

@@ -96,14 +96,6 @@ def test_a_write_of_weights_is_replayed(servers, connect):
     assert_same_state(after, before)
 
 
-def test_an_old_shard_is_not_sent_a_write_of_weights(cluster):
-    module = make(cluster)
-    cluster._trainer.job.connection.links[0].info.revision = 0  # As release 1 sends it.
-    with pytest.raises(rb.Error, match="upgrade"):
-        write_weights(cluster, module)
-    assert len(cluster.table("items")) == 0
-
-
 @pytest.mark.parametrize("rule", [r for r in Rule if r >= Rule.MOMENTUM], ids=lambda r: r.name)
 def test_a_rule_resumes_from_a_checkpoint(cluster, connect, cramped, tmp_path, rule):
     module, other = make(cluster, rule), connect(cramped[:3])

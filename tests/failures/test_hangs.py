@@ -93,8 +93,8 @@ def test_dead_readers_lose_their_snapshots_and_slow_ones_do_not(
     first = next(slow)
     assert Forked(tmp_path / "log", scan_and_die, server.address, namespace).wait(60) == -9
     with pytest.raises(rb.InvalidInput, match="at most 16 scans"):
-        connect(server.address, timeout=1, read_only=True).save(tmp_path / "saved")
-    cluster.save(tmp_path / "saved")
+        next(connect(server.address, timeout=1, read_only=True).table("counter").scan())
+    assert len(next(cluster.table("counter").scan())[0]) == 16
     assert sum(len(ids) for ids, _ in [first, *slow]) == 8000
 
 

@@ -93,7 +93,7 @@ def test_a_stage_that_breaks_the_shard_is_not_taken_for_a_refusal(faulty, connec
 
 
 def split_a_step(cluster):
-    """Commit on one shard and abort on the other, as release 1 could."""
+    """Commit on one shard and abort on the other, as only a fault could."""
     rows = counter(cluster)
     push(rows)
     link = cluster._connection.links[1]
@@ -111,7 +111,7 @@ def split_a_step(cluster):
     assert values(cluster) == {1, 2}
 
 
-def test_a_split_step_is_neither_trained_on_nor_saved(connect, roomy, tmp_path, caplog):
+def test_a_split_step_is_neither_trained_on_nor_saved(connect, roomy, tmp_path):
     split_a_step(connect(roomy[:2]))
     for options in ({"read_only": True}, {}):
         with pytest.raises(rb.DataLost, match="cannot be saved.*different steps"):
@@ -119,13 +119,11 @@ def test_a_split_step_is_neither_trained_on_nor_saved(connect, roomy, tmp_path, 
     cluster = connect(roomy[:2])
     with pytest.raises(rb.DataLost, match="cannot be trained.*different steps"):
         push(counter(cluster))
-    # Another table's steps replace the proof, and later jobs can only warn.
-    rb.Embedding(cluster, "other", 1)(IDS).sum().backward()
+    rb.Embedding(cluster, "other", 1)(IDS).sum().backward()  # No shard remembers the split now.
     cluster = connect(roomy[:2])
-    for use in (counter, lambda cluster: cluster.save(tmp_path)):
-        caplog.clear()
-        use(cluster)
-        assert "'counter' are at different steps" in caplog.text
+    for use in (lambda: push(counter(cluster)), lambda: cluster.save(tmp_path)):
+        with pytest.raises(rb.DataLost, match="'counter' cannot be .*different steps"):
+            use()
     push(counter(cluster, if_exists="reset"))
     assert value(cluster) == 1
 

@@ -1,7 +1,5 @@
 """A table marked with torch's SparseAdam, where gradients are small enough for eps to matter."""
 
-import json
-
 import pytest
 import torch
 from torch import nn
@@ -41,8 +39,5 @@ def test_sparse_adam_gives_torchs_numbers(cluster, connect, roomy, tmp_path):
     train([rb.offload(make(), later)], range(6, 9))
     close(rows_of(later, "embedding", 12), local.weight.detach())
 
-    tables = json.loads((tmp_path / "manifest.json").read_text())["tables"]
-    with_mode = [t["spec"]["name"] for t in tables if "eps_mode" in str(t["spec"]["optimizer"])]
-    assert with_mode == ["embedding"]  # Release 1 can still read the plain Adam table.
     with pytest.raises(rb.InvalidInput, match="eps_mode of Adam"):
         rb.optim.Adam(eps_mode="sparse")

@@ -1,16 +1,21 @@
 """What a shard needs of its machine: signals, open files, Triton, memory and RocksDB's format."""
 
+import fcntl
 import os
+import re
 import resource
 import shutil
 import signal
+import socket
 import struct
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+import rowbank as rb
 from rowbank_server.process import devices
 from tests.operations.support import Scrape, clean_environment, refusal, run, train
 from tests.servers import Server
@@ -146,3 +151,39 @@ def test_the_memory_metric_leaves_out_mapped_files(watched):
     # The shard's libraries alone are tens of MiB of mapped files.
     anonymous = kernel_says("RssAnon") + kernel_says("RssShmem")
     assert abs(exported - anonymous) < kernel_says("RssFile") / 4
+
+
+def test_shared_memory_needs_none_of_pythons_names_for_it(tmp_path, connect, monkeypatch):
+    """A Python that was built for an old C library lacks them."""
+    names = {os: ["memfd_create", "MFD_CLOEXEC"], fcntl: ["F_ADD_SEALS", "F_GET_SEALS"]}
+    code = "import os, fcntl\n"
+    for module, lacking in names.items():
+        for name in lacking:
+            monkeypatch.delattr(module, name, raising=False)
+            code += f"vars({module.__name__}).pop({name!r}, None)\n"
+    server = Server(tmp_path / "shard", env=at_start(tmp_path, code))
+    try:
+        cluster = connect(server.start().address, transport="shm")
+        rows = rb.Embedding(cluster, "t", 64, init=rb.init.Constant(1))
+        assert rows(torch.arange(5000)).sum() == 5000 * 64
+        assert "/memfd:rowbank" in Path(f"/proc/{server.process.pid}/maps").read_text()
+    finally:
+        server.kill()
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="this machine has no IPv6")
+def test_the_ipv4_wildcard_takes_ipv6_on_every_port(servers, connect):
+    (server,) = servers(listen="0.0.0.0:0", metrics="0.0.0.0:0", health="0.0.0.0:0", token="secret")
+    ports = dict(re.findall(r"(serving|streams|metrics|health) on 0.0.0.0:(\d+)", server.log))
+    assert len(ports) == 4
+    for host in ("127.0.0.1", "::1"):
+        for port in ports.values():
+            socket.create_connection((host, int(port))).close()
+    train(connect(f"[::1]:{ports['serving']}", token="secret", transport="tcp"))
+
+
+def test_local_shards_leave_the_gpu_alone_unless_asked(tmp_path):
+    for flags, chooses in (({}, False), ({"device": "auto"}, True)):
+        with rb.local_cluster(1, folder := tmp_path / str(chooses), "8MiB", **flags) as cluster:
+            assert chooses or cluster.stats()["shards"][0]["device"] == "cpu"
+        assert ("--device auto chose" in (folder / "shard-0.log").read_text()) == chooses

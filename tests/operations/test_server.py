@@ -19,7 +19,6 @@ from rowbank.net import link
 from rowbank_proto import limits
 from rowbank_proto.network import SERVICE
 from rowbank_proto.sizes import parse_size
-from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_server.process.command import app
 from tests.operations.support import (
     ROOT,
@@ -201,25 +200,24 @@ def test_reflection_lists_and_describes_the_services(roomy):
     assert b"LookupRequest" in described.file_descriptor_response.file_descriptor_proto[0]
 
 
-def test_a_server_refuses_a_client_of_another_protocol(roomy, connect, monkeypatch):
-    monkeypatch.setattr(link, "PROTOCOL_VERSION", 99)
-    with pytest.raises(rb.Error, match=r"client speaks protocol version 99.* version 1; upgrade"):
-        connect(roomy[:1])
+@pytest.mark.parametrize(("version", "older"), [(1, "this client"), (99, "the shards")])
+def test_another_protocol_is_refused_and_the_older_side_named(
+    roomy, connect, monkeypatch, version, older
+):
+    running = connect(roomy[:1])
+    monkeypatch.setattr(link, "PROTOCOL_VERSION", version)
+    for call in (lambda: connect(roomy[:1]), running.tables):
+        with pytest.raises(rb.Error, match=rf"version {version} .* upgrade rowbank on {older}$"):
+            call()
 
 
-@pytest.mark.parametrize(
-    ("service", "message"),
-    [(SERVICE, "speaks protocol version 99"), ("other.Service", "is not a rowbank shard")],
-)
-def test_a_client_refuses_a_server_of_another_protocol(connect, service, message):
-    info = pb.ShardInfo(protocol=99).SerializeToString()
-    methods = {"Hello": grpc.unary_unary_rpc_method_handler(lambda *_: info)}
+def test_a_client_refuses_a_server_that_is_no_shard(connect):
     with ThreadPoolExecutor(1) as pool:
-        server = grpc.server(pool, [grpc.method_handlers_generic_handler(service, methods)])
+        server = grpc.server(pool)
         port = server.add_insecure_port("127.0.0.1:0")
         server.start()
         try:
-            with pytest.raises(rb.Error, match=message):
+            with pytest.raises(rb.Error, match="is not a rowbank shard"):
                 connect([f"127.0.0.1:{port}"])
         finally:
             server.stop(0).wait()

@@ -18,8 +18,8 @@ from tests.recovery.wire import Wire
 from tests.recovery.workload import contents
 from tests.servers import Server
 
-SAMPLES = {1: Path(__file__).with_name("sample"), 2: Path(__file__).with_name("sample2")}
-SAMPLE = SAMPLES[2]
+SAMPLES = {n: Path(__file__).with_name(f"sample{end}") for n, end in {1: "", 2: 2, 3: 3}.items()}
+SAMPLE = SAMPLES[3]
 ADAGRAD_IDS = range(-30, 30)
 
 

@@ -154,13 +154,13 @@ def test_the_sample_opens_whole(tmp_path, version):
     server = Server(shutil.copytree(SAMPLES[version], tmp_path / "shard"))
     try:
         with rb.connect(server.start().address) as cluster:
-            assert "replayed" in server.log and format_now() == version
+            assert "replayed" in server.log and format_now() == max(SAMPLES)
             assert cluster.stats()["shards"][0]["cold_rows"] > 0
             expected = json.loads(SAMPLES[version].with_suffix(".json").read_text())
             assert describe(cluster) == expected
             server.stop()
             server.start()
-            assert describe(cluster) == expected and format_now() == max(SAMPLES)
+            assert describe(cluster) == expected
             cluster.table("adagrad").apply_gradients([0], torch.ones(1, 3))
             assert cluster.table("adagrad").step == 2
     finally:

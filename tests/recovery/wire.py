@@ -7,7 +7,7 @@ from rowbank_kernels.layout import record_words
 from rowbank_proto import errors, limits
 from rowbank_proto.arrays import ROWS_FORM, WIRE_HYPER, WIRE_SEGMENT
 from rowbank_proto.framing import frame, unframe
-from rowbank_proto.network import GRPC_OPTIONS, SERVICE
+from rowbank_proto.network import GRPC_OPTIONS, SERVICE, TICKET_KEY
 from rowbank_proto.routing import BUCKETS
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
@@ -34,14 +34,19 @@ def words_of(table):
     return record_words(table.spec.dim, table.spec.row_type, table.spec.optimizer.rule)
 
 
+def header_for(identity, namespace="default"):
+    return pb.Header(namespace=namespace, shard=identity, protocol=limits.PROTOCOL_VERSION)
+
+
 class Wire:
     """The job of one namespace. Methods named after a call build a request and its arrays."""
 
     def __init__(self, address, namespace="default"):
         self.channel = grpc.insecure_channel(address, _OPTIONS)
         self.stubs = {name: self.channel.unary_unary(f"/{SERVICE}/{name}") for name in METHODS}
-        identity = self.call("Hello", pb.HelloRequest(protocol=limits.PROTOCOL_VERSION)).identity
-        self.header = pb.Header(namespace=namespace, shard=identity)
+        self.ticket = ""
+        info = self.call("Hello", pb.HelloRequest(protocol=limits.PROTOCOL_VERSION))
+        self.header, self.ticket = header_for(info.identity, namespace), info.ticket
         self.claim()
 
     def __enter__(self):
@@ -53,9 +58,9 @@ class Wire:
     def send(self, method, data):
         """The reply's bytes, or the library's error. Any other failure is a grpc.RpcError."""
         try:
-            return self.stubs[method](data, timeout=60, wait_for_ready=True)
+            return self.stubs[method](data, 60, [(TICKET_KEY, self.ticket)], wait_for_ready=True)
         except grpc.RpcError as error:
-            name = dict(error.trailing_metadata() or ()).get(errors.METADATA_KEY)
+            name = dict(error.trailing_metadata() or ()).get(errors.CLASS_KEY)
             if not name:
                 raise
             details = error.details()

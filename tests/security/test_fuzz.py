@@ -64,8 +64,8 @@ class Fuzzer(Wire):
             ],
         )
         self.writes, self.attempt = 0, ""
-        offer = self.call("Hello", pb.HelloRequest(protocol=limits.PROTOCOL_VERSION)).streams
-        self.streams = [RawStream(offer, transport) for transport in ("tcp", "shm")]
+        info = self.call("Hello", pb.HelloRequest(protocol=limits.PROTOCOL_VERSION))
+        self.streams = [RawStream(info, transport) for transport in ("tcp", "shm")]
         self.turns = itertools.cycle([None, *self.streams])
         for rank in (0, 1):  # So that no request spends a second waiting for them.
             self.call("Heartbeat", pb.HeartbeatRequest(job="job", rank=rank, goodbye=True))

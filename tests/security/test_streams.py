@@ -21,22 +21,22 @@ from tests.training.pushes import counter, push, value
 FAST = pytest.mark.parametrize("transport", ["shm", "tcp"])
 
 
-def offer_of(cluster):
-    return cluster._connection.links[0].info.streams
+def info_of(cluster):
+    return cluster._connection.links[0].info
 
 
 def test_tokens_are_checked(servers, connect):
     (server,) = servers(token="write", read_token="read")
-    offer = offer_of(cluster := connect(server.address, token="write"))
+    info = info_of(cluster := connect(server.address, token="write"))
     push(counter(cluster))
     for transport in ("shm", "tcp"):
         for given, cause in ((b"", "missing"), (b"Bearer other", "wrong")):
-            with RawStream(offer, transport, given) as stream:
+            with RawStream(info, transport, given) as stream:
                 assert isinstance(stream.greeting, rb.AccessDenied) and cause in str(
                     stream.greeting
                 )
                 assert stream.socket.recv(1) == b""
-        with RawStream(offer, transport, b"Bearer read") as stream:
+        with RawStream(info, transport, b"Bearer read") as stream:
             for method in ("Stage", "Finish"):
                 assert "read-only" in str(stream.send(method, b""))
         reader = connect(server.address, token="read", read_only=True, transport=transport)
@@ -57,7 +57,7 @@ def test_tokens_are_checked(servers, connect):
     ],
 )
 def test_a_bad_head_or_buffer_ends_only_its_own_stream(cluster, head, files, cause):
-    with RawStream(offer_of(cluster), "shm") as stream:
+    with RawStream(info_of(cluster), "shm") as stream:
         send(stream.socket, REQUEST.pack(*head), files=(sent := files()))
         list(map(os.close, sent))
         assert cause in str(stream.reply()) and stream.socket.recv(1) == b""
@@ -67,8 +67,11 @@ def test_a_bad_head_or_buffer_ends_only_its_own_stream(cluster, head, files, cau
 
 @FAST
 def test_clients_that_stall_hold_up_nobody(cluster, transport):
-    offer = offer_of(cluster)
-    with RawStream(offer, transport) as stream, socket.create_connection(("127.0.0.1", offer.port)):
+    info = info_of(cluster)
+    with (
+        RawStream(info, transport) as stream,
+        socket.create_connection(("127.0.0.1", info.streams.port)),
+    ):
         send(stream.socket, REQUEST.pack(1, INLINE, INLINE, 0, 1 << 20), b"half a message")
         push(counter(cluster))
         assert value(cluster) == 1
@@ -78,7 +81,7 @@ def test_scribbling_after_a_stage_changes_nothing(cluster, namespace):
     for scribbles in (False, True):
         with (
             Wire(cluster.addresses[0], f"{namespace}{scribbles}") as wire,
-            RawStream(offer_of(cluster), "shm") as stream,
+            RawStream(info_of(cluster), "shm") as stream,
         ):
             wire.create(
                 table := wire.table(random.SystemRandom().getrandbits(40), rule="SGD", init={})
@@ -95,7 +98,7 @@ def test_scribbling_after_a_stage_changes_nothing(cluster, namespace):
 
 
 def test_a_handshake_that_drips_is_ended(cluster):
-    with socket.create_connection(("127.0.0.1", offer_of(cluster).port)) as stranger:
+    with socket.create_connection(("127.0.0.1", info_of(cluster).streams.port)) as stranger:
         stranger.sendall(bytes(16) + b"\xff\xff")
         with pytest.raises(ConnectionError):
             for _ in range(300):

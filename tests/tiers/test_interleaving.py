@@ -104,7 +104,7 @@ class Run:
         listing = self.wire.snapshot(name, table, since)
         self.bases.append((listing.position, rows))
         found = yield from self.wire.scan(name, table)
-        snapshot = self.wire.shard._snapshots[name]
+        snapshot = self.wire.shard.readers.find("default", name)
         self.seen["saves that kept old rows"] += snapshot._kept.count > 0
         if listing.incomplete:
             self.seen["incomplete increments"] += 1

@@ -7,14 +7,14 @@ import typer
 from rowbank_proto.errors import Error
 
 from ..demo.command import demo
-from .checkpoints import export, load, save
+from .checkpoints import accept_loss, export, load, save
 from .inspect import inspect
 from .mirror import mirror
 from .reshard import reshard
 from .status import status
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (demo, status, inspect, save, load, export, mirror, reshard):
+for command in (demo, status, inspect, save, load, export, mirror, reshard, accept_loss):
     app.command()(command)
 
 

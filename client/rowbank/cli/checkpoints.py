@@ -1,4 +1,4 @@
-"""The commands `rowbank save`, `load` and `export`."""
+"""The commands `rowbank save`, `load`, `export` and `accept-loss`."""
 
 from typing import Annotated
 
@@ -58,3 +58,16 @@ def export(
     with connect(shards, namespace, timeout, read_only=True) as cluster:
         cluster.export(path, tables or None, dtype, base)
     typer.echo(f"exported namespace {namespace!r} to {shown(str(path))}")
+
+
+def accept_loss(
+    shards: Shards = None,
+    namespace: Namespace = "default",
+    tables: Tables = None,
+    timeout: Timeout = 120,
+) -> None:
+    """Go on with the rows as they are after a rollback. A job that trains there is stopped."""
+    with connect(shards, namespace, timeout) as cluster:
+        cluster.accept_loss(tables or None)
+        for name in tables or cluster.tables():
+            typer.echo(f"table {name!r} goes on from step {cluster.table(name).step:,}")

@@ -18,7 +18,7 @@ from ..checks import float_array, integer, integer_array, one_of
 from ..net.workers import results
 from ..tables.bound import BoundTable
 from ..tables.catalog import Catalog
-from ..tables.rows import column_slices, require_revision
+from ..tables.rows import column_slices
 from ..tables.snapshot import Snapshot, read_at_one_step
 
 _MOST_VALUES, _MOST_EXCLUDED = 1 << 20, 1 << 22  # In one message, unless it has one query.
@@ -99,7 +99,6 @@ class _Ranking:
         if len(column_slices(record)) > 1:
             self._rank_here(snapshot)
             return self._best.ranked()
-        require_revision(connection, record, "rank", 2)
 
         def rank_cell(index: int) -> None:
             link, after = connection.by_identity[record.cells[index].shard], None

@@ -49,21 +49,14 @@ def unfinished_steps(
     return owed
 
 
-def has_split_step(replies: list[pb.Sessions]) -> bool:
-    """Whether one shard committed a step that another aborted, as release 1 could make them."""
-    sessions = (session for reply in replies for session in reply.sessions)
-    ends = {(s.name, s.last.step, s.last.commit) for s in sessions if s.HasField("last")}
-    return any((name, step, False) in ends for name, step, commit in ends if commit)
-
-
 def claim_namespace(
     connection: Connection,
     job: str,
     check: Callable[[list[pb.Listing]], None] = lambda listings: None,
-) -> tuple[int, bool]:
+) -> int:
     """Fence the namespace's old job, unless `check` raises, and finish any half committed step.
 
-    Returns the new epoch, and whether the old job's last step was split.
+    Returns the new epoch.
     """
     view = connection.view
     for attempt in reversed(range(_CLAIM_ATTEMPTS)):
@@ -86,7 +79,7 @@ def claim_namespace(
                 raise
     for link, request in unfinished_steps(view.links, replies):
         link.call("Finish", request)
-    return epoch, has_split_step(replies)
+    return epoch
 
 
 class Job:
@@ -104,7 +97,7 @@ class Job:
         self.immediate_changes = 0  # Those of them that were not deferred.
         self.lock = threading.RLock()  # Held during each change.
         self.background = Workers("rowbank-pipeline", 1)
-        self.on_claim: Callable[[bool], None] = lambda split: None
+        self.on_claim: Callable[[], None] = lambda: None
         self.before_claim: Callable[[list[pb.Listing]], None] = lambda listings: None
         self.trainer_thread = 0  # Set by whoever leaves a change unfinished.
         # If set, the job is formed anew whenever torch's process group starts or ends.
@@ -153,9 +146,8 @@ class Job:
                 name = self.team.job if self.is_synchronous else "async"
                 connection = self.connection
                 claim = functools.partial(claim_namespace, connection, name, self.before_claim)
-                epoch, split = connection.following(claim)
-                self.epoch = connection.fleet.standing.epoch = epoch
-                connection.following(lambda: self.on_claim(split))
+                self.epoch = connection.fleet.standing.epoch = connection.following(claim)
+                connection.following(self.on_claim)
 
     @contextlib.contextmanager
     def changing(self, action: str) -> Iterator[None]:

@@ -26,7 +26,7 @@ T = TypeVar("T")
 Packer = Callable[[Link, pb.StageRequest], list[Frame]]
 
 # A shard that answers a Stage with one of these has not logged it, so no rank can have committed.
-_REFUSALS = (errors.InvalidInput, errors.TableNotFound, errors.StorageError)
+_REFUSALS = (errors.InvalidInput, errors.TableNotFound, errors.StorageError, errors.RolledBack)
 _FATAL = (errors.Fenced, errors.DataLost, errors.RankLost)
 _HINT_AFTER_SECONDS, _LOG_EVERY_SECONDS = 10.0, 60.0
 _LAST_TRY_SECONDS = 3.0
@@ -297,7 +297,7 @@ class Session:
         self._share = None
         if self.step.phase is Phase.IDLE:
             return
-        if isinstance(error, _FATAL):
+        if isinstance(error, _FATAL) and not isinstance(error, _REFUSALS):
             self.step.failed(error)
         elif refused or (isinstance(error, _REFUSALS) and not error.in_doubt):
             self.abort(f"rank {self._team.rank} failed: {error}")

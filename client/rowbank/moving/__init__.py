@@ -24,7 +24,9 @@ def parse_rate(rate: str | int | None) -> int | None:
 
 
 def reshard(connection: Connection, addresses: list[str], rate: int | None) -> None:
-    _run(connection, Party(_addresses(connection), connection.options, addresses), rate)
+    former = [link.address for link in connection.dialled if link.identity]
+    party = Party(_addresses(connection), connection.options, addresses, former=former)
+    _run(connection, party, rate)
 
 
 def move_table(connection: Connection, name: str, sharding: Sharding | None) -> None:

@@ -12,10 +12,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from rowbank_proto.errors import (
-    BASE_IS_LOST,
     DataLost,
     InvalidInput,
     Moved,
+    PositionLost,
     SnapshotLost,
     StorageError,
     TableNotFound,
@@ -34,7 +34,7 @@ from ..tables.pages import TornRow
 from ..tables.planner import Load, cell_bytes
 from ..tables.rows import RowBlock
 from ..tables.snapshot import Snapshot
-from ..tables.survey import Found, Survey, uneven_table
+from ..tables.survey import Found, Survey
 from ..tables.table_copy import make_pass, oldest_record
 from .arrivals import ArrivalCopy, is_for, new_arrival
 from .destinations import ID_BYTES, laid_out, row_bytes, rows_in, spread, staying
@@ -137,7 +137,7 @@ class Mover:
         ):  # Idle clients have yet to ask a shard that is about to stop.
             time.sleep(max(switched + _NOTICE_SECONDS - time.monotonic(), 0))
 
-    def _copy_and_switch(self) -> int:
+    def _copy_and_switch(self) -> pb.Roster:
         party, last, failing = self._party, math.inf, (math.inf, -1)
         while True:
             try:
@@ -153,9 +153,9 @@ class Mover:
                     time.sleep(0.05)  # A job is making or loading a table.
                     continue
                 started = time.monotonic()
-                number = Switch(party).run(lambda namespace: self._pass(namespace, is_last=True))
+                roster = Switch(party).run(lambda namespace: self._pass(namespace, is_last=True))
                 self.pause = time.monotonic() - started
-                return number
+                return roster
             except (SnapshotLost, TableNotFound) as error:  # A shard restarted, or a table changed.
                 log.info("the move will try again: %s", error)
                 failing = failing if failing[1] == self.bytes else (time.monotonic(), self.bytes)
@@ -175,9 +175,8 @@ class Mover:
             names = sorted({*survey.published, *filter(None, [goal.table])})
             self._tables += [(namespace, found) for found in catalog.find(names, survey)]
         tables = [found for _, found in self._tables]
-        for found in tables:
-            if found.uneven and found.rolled_back:
-                raise uneven_table(found.table.spec.name, "moved")
+        for namespace, found in self._tables:
+            found.check_sound(namespace, "moved", at_rest=False)
         infos = (link.info for link in party.new)
         loads = [Load(own.identity, own.host, own.hot_bytes, own.warm_bytes) for own in infos]
         if not goal.table:
@@ -292,9 +291,7 @@ class Mover:
         except TornRow:
             self._spoiled |= {own.record.moves for own in arrivals.values()}
             raise
-        except DataLost as error:
-            if BASE_IS_LOST not in str(error):
-                raise
+        except PositionLost as error:
             self._spoiled |= {own.record.moves for own in arrivals.values()}
             raise SnapshotLost(str(error)) from None
 

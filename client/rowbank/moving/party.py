@@ -26,9 +26,6 @@ def _greeted(addresses: list[str], options: Options, follows: bool) -> Iterator[
     options = dataclasses.replace(options, transport="grpc", mode="sync")
     with contextlib.closing(Connection(addresses, options, follows=follows)) as connection:
         connection.greet()
-        for link in connection.links:
-            if link.info.revision < 2:
-                raise Error(f"shard {link.address} is too old to move tables; upgrade it")
         yield connection
 
 
@@ -72,6 +69,11 @@ def _cluster(addresses: list[str], options: Options, others: list[str]) -> Itera
                 return
 
 
+def with_tables(handovers: Iterable[pb.Handover]) -> list[str]:
+    """The namespaces that have anything to copy. Shards also remember the jobs of dropped ones."""
+    return sorted({handover.namespace for handover in handovers if handover.has_tables})
+
+
 def _describe(goal: pb.Goal) -> str:
     if goal.table:
         return f"a move of table {goal.table!r} in namespace {goal.namespace!r}"
@@ -102,8 +104,13 @@ class Party:
         options: Options,
         new: list[str] | None,
         table: tuple[str, str] | None = None,
+        former: Iterable[str] = (),
     ) -> None:
-        """Either there are `new` addresses, or one `table` has its name and new sharding."""
+        """Either there are `new` addresses, or one `table` has its name and new sharding.
+
+        Any shard among the `old` and `former` addresses that is retired is told the new roster.
+        """
+        self._former = {*old, *former}
         with _cluster(old, options, new or []) as connection:
             present = connection.links
         with _greeted(new or [link.address for link in present], options, False) as connection:
@@ -154,7 +161,7 @@ class Party:
         self.is_under_way, replies = True, []
         for links in (self.old, self.joining):  # An abort finds the new shards through the old.
             replies += self.tell(pb.MoveRequest.BEGIN, links, goal=self.goal)
-        return sorted({own.namespace for reply in replies for own in reply.namespaces})
+        return with_tables(handover for reply in replies for handover in reply.namespaces)
 
     def settle(self) -> None:
         """End any switch that is left from an attempt that failed."""
@@ -172,9 +179,13 @@ class Party:
             self.connection.links if links is None else links,
         )
 
-    def end(self, number: int) -> None:
+    def end(self, roster: pb.Roster) -> None:
         """Carry on as any client of the new shards."""
-        connection = self.connection
+        connection, number = self.connection, roster.number
+        for address in () if self.goal.table else self._former - {x.address for x in self._every}:
+            with contextlib.suppress(Error):  # It may have been stopped, or put to another use.
+                for link in _reachable(connection, [address]):
+                    link.call("Move", pb.MoveRequest(phase=pb.MoveRequest.FORWARD, roster=roster))
         connection.fleet.standing.mover, connection.fleet.standing.roster = "", number
         connection.view = connection.view._replace(links=self.new, roster=number)
 

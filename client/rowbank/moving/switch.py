@@ -13,7 +13,7 @@ from ..job.job import unfinished_steps
 from ..net.fleet import settle_attempt
 from ..net.link import Link
 from ..net.workers import Pulse, results
-from .party import Party
+from .party import Party, with_tables
 
 Phase = pb.MoveRequest
 _RENEW_SECONDS = 0.5
@@ -36,14 +36,15 @@ class Switch:
         self._roster.number = ((party.latest >> 32) + 1) << 32 | secrets.randbits(32)
         self._roster.cluster = party.roster.cluster or uuid.uuid4().hex
 
-    def run(self, last_pass: Callable[[str], list[pb.TableState]]) -> int:
-        """Returns the new roster's number. `last_pass` gives a namespace's future tables."""
+    def run(self, last_pass: Callable[[str], list[pb.TableState]]) -> pb.Roster:
+        """Returns the new roster. `last_pass` gives a namespace's future tables."""
         pulse = None
         try:
             self._freeze()
             jobs = self._seal()
             pulse = Pulse(_RENEW_SECONDS, self._renew)
-            tables = {namespace: last_pass(namespace) for namespace in sorted(jobs)}
+            used = with_tables(handover for held in jobs.values() for handover in held.values())
+            tables = {namespace: last_pass(namespace) for namespace in used}
             for links in ([self._leader], self._others):
                 self._party.connection.each(lambda link: self._prepare(link, jobs, tables), links)
         except BaseException:
@@ -55,7 +56,7 @@ class Switch:
         self._tell(Phase.SWITCH, [self._leader])
         if not settle_attempt(self._attempt, self._leader, self._others, patient=True):
             raise SnapshotLost("a trainer stopped waiting for the switch")
-        return self._roster.number
+        return self._roster
 
     def _tell(self, phase: int, links: list[Link] | None = None) -> Jobs:
         jobs: Jobs = {}
@@ -63,7 +64,12 @@ class Switch:
         for link, reply in zip(links or self._links, replies):
             for own in reply.namespaces:
                 jobs.setdefault(own.namespace, {})[link] = own
-        return jobs
+        # Whatever job a joining shard had on its own must not fence the cluster's.
+        old = self._party.old
+        return {
+            namespace: {link: own for link, own in held.items() if link in old} or held
+            for namespace, held in jobs.items()
+        }
 
     def _freeze(self) -> None:
         deadline = time.monotonic() + _VERDICT_SECONDS
@@ -101,7 +107,7 @@ class Switch:
         request.leader.CopyFrom(next(m for m in members if m.identity == self._leader.identity))
         for namespace, held in jobs.items():
             request.namespaces.append(_merged(list(held.values()), link is self._leader))
-            request.namespaces[-1].tables.extend(tables[namespace])
+            request.namespaces[-1].tables.extend(tables.get(namespace, ()))
         link.call("Move", request)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from rowbank_proto import memfd
 from rowbank_proto.streams import SLOTS
 
 _LEAST_BYTES = 16 << 10  # A smaller message costs less on the socket itself.
@@ -18,11 +19,11 @@ _MOST_BYTES = 512 << 20  # In all of a pool's buffers. Further messages go over 
 class SharedBuffer:
     def __init__(self, slot: int, size: int) -> None:
         self.slot, self.size = slot, size
-        self.file = os.memfd_create("rowbank", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self.file = memfd.create()
         weakref.finalize(self, os.close, self.file).atexit = False
         os.fchmod(self.file, 0o600)
         os.ftruncate(self.file, size)
-        fcntl.fcntl(self.file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        fcntl.fcntl(self.file, memfd.ADD_SEALS, memfd.SEAL_SHRINK | memfd.SEAL_GROW)
         self.memory = mmap.mmap(self.file, size)
         self.loan: Any = lambda: None
         self.calls = 0  # Those that have had no answer, so that the shard may still use it.

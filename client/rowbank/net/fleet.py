@@ -65,7 +65,7 @@ class Fleet:
     def watch(self) -> None:
         """Call this often. An idle client learns of a move here, as does one whose calls fail."""
         links, now = self.links, time.monotonic()
-        if not self.by_identity or any(link.info.revision < 2 for link in links):
+        if not self.by_identity:
             return
         if not any(link.is_failing() for link in links):
             # Heartbeats must reach a new shard before it takes this rank for dead.

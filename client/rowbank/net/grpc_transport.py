@@ -8,7 +8,9 @@ import grpc
 
 from rowbank_proto import errors
 from rowbank_proto.calls import CALLS
-from rowbank_proto.network import GRPC_OPTIONS, SERVICE
+from rowbank_proto.framing import unframe
+from rowbank_proto.network import GRPC_OPTIONS, SERVICE, TICKET_KEY
+from rowbank_proto.v1 import shard_pb2 as pb
 
 from .tls import TLS, credentials
 from .transport import NoAnswer
@@ -37,14 +39,14 @@ class GrpcTransport:
         self._address, self._secret = address, credentials(tls) if tls else None
         name = {"grpc.ssl_target_name_override": tls.server_name} if tls and tls.server_name else {}
         self._options = list((_OPTIONS | name).items())
-        self._metadata = (("authorization", f"Bearer {token}"),) if token else None
+        self._metadata = {"authorization": f"Bearer {token}"} if token else {}
         self._lock, self._closed = threading.Lock(), False
         self._open()
 
     def send(self, method: str, request: bytes, timeout: float) -> bytes:
         stubs = self._stubs
         try:
-            return stubs[method](request, timeout, self._metadata)
+            reply = stubs[method](request, timeout, tuple(self._metadata.items()))
         except ValueError:
             raise NoAnswer("its connection was closed") from None
         except grpc.RpcError as error:
@@ -52,6 +54,9 @@ class GrpcTransport:
             if isinstance(failure, NoAnswer) and error.code() == _Code.UNAVAILABLE:
                 self._reopen(stubs)
             raise failure from None
+        if method == "Hello" and (ticket := unframe(pb.ShardInfo, reply)[0].ticket):
+            self._metadata = self._metadata | {TICKET_KEY: ticket}
+        return reply
 
     def close(self) -> None:
         with self._lock:
@@ -79,8 +84,11 @@ class GrpcTransport:
 
     def _translated(self, error: Any) -> Exception:
         code, details = error.code(), error.details() or ""
-        if name := dict(error.trailing_metadata() or ()).get(errors.METADATA_KEY):
-            return errors.by_name(name)(details)
+        metadata = dict(error.trailing_metadata() or ())
+        if name := metadata.get(errors.CLASS_KEY):
+            refusal = errors.by_name(name)(details)
+            refusal.progress = int(metadata.get(errors.PROGRESS_KEY, 0))
+            return refusal
         if code == _Code.UNIMPLEMENTED:
             return errors.Error("it is not a rowbank shard of this protocol")
         if code == _Code.RESOURCE_EXHAUSTED and "larger than max" in details:

@@ -28,8 +28,6 @@ log = logging.getLogger("rowbank")
 _LOG_AFTER_SECONDS, _LOG_EVERY_SECONDS = 0.25, 10.0
 _ASK_SECONDS = 1.0
 _RECONNECT_SECONDS = 1.0  # Enough for gRPC to notice that a shard is back.
-# A release 1 shard sends this as a StorageError, although the change may be in its log.
-_STOPPING = "the shard is stopping after a failure"
 _LAST_SECONDS = 10.0  # The least that is left to a started call when its caller comes for it.
 _RETRIES = random.Random()  # Jitter must not disturb the program's seeded generator.
 
@@ -88,7 +86,7 @@ class Link:
         # A shard applies a client's writes in the order of their numbers.
         self.writing = threading.Lock()
         self._options, self._workers = options, workers
-        self._seen = (0, 0)
+        self._seen = (0, 0)  # A sequence number, and the boot that it is from.
         self._lock = threading.Lock()
         self._closed = False
         self._waits: set[_Wait] = set()
@@ -102,15 +100,10 @@ class Link:
     @property
     def sequence(self) -> int:
         """The shard's number for the last change that it has acknowledged on this link."""
-        return self._seen[1]
+        return self._seen[0]
 
     def greet(self, timeout: float | None = None, patient: bool = True) -> None:
         info = self.call("Hello", self._hello(), timeout, patient)
-        if info.protocol != PROTOCOL_VERSION:
-            raise errors.Error(
-                f"shard {self.address} speaks protocol version {info.protocol}, and this"
-                f" client speaks version {PROTOCOL_VERSION}; upgrade the older one"
-            )
         try:
             self.transports.negotiate(info)
         except NoAnswer as error:
@@ -130,12 +123,12 @@ class Link:
         return any(wait.cause for wait in self._waits.copy())
 
     def header(self, roster: int = 0) -> pb.Header:
-        (boot, sequence), standing = self._seen, self.standing
+        (sequence, boot), standing = self._seen, self.standing
         header = pb.Header()  # Setting its fields is quicker than passing them.
         header.namespace, header.shard = standing.namespace, self.identity
         header.seen.boot, header.seen.sequence = boot, sequence
         header.epoch, header.roster = standing.epoch, roster or standing.roster
-        header.mover = standing.mover
+        header.mover, header.protocol = standing.mover, PROTOCOL_VERSION
         return header
 
     def call(
@@ -223,7 +216,7 @@ class Link:
             self.bytes_sent += len(call.request)
             self.bytes_received += len(data)
             if call.method in CHANGES:
-                self._seen = max(self._seen, (reply.position.boot, reply.position.sequence))
+                self._seen = max(self._seen, (reply.position.sequence, reply.position.boot))
         return reply, payload
 
     def _await(self, call: _Outgoing, attempt: Attempt) -> Frame | None:
@@ -250,19 +243,22 @@ class Link:
         method, timeout, patient = call.method, call.timeout, call.patient
         started, shard = call.started, f"shard {self.address}"
         wait = _Wait(started, started + timeout)
-        pause, suspicion, warned, unanswered = 0.002, None, False, False
+        pause, suspicion, warned, unanswered, progress = 0.002, None, False, False, 0
         self._waits.update([wait] * patient)
         try:
             while not self._closed:
                 try:
                     return self._attempt(call, wait.deadline - time.monotonic())
-                except errors.Error as error:
-                    if not isinstance(error, errors.Busy) and not str(error).startswith(_STOPPING):
-                        error.args, error.in_doubt = (f"{shard}: {error}",), unanswered
-                        if isinstance(error, errors.Moved):
-                            self.on_moved(self)
-                        raise
+                except errors.Busy as error:
                     wait.cause = str(error)
+                    # A shard that keeps dying as it recovers gets no further, and so no more time.
+                    if error.progress > progress:
+                        progress, wait.deadline = error.progress, time.monotonic() + timeout
+                except errors.Error as error:
+                    error.args, error.in_doubt = (f"{shard}: {error}",), unanswered
+                    if isinstance(error, errors.Moved):
+                        self.on_moved(self)
+                    raise
                 except NoAnswer as error:
                     left, unanswered = wait.deadline - time.monotonic(), True
                     wait.cause = str(error) if left > 0 else wait.cause or str(error)

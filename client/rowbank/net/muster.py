@@ -75,6 +75,8 @@ class Muster:
             and link.identity not in members
             and not link.info.whereabouts.roster.members
         }
+        if members.isdisjoint(known):  # The roster may be out of date, and its shards reused.
+            empty = {}
         links = [known.get(m.identity) or empty.pop(m.address, None) for m in roster.members]
         spare = [link for link in listed if link in empty.values()]
         if len(spare) == links.count(None) and time.monotonic() > self._started + _ABSENT_SECONDS:
@@ -97,7 +99,8 @@ class Muster:
         task = next(task for link, task in self._tasks.items() if link.address == member.address)
         return task.exception() or DataLost(
             f"the cluster has shard {member.identity} at {member.address}, but another shard"
-            " answers there; list the address that it has now"
+            " answers there. List the cluster's present shards or, if it has lost every disk, only"
+            " the shards of a new one"
         )
 
 

@@ -51,7 +51,7 @@ def _default_authorities() -> str | None:
 
 
 def _own_key_type(tls: TLS) -> str | None:
-    return next(iter(certificates.key_types(Path(tls.cert))), None) if tls.cert else None
+    return certificates.key_types(Path(tls.cert))[0] if tls.cert else None
 
 
 def _context(tls: TLS) -> ssl.SSLContext:

@@ -21,9 +21,7 @@ log = logging.getLogger("rowbank")
 
 _TRY_SECONDS = 0.5  # For each of the two fast transports, under "auto".
 _NAMED_SECONDS = 5.0
-_NOT_OFFERED = (
-    "the shard offers only gRPC: it has TLS or --stream-port off, or is of an older release"
-)
+_NOT_OFFERED = "the shard offers only gRPC: it has TLS or --stream-port off"
 
 
 class Transports:
@@ -42,7 +40,7 @@ class Transports:
 
     def negotiate(self, info: pb.ShardInfo) -> None:
         """Raises NoAnswer if a transport that was asked for by name cannot be had."""
-        wanted, token, causes = self._options.transport, self._options.token, []
+        wanted, token, causes = self._options.transport, info.ticket or self._options.token, []
         names = {"auto": ["shm", "tcp"], "grpc": []}.get(wanted, [wanted])
         offered, fast = info.HasField("streams") and not self._options.tls, None
         for name in names if offered else ():

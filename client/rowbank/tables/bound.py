@@ -13,7 +13,6 @@ from rowbank_proto.v1 import table_pb2
 
 from ..update_rules import Optimizer
 from .config import stored_optimizer
-from .survey import uneven_table
 
 
 class BoundTable:
@@ -28,7 +27,8 @@ class BoundTable:
         self.gone = False
         self.switches = 0  # Of the connection's view in which the record was found.
         self.ask_shards: Callable[[], object] = lambda: None  # Brings `record` up to date.
-        self.uneven = False  # A rollback left its shards at different steps.
+        self.uneven = False  # It may have lost steps.
+        self.check_sound: Callable[[], None] = lambda: None  # Asks the shards whether it has.
         # The optimizer's settings. SparseOptimizer makes this very dict a parameter group.
         self.group: dict[str, Any] = {}
         self._settings: dict[str, Any] = {}
@@ -71,7 +71,7 @@ class BoundTable:
         if self.gone:
             raise TableNotFound(f"table {self.name!r} was dropped or reset after it was opened")
         if training and self.uneven:
-            raise uneven_table(self.name, "trained")
+            self.check_sound()
 
     def check_ids(self, ids: NDArray[np.int64]) -> None:
         """Refuse ids outside the table, unless another connection has made room for them."""

@@ -30,7 +30,7 @@ from ..net.link import Link
 from .bound import BoundTable
 from .config import stored_optimizer
 from .planner import plan
-from .survey import Found, Survey, warn_of_uneven
+from .survey import Found, Survey
 
 T = TypeVar("T")
 
@@ -59,6 +59,11 @@ def _succeeds(record: table_pb2.Table, old: table_pb2.Table) -> bool:
     return record.lineage == old.lineage and same_rows(record.spec, old.spec) and large_enough
 
 
+def _version_of(record: table_pb2.Table) -> tuple[int, float]:
+    """This changes when a table is loaded or reset, or has a loss accepted."""
+    return record.generation, record.confirmed
+
+
 def _traits(bound: BoundTable) -> tuple[int, ...]:
     """What a layout depends on."""
     return bound.record.generation, bound.spec.num_embeddings, bound.uneven, bound.switches
@@ -73,7 +78,8 @@ class Catalog:
         self.bound: dict[str, BoundTable] = {}
         self.asked_sizes: dict[int, int] = {}  # This rank's last `num_embeddings`, by lineage.
         self.inherited_steps: dict[int, int] = {}  # By generation, as earlier jobs left them.
-        self._split: set[int] = set()  # Generations that an earlier job left with a split step.
+        # The `_version_of` each table that earlier jobs left with its shards at different steps.
+        self._uneven: set[tuple[int, float]] = set()
         self._lock = threading.RLock()
         self._switches = 0  # The connection's, at the last refresh.
         job.on_claim = self._tidy
@@ -107,9 +113,10 @@ class Catalog:
             if bound is None:
                 bound = self.bound[record.spec.name] = BoundTable(record)
                 bound.ask_shards = functools.partial(self._follow, bound.name)
+                bound.check_sound = functools.partial(self._check_sound, bound.name)
             if bound.spec.optimizer.rule != record.spec.optimizer.rule:
                 bound.use(stored_optimizer(record.spec))
-            uneven = found.uneven and (found.rolled_back or record.generation in self._split)
+            uneven = found.rolled_back or _version_of(record) in self._uneven
             before = _traits(bound)
             bound.record, bound.uneven, bound.switches = record, uneven, found.switches
             self.version += before != _traits(bound)
@@ -293,12 +300,16 @@ class Catalog:
         with contextlib.closing(Connection(addresses, options)) as other:
             other.greet()
             claim = functools.partial(claim_namespace, other, secrets.token_hex(16))
-            other.fleet.standing.epoch = other.following(claim)[0]
+            other.fleet.standing.epoch = other.following(claim)
             drop = list(Survey(other).states)
             other.following(lambda: other.broadcast("Alter", pb.AlterRequest, drop=drop))
 
     def _follow(self, name: str) -> None:
         self.bind(self.find([name])[0])
+
+    def _check_sound(self, name: str) -> None:
+        bound = self.bind(found := self.find([name])[0])
+        found.check_sound(self.connection.options.namespace, "trained", at_rest=bound.uneven)
 
     def _forget(self, name: str) -> None:
         with self._lock:
@@ -306,10 +317,11 @@ class Catalog:
                 bound.gone = True
                 self.version += 1
 
-    def _tidy(self, split: bool) -> None:
+    def _tidy(self) -> None:
         """Finish or undo the replacements that an earlier job left half done."""
         survey = self.survey()
         self.complete(survey, list(survey.published))
+        survey = self.survey() if survey.unfinished_patches() else survey
         named = {g for known in survey.published.values() for g in known}
         old = [g for g in survey.states if survey.record(g).epoch < self.job.epoch]
         self.inherited_steps = {g: max(s.step for s in survey.states[g].values()) for g in old}
@@ -323,9 +335,6 @@ class Catalog:
             holders = {cell.shard for cell in record.cells}
             held = [state for link, state in states.items() if link.identity in holders]
             if len({state.step for state in held}) > 1:
-                if split:
-                    self._split.add(generation)
-                    if bound := self.bound.get(record.spec.name):
-                        bound.uneven, self.version = True, self.version + 1
-                elif not any(state.rolled_back for state in held):
-                    warn_of_uneven(record.spec.name)
+                self._uneven.add(_version_of(record))
+                if bound := self.bound.get(record.spec.name):
+                    bound.uneven, self.version = True, self.version + 1

@@ -76,10 +76,7 @@ class Table:
 
 
 def optimizer_spec(optimizer: Optimizer) -> table_pb2.Optimizer:
-    settings = optimizer.settings()
-    if settings.get("eps_mode") == "adam":  # Release 1 cannot open a table that has this setting.
-        del settings["eps_mode"]
-    return table_pb2.Optimizer(rule=optimizer.rule.name, settings=json.dumps(settings))
+    return table_pb2.Optimizer(rule=optimizer.rule.name, settings=json.dumps(optimizer.settings()))
 
 
 def stored_optimizer(spec: table_pb2.TableSpec) -> Optimizer:

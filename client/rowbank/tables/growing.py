@@ -15,7 +15,6 @@ from rowbank_proto.v1 import table_pb2
 from ..net.link import Link
 from .bound import BoundTable
 from .catalog import Catalog
-from .rows import require_revision
 from .survey import Survey
 
 log = logging.getLogger("rowbank")
@@ -35,7 +34,6 @@ def resize(catalog: Catalog, bound: BoundTable, size: int) -> None:
             " the rows that you do not need, or open it with if_exists='reset'"
         )
     if not covers(stored, size):
-        require_revision(catalog.connection, record, "resize")
         with catalog.job.changing(action):
             catalog.following(lambda: _grow_bound(catalog, bound, size))
     bound.ask_shards()

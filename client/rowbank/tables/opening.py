@@ -20,7 +20,7 @@ from .catalog import Catalog, same_rows, shape_of
 from .config import Table, to_spec
 from .growing import grow, is_ahead
 from .planner import plan
-from .rows import RowBlock, require_revision, write_rows
+from .rows import RowBlock, write_rows
 from .survey import Found, Survey
 
 log = logging.getLogger("rowbank")
@@ -135,6 +135,8 @@ def _create(
     new = [opening for opening in openings if is_due(opening.table.name)]
     if new:
         records = catalog.design(survey, [specs[opening.table.name] for opening in new])
+        for record in records if replace else ():
+            record.confirmed = time.time()
         with catalog.creating([pb.Creation(table=record) for record in records], replace):
             for opening, record in zip(new, records):
                 if opening.fill:
@@ -187,14 +189,12 @@ def _check_fit(
             f"table {stored.name!r} is stored as {shape_of(stored)}, not {shape_of(wanted)};"
             " open it with that shape, choose another name, or pass if_exists='reset'"
         )
-    if not covers(stored.num_embeddings, size):
-        if reading:
-            raise InvalidInput(
-                f"table {stored.name!r} is stored as {shape_of(stored)}, not {shape_of(wanted)},"
-                " and a read-only or frozen module does not change it; open it with that shape,"
-                f" or first call cluster.table({stored.name!r}).resize({size or None})"
-            )
-        require_revision(catalog.connection, record, "resize")
+    if reading and not covers(stored.num_embeddings, size):
+        raise InvalidInput(
+            f"table {stored.name!r} is stored as {shape_of(stored)}, not {shape_of(wanted)}, and a"
+            " read-only or frozen module does not change it; open it with that shape, or first"
+            f" call cluster.table({stored.name!r}).resize({size or None})"
+        )
     trains = opening.table.optimizer and not opening.table.frozen and not reading
     if trains and wanted.optimizer.rule != stored.optimizer.rule:
         old, new = (BY_RULE[spec.optimizer.rule].__name__ for spec in (stored, wanted))
@@ -239,13 +239,6 @@ def _announce(wanted: table_pb2.TableSpec, found: Found) -> None:
     log.info("attached to table %r at step %d", wanted.name, found.step)
     if wanted.sharding and wanted.sharding != found.table.spec.sharding:
         log.warning("table %r keeps its placement; table.move changes it", wanted.name)
-    if found.rolled_back:
-        log.warning(
-            "table %r lost updates when a shard crashed under --durability snapshot, or may have"
-            " in a loss of power under --durability log; load a checkpoint to make sure that all"
-            " tables are from one step",
-            wanted.name,
-        )
 
 
 def _take_settings(

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from rowbank_kernels.layout import STATE, Rule, record_words, state_columns, weight_words
 from rowbank_proto.arrays import ROWS_FORM
-from rowbank_proto.errors import Error, InvalidInput, ShardUnavailable
+from rowbank_proto.errors import InvalidInput, ShardUnavailable
 from rowbank_proto.framing import Blank, frame, joined, reply_bytes, unpack
 from rowbank_proto.routing import table_key
 from rowbank_proto.specs import handle_of
@@ -198,18 +198,6 @@ def read_rows(
     return weights, present
 
 
-def require_revision(
-    connection: Connection, record: table_pb2.Table, action: str, revision: int = 1
-) -> None:
-    """Refuse what an older shard of this table would ignore or misread."""
-    for link in connection.links:
-        if link.identity in record.shards and link.info.revision < revision:
-            raise Error(
-                f"cannot {action} table {record.spec.name!r}: shard {link.address} runs rowbank"
-                f" {link.info.version}, which is too old for that; upgrade it and connect again"
-            )
-
-
 def write_rows(
     connection: Connection, record: table_pb2.Table, block: RowBlock, weights_only: bool = False
 ) -> None:
@@ -219,7 +207,6 @@ def write_rows(
     """
     if weights_only:
         assert not block.state and block.history is None
-        require_revision(connection, record, "keep optimizer state in a write to")
     spec, calls = record.spec, _calls(connection, record, block.ids)
     bits = weight_bits(spec, converted(spec.name, block, ROW_TYPES[spec.row_type]).contiguous())
 

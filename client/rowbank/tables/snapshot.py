@@ -12,14 +12,14 @@ from rowbank_proto.errors import LimitExceeded, Moved, SnapshotLost, TableNotFou
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
-from ..job.job import has_split_step, unfinished_steps
+from ..job.job import unfinished_steps
 from ..net.connection import View
 from ..net.link import Link
 from ..net.workers import Pulse
 from .bound import BoundTable
 from .catalog import Catalog
 from .pages import SnapshotReader
-from .survey import Survey, uneven_table, warn_of_uneven
+from .survey import Survey
 
 T = TypeVar("T")
 
@@ -42,17 +42,18 @@ class Snapshot(SnapshotReader):
         self,
         catalog: Catalog,
         names: Sequence[str] | None,
-        since: Since = lambda *_: None,
+        since: Since | None = None,
         lenient: bool = False,
         for_move: bool = False,
     ) -> None:
-        """`names` defaults to every table. If `lenient`, shards may be a step or a patch apart.
+        """`names` defaults to every table. If `lenient`, shards may be some steps or a patch apart.
 
-        One `for_move` has the marks of all deletions, and no half of even an asynchronous step.
+        A snapshot that is to be copied has a `since`. One `for_move` has the marks of all
+        deletions, and no half of even an asynchronous step.
         """
-        self._for_move = for_move
+        self._for_move, self._for_copy = for_move, since is not None
         super().__init__(connection := catalog.connection, "", {}, ())
-        self._since, self._lenient = since, lenient
+        self._since, self._lenient = since or (lambda *_: None), lenient
         self._renewals: list[Pulse] = []
         weakref.finalize(self, _stop, self._renewals)  # In case `close` is interrupted.
         catalog.job.drain()
@@ -81,8 +82,11 @@ class Snapshot(SnapshotReader):
                 passing = isinstance(error, SnapshotLost | TableNotFound | LimitExceeded)
                 if not passing or waited > connection.options.timeout:
                     raise
-                time.sleep(min(0.01 + waited / 4, 0.5))
-        self.incremental = {r.spec.name for r in records if since(r, r.cells[0].shard) is not None}
+                # Other readers try at once, so one that has waited long must not try less often.
+                time.sleep(min(0.01 + waited / 4, 0.05))
+        self.incremental = {
+            r.spec.name for r in records if self._since(r, r.cells[0].shard) is not None
+        }
         self.positions = {link.identity: own.position for link, own in zip(survey.links, listings)}
         lacking = {generation for listing in survey.listings for generation in listing.incomplete}
         # The tables whose deletions the shards can no longer all list. They must be read whole.
@@ -92,7 +96,7 @@ class Snapshot(SnapshotReader):
         self.epoch = max(listing.epoch for listing in survey.listings)
 
     def _take(self, view: View, records: list[table_pb2.Table], overdue: bool) -> list[pb.Listing]:
-        """Hold every shard, so that none can commit, and take the snapshot if they agree."""
+        """Unless it is lenient, hold every shard, and take the snapshot only if they agree."""
         connection = self._connection
         self._name = name = uuid.uuid4().hex
         # A shard that joined the list after the tables were placed has nothing to hold.
@@ -102,11 +106,9 @@ class Snapshot(SnapshotReader):
         # One at a time and in a fixed order, or two readers could each hold the other's shard.
         links.sort(key=lambda link: link.identity)
         holds = ((link, pb.SnapshotRequest(header=view.header(link), name=name)) for link in links)
-        replies = [link.call("Hold", request) for link, request in holds]
+        replies = [link.call("Hold", request) for link, request in holds if not self._lenient]
         self._synchronous = synchronous = all(reply.job != "async" for reply in replies)
-        self._split = has_split_step(replies)
-        whole = self._for_move or (synchronous and not self._lenient)
-        owed = unfinished_steps(links, replies) if whole else []
+        owed = unfinished_steps(links, replies) if self._for_move or synchronous else []
         if owed:
             self.close()
             for link, request in owed if overdue else ():
@@ -120,8 +122,8 @@ class Snapshot(SnapshotReader):
         def take(link: Link) -> pb.Listing:
             if link not in links:
                 return link.call("List", pb.ListRequest(header=view.header(link)))
-            request = pb.SnapshotRequest(name=name, renewed=True, accepts_incomplete=True)
-            request.MergeFrom(pb.SnapshotRequest(header=view.header(link), marks=self._for_move))
+            request = pb.SnapshotRequest(header=view.header(link), name=name, marks=self._for_move)
+            request.unheld, request.for_copy = self._lenient, self._for_copy
             for record in records:
                 if any(cell.shard == link.identity for cell in record.cells):
                     request.tables.add(
@@ -136,12 +138,9 @@ class Snapshot(SnapshotReader):
         return connection.each(take, every)
 
     def check_even(self, action: str = "saved") -> None:
-        """Refuse, or else warn of, a table whose shards are at different steps."""
-        for name, found in self.tables.items():
-            if found.uneven and (found.rolled_back or (self._synchronous and self._split)):
-                raise uneven_table(name, action)
-            if found.uneven and self._synchronous:
-                warn_of_uneven(name)
+        """Refuse a table that has lost steps, or may have."""
+        for found in self.tables.values():
+            found.check_sound(self._connection.options.namespace, action, self._synchronous)
 
     def close(self) -> None:
         name, self._name = self._name, ""

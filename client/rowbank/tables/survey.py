@@ -1,10 +1,9 @@
 """What the shards, taken together, say about a namespace's tables."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rowbank_proto.errors import DataLost, TableNotFound
+from rowbank_proto.errors import DataLost, RolledBack, TableNotFound
 from rowbank_proto.specs import cell_traffic
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
@@ -13,22 +12,7 @@ from ..net.connection import Connection, View
 from ..net.link import Link
 from .planner import Load, cell_bytes
 
-log = logging.getLogger("rowbank")
-
-
-def uneven_table(name: str, action: str) -> DataLost:
-    return DataLost(
-        f"table {name!r} cannot be {action}: a shard rolled back or dropped a step, so its parts"
-        " are at different steps. Load a checkpoint, or reset the table"
-    )
-
-
-def warn_of_uneven(name: str) -> None:
-    log.warning(
-        "the shards of table %r are at different steps. An asynchronous trainer that died can"
-        " cause that; if none has trained it, an update was lost, so load a checkpoint",
-        name,
-    )
+UNEVEN = "its shards are at different steps, so one of them has lost an update"
 
 
 @dataclass(frozen=True)
@@ -37,11 +21,16 @@ class Found:
     step: int
     horizon: int
     rows: int
-    rolled_back: bool  # One of its shards has rolled back.
+    rolled_back: bool  # One of its shards has rolled back, or may have.
     uneven: bool  # Its shards are at different steps.
     switches: int  # Of the connection's view in which it was found.
     has_strays: bool  # `rows` counts some twice.
     has_forgotten: bool
+
+    def check_sound(self, namespace: str, action: str, at_rest: bool) -> None:
+        """Refuse a table that may have lost steps. Only one `at_rest` must have even shards."""
+        if self.rolled_back or (self.uneven and at_rest):
+            raise RolledBack.of(namespace, self.table.spec.name, action, UNEVEN * self.uneven)
 
 
 def _list(connection: Connection, names: Sequence[str]) -> tuple[View, list[pb.Listing]]:
@@ -119,16 +108,13 @@ class Survey:
                     " an interrupted drop; load a checkpoint, or drop or reset the table"
                 )
             held.append(states[link])
-        rolled_back = any(state.rolled_back for state in held)
-        # After a shard has lost a resize, the others may hold rows beyond the smaller size.
-        lost_resize = rolled_back and len({s.table.spec.num_embeddings for s in held}) > 1
         return Found(
             table,
             max(state.step for state in held),
             max(state.horizon for state in held),
             sum(state.rows for state in held),
-            rolled_back,
-            lost_resize or len({state.step for state in held}) > 1,
+            any(state.rolled_back for state in held),
+            len({state.step for state in held}) > 1,
             self.view.switches,
             any(state.has_strays for state in held),
             any(state.has_forgotten for state in held),

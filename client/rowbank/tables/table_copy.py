@@ -28,6 +28,11 @@ def oldest_record(survey: Survey, generation: int) -> Table | None:
     return record
 
 
+def positions_of(bookmark: Bookmark) -> dict[str, pb.Position]:
+    places = bookmark.positions.items()
+    return {shard: pb.Position(boot=at.boot, sequence=at.sequence) for shard, at in places}
+
+
 class CopiedPart(NamedTuple):
     source: Table
     target: Table
@@ -56,8 +61,7 @@ class TableCopy:
     def since(self, source: Table, shard: str) -> pb.Position | None:
         if self.is_in_first_pass:
             return None
-        place = self.bookmark.positions.get(shard)
-        return pb.Position(boot=place.boot, sequence=place.sequence) if place else BEFORE_ARRIVAL
+        return positions_of(self.bookmark).get(shard, BEFORE_ARRIVAL)
 
     def mark(self, snapshot: Snapshot) -> None:
         """Note that the target has, or is about to have, all changes up to the snapshot."""

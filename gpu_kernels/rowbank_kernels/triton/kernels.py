@@ -80,6 +80,7 @@ class TritonKernels:
 
     def prepare(self, dim: int, row_type: int, rule: int) -> None:
         # Real launches, because compiling alone neither loads the code nor builds its launcher.
+        # Their buffers are their own, and `plan` keeps no state, so other calls may go on.
         if not INTERPRETED:
             self.run(self.plan.rehearsal(dim, row_type, rule))
 

@@ -16,20 +16,22 @@ class Position(_message.Message):
     def __init__(self, boot: _Optional[int] = ..., sequence: _Optional[int] = ...) -> None: ...
 
 class Header(_message.Message):
-    __slots__ = ("namespace", "shard", "seen", "epoch", "roster", "mover")
+    __slots__ = ("namespace", "shard", "seen", "epoch", "roster", "mover", "protocol")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     SEEN_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     ROSTER_FIELD_NUMBER: _ClassVar[int]
     MOVER_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     shard: str
     seen: Position
     epoch: int
     roster: int
     mover: str
-    def __init__(self, namespace: _Optional[str] = ..., shard: _Optional[str] = ..., seen: _Optional[_Union[Position, _Mapping]] = ..., epoch: _Optional[int] = ..., roster: _Optional[int] = ..., mover: _Optional[str] = ...) -> None: ...
+    protocol: int
+    def __init__(self, namespace: _Optional[str] = ..., shard: _Optional[str] = ..., seen: _Optional[_Union[Position, _Mapping]] = ..., epoch: _Optional[int] = ..., roster: _Optional[int] = ..., mover: _Optional[str] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class Done(_message.Message):
     __slots__ = ("position",)
@@ -46,8 +48,7 @@ class HelloRequest(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., namespace: _Optional[str] = ...) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("protocol", "version", "identity", "host", "device", "hot_bytes", "warm_bytes", "durability", "read_only", "revision", "streams", "whereabouts")
-    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("version", "identity", "host", "device", "hot_bytes", "warm_bytes", "durability", "read_only", "streams", "whereabouts", "ticket")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
@@ -56,10 +57,9 @@ class ShardInfo(_message.Message):
     WARM_BYTES_FIELD_NUMBER: _ClassVar[int]
     DURABILITY_FIELD_NUMBER: _ClassVar[int]
     READ_ONLY_FIELD_NUMBER: _ClassVar[int]
-    REVISION_FIELD_NUMBER: _ClassVar[int]
     STREAMS_FIELD_NUMBER: _ClassVar[int]
     WHEREABOUTS_FIELD_NUMBER: _ClassVar[int]
-    protocol: int
+    TICKET_FIELD_NUMBER: _ClassVar[int]
     version: str
     identity: str
     host: str
@@ -68,10 +68,10 @@ class ShardInfo(_message.Message):
     warm_bytes: int
     durability: str
     read_only: bool
-    revision: int
     streams: StreamOffer
     whereabouts: Whereabouts
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., identity: _Optional[str] = ..., host: _Optional[str] = ..., device: _Optional[str] = ..., hot_bytes: _Optional[int] = ..., warm_bytes: _Optional[int] = ..., durability: _Optional[str] = ..., read_only: bool = ..., revision: _Optional[int] = ..., streams: _Optional[_Union[StreamOffer, _Mapping]] = ..., whereabouts: _Optional[_Union[Whereabouts, _Mapping]] = ...) -> None: ...
+    ticket: str
+    def __init__(self, version: _Optional[str] = ..., identity: _Optional[str] = ..., host: _Optional[str] = ..., device: _Optional[str] = ..., hot_bytes: _Optional[int] = ..., warm_bytes: _Optional[int] = ..., durability: _Optional[str] = ..., read_only: bool = ..., streams: _Optional[_Union[StreamOffer, _Mapping]] = ..., whereabouts: _Optional[_Union[Whereabouts, _Mapping]] = ..., ticket: _Optional[str] = ...) -> None: ...
 
 class StreamOffer(_message.Message):
     __slots__ = ("key", "port", "socket", "user")
@@ -449,20 +449,20 @@ class Selection(_message.Message):
     def __init__(self, generation: _Optional[int] = ..., since: _Optional[_Union[Position, _Mapping]] = ...) -> None: ...
 
 class SnapshotRequest(_message.Message):
-    __slots__ = ("header", "name", "tables", "renewed", "accepts_incomplete", "marks")
+    __slots__ = ("header", "name", "tables", "marks", "unheld", "for_copy")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
-    RENEWED_FIELD_NUMBER: _ClassVar[int]
-    ACCEPTS_INCOMPLETE_FIELD_NUMBER: _ClassVar[int]
     MARKS_FIELD_NUMBER: _ClassVar[int]
+    UNHELD_FIELD_NUMBER: _ClassVar[int]
+    FOR_COPY_FIELD_NUMBER: _ClassVar[int]
     header: Header
     name: str
     tables: _containers.RepeatedCompositeFieldContainer[Selection]
-    renewed: bool
-    accepts_incomplete: bool
     marks: bool
-    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., name: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[Selection, _Mapping]]] = ..., renewed: bool = ..., accepts_incomplete: bool = ..., marks: bool = ...) -> None: ...
+    unheld: bool
+    for_copy: bool
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., name: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[Selection, _Mapping]]] = ..., marks: bool = ..., unheld: bool = ..., for_copy: bool = ...) -> None: ...
 
 class ScanRequest(_message.Message):
     __slots__ = ("header", "name", "cell", "after", "limit", "buckets")
@@ -573,16 +573,18 @@ class Whereabouts(_message.Message):
     def __init__(self, roster: _Optional[_Union[Roster, _Mapping]] = ..., latest: _Optional[int] = ..., goal: _Optional[_Union[Goal, _Mapping]] = ..., attempt: _Optional[str] = ..., leader: _Optional[_Union[Member, _Mapping]] = ...) -> None: ...
 
 class Handover(_message.Message):
-    __slots__ = ("namespace", "sessions", "fenced", "tables")
+    __slots__ = ("namespace", "sessions", "fenced", "tables", "has_tables")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     SESSIONS_FIELD_NUMBER: _ClassVar[int]
     FENCED_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
+    HAS_TABLES_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     sessions: Sessions
     fenced: _containers.RepeatedScalarFieldContainer[str]
     tables: _containers.RepeatedCompositeFieldContainer[TableState]
-    def __init__(self, namespace: _Optional[str] = ..., sessions: _Optional[_Union[Sessions, _Mapping]] = ..., fenced: _Optional[_Iterable[str]] = ..., tables: _Optional[_Iterable[_Union[TableState, _Mapping]]] = ...) -> None: ...
+    has_tables: bool
+    def __init__(self, namespace: _Optional[str] = ..., sessions: _Optional[_Union[Sessions, _Mapping]] = ..., fenced: _Optional[_Iterable[str]] = ..., tables: _Optional[_Iterable[_Union[TableState, _Mapping]]] = ..., has_tables: bool = ...) -> None: ...
 
 class MoveRequest(_message.Message):
     __slots__ = ("header", "phase", "goal", "attempt", "roster", "leader", "namespaces")
@@ -595,6 +597,7 @@ class MoveRequest(_message.Message):
         SWITCH: _ClassVar[MoveRequest.Phase]
         THAW: _ClassVar[MoveRequest.Phase]
         ABORT: _ClassVar[MoveRequest.Phase]
+        FORWARD: _ClassVar[MoveRequest.Phase]
     BEGIN: MoveRequest.Phase
     FREEZE: MoveRequest.Phase
     SEAL: MoveRequest.Phase
@@ -602,6 +605,7 @@ class MoveRequest(_message.Message):
     SWITCH: MoveRequest.Phase
     THAW: MoveRequest.Phase
     ABORT: MoveRequest.Phase
+    FORWARD: MoveRequest.Phase
     HEADER_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
     GOAL_FIELD_NUMBER: _ClassVar[int]

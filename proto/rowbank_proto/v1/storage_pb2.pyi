@@ -123,7 +123,7 @@ class StoredMoves(_message.Message):
     def __init__(self, roster: _Optional[_Union[_shard_pb2.Roster, _Mapping]] = ..., numbers: _Optional[_Mapping[str, int]] = ..., begun: _Optional[_Union[_shard_pb2.MoveRequest, _Mapping]] = ..., prepared: _Optional[_Union[_shard_pb2.MoveRequest, _Mapping]] = ..., switched: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StoredShard(_message.Message):
-    __slots__ = ("sequence", "boots", "namespaces", "era", "layers", "freed", "lists_start", "moves")
+    __slots__ = ("sequence", "boots", "namespaces", "era", "layers", "freed", "lists_start", "moves", "boot_ids")
     class FreedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -139,6 +139,7 @@ class StoredShard(_message.Message):
     FREED_FIELD_NUMBER: _ClassVar[int]
     LISTS_START_FIELD_NUMBER: _ClassVar[int]
     MOVES_FIELD_NUMBER: _ClassVar[int]
+    BOOT_IDS_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     boots: _containers.RepeatedScalarFieldContainer[int]
     namespaces: _containers.RepeatedCompositeFieldContainer[StoredNamespace]
@@ -147,4 +148,5 @@ class StoredShard(_message.Message):
     freed: _containers.ScalarMap[int, int]
     lists_start: int
     moves: StoredMoves
-    def __init__(self, sequence: _Optional[int] = ..., boots: _Optional[_Iterable[int]] = ..., namespaces: _Optional[_Iterable[_Union[StoredNamespace, _Mapping]]] = ..., era: _Optional[int] = ..., layers: _Optional[_Iterable[_Union[StoredLayer, _Mapping]]] = ..., freed: _Optional[_Mapping[int, int]] = ..., lists_start: _Optional[int] = ..., moves: _Optional[_Union[StoredMoves, _Mapping]] = ...) -> None: ...
+    boot_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, sequence: _Optional[int] = ..., boots: _Optional[_Iterable[int]] = ..., namespaces: _Optional[_Iterable[_Union[StoredNamespace, _Mapping]]] = ..., era: _Optional[int] = ..., layers: _Optional[_Iterable[_Union[StoredLayer, _Mapping]]] = ..., freed: _Optional[_Mapping[int, int]] = ..., lists_start: _Optional[int] = ..., moves: _Optional[_Union[StoredMoves, _Mapping]] = ..., boot_ids: _Optional[_Iterable[int]] = ...) -> None: ...

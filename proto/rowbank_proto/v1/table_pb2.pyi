@@ -158,7 +158,7 @@ class Bookmark(_message.Message):
     def __init__(self, namespace: _Optional[str] = ..., generation: _Optional[int] = ..., positions: _Optional[_Mapping[str, Bookmark.Place]] = ..., serial: _Optional[int] = ..., slice: _Optional[int] = ..., after: _Optional[int] = ..., time: _Optional[float] = ..., latest_step: _Optional[int] = ..., with_state: bool = ...) -> None: ...
 
 class Table(_message.Message):
-    __slots__ = ("spec", "generation", "lineage", "cells", "shards", "hash_version", "optimizer_start", "origin", "epoch", "job", "opening", "grown_in", "patches", "last_patch", "bookmark", "moves", "destination")
+    __slots__ = ("spec", "generation", "lineage", "cells", "shards", "hash_version", "optimizer_start", "origin", "epoch", "job", "opening", "grown_in", "patches", "last_patch", "bookmark", "moves", "destination", "confirmed")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
@@ -176,6 +176,7 @@ class Table(_message.Message):
     BOOKMARK_FIELD_NUMBER: _ClassVar[int]
     MOVES_FIELD_NUMBER: _ClassVar[int]
     DESTINATION_FIELD_NUMBER: _ClassVar[int]
+    CONFIRMED_FIELD_NUMBER: _ClassVar[int]
     spec: TableSpec
     generation: int
     lineage: int
@@ -193,4 +194,5 @@ class Table(_message.Message):
     bookmark: Bookmark
     moves: int
     destination: _containers.RepeatedCompositeFieldContainer[Cell]
-    def __init__(self, spec: _Optional[_Union[TableSpec, _Mapping]] = ..., generation: _Optional[int] = ..., lineage: _Optional[int] = ..., cells: _Optional[_Iterable[_Union[Cell, _Mapping]]] = ..., shards: _Optional[_Iterable[str]] = ..., hash_version: _Optional[int] = ..., optimizer_start: _Optional[int] = ..., origin: _Optional[str] = ..., epoch: _Optional[int] = ..., job: _Optional[str] = ..., opening: _Optional[int] = ..., grown_in: _Optional[int] = ..., patches: _Optional[int] = ..., last_patch: _Optional[int] = ..., bookmark: _Optional[_Union[Bookmark, _Mapping]] = ..., moves: _Optional[int] = ..., destination: _Optional[_Iterable[_Union[Cell, _Mapping]]] = ...) -> None: ...
+    confirmed: float
+    def __init__(self, spec: _Optional[_Union[TableSpec, _Mapping]] = ..., generation: _Optional[int] = ..., lineage: _Optional[int] = ..., cells: _Optional[_Iterable[_Union[Cell, _Mapping]]] = ..., shards: _Optional[_Iterable[str]] = ..., hash_version: _Optional[int] = ..., optimizer_start: _Optional[int] = ..., origin: _Optional[str] = ..., epoch: _Optional[int] = ..., job: _Optional[str] = ..., opening: _Optional[int] = ..., grown_in: _Optional[int] = ..., patches: _Optional[int] = ..., last_patch: _Optional[int] = ..., bookmark: _Optional[_Union[Bookmark, _Mapping]] = ..., moves: _Optional[int] = ..., destination: _Optional[_Iterable[_Union[Cell, _Mapping]]] = ..., confirmed: _Optional[float] = ...) -> None: ...

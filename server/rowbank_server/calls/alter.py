@@ -68,11 +68,6 @@ def _check(state: ShardState, request: pb.AlterRequest, new: dict[int, pb.Creati
         check_spec(wanted.spec)
         catalog.require(namespace, wanted.generation)
     _check_residents(state, request, list(new.values()), _resized(state, request))
-    for table in (creation.table for creation in new.values()):
-        own = (cell for cell in table.cells if cell.shard == catalog.identity)
-        kind = (table.spec.row_type, table.spec.optimizer.rule)
-        shapes = [(cell.column_end - cell.column_start, *kind) for cell in own]
-        state.store.device.prepare(table.spec.name, shapes)
 
 
 def _check_copies(state: ShardState, request: pb.AlterRequest, new: dict[int, pb.Creation]) -> None:

@@ -26,6 +26,13 @@ def prepare_move(state: ShardState, request: pb.MoveRequest, data: bytes) -> Cha
         if not request.attempt or request.attempt != moves.attempt:
             return None
         return lambda: _switch(state) if phase == Phase.SWITCH else moves.update(prepared=None)
+    if phase == Phase.FORWARD:
+        roster, own = request.roster, moves.stored.roster
+        is_newer = roster.cluster == own.cluster and own.number < roster.number < 2**63
+        leaves_it_out = all(member.identity != state.catalog.identity for member in roster.members)
+        if is_newer and roster.members and leaves_it_out and moves.is_retired() and not moves.mover:
+            return lambda: moves.update(roster=roster)
+        return None
     if phase == Phase.PREPARE and request.attempt == moves.attempt:
         return None
     if not state.replaying:

@@ -28,14 +28,13 @@ from ..tiers.entries import DIRTY, LAST_ID, NEVER, Rows, blank_entries, has_hist
 from ..tiers.index import Filter
 from ..tiers.kept_rows import KeptRows
 from ..tiers.memory import MemoryTier
+from ..tiers.noted_ids import NotedIds
 from .slices import Slices, run_through
 
 # A page is read under the shard's lock, so it is small.
 _PAGE_BYTES, _PAGE_ROWS = 4 << 20, 8192
 _LISTED_ROWS = 2048  # In a page whose rows may each need a search of RocksDB.
 _WALKS = 8  # Slices of the capture's walk that are taken together, since they copy no record.
-# How long a reader may be silent: one that renews its snapshot, and one that does not (release 1).
-_RENEWED_SECONDS, _UNRENEWED_SECONDS = 12.0, 1800.0
 _FIELDS = ["handle", "words", "horizon", "rows", "spilled", "created"]
 
 
@@ -53,7 +52,7 @@ class HeldCell:
     spilled: bool
     marks: bool  # Deleted ids are wanted too.
     scans: bool = False  # Its cold rows are read in order, because `ids` does not name them.
-    ids: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))  # Ascending.
+    ids: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))  # Sorted.
 
 
 class Page(NamedTuple):
@@ -74,8 +73,6 @@ class ShardSnapshot:
         self,
         state: ShardState,
         since: dict[int, int],
-        namespace: str = "",
-        renewed: bool = False,
         marks: bool = False,
     ) -> None:
         """`since` maps each cell number to the sequence number after which its rows are wanted.
@@ -83,10 +80,7 @@ class ShardSnapshot:
         For -1, which is all of them, `marks` says whether deleted ids are wanted too.
         """
         self.store = store = state.store
-        self.namespace = namespace
-        self.listing = pb.Listing()  # The reply that announced it, for a request that is repeated.
         self.silence = 0.0  # Seconds since its reader was last heard.
-        self.patience = _RENEWED_SECONDS if renewed else _UNRENEWED_SECONDS
         self._cells: dict[int, HeldCell] = {}
         after = np.full(len(store.cells), NEVER)
         for number, sequence in since.items():
@@ -98,7 +92,7 @@ class ShardSnapshot:
         self._cold = store.cold.view() if spilled else None
         self._pages = ColdPages(self._cold.cursor) if self._cold else None
         self._trail = store.cold.rocks.trail() if spilled else None
-        self._keys: list[tuple[NDArray[np.uint16], NDArray[np.int64]]] = []
+        self._noted = NotedIds(store.folder)
         self._is_walked = self._is_sorted = False
         self._sorting = threading.Lock()
         self._kept = KeptRows(store.folder)
@@ -156,6 +150,7 @@ class ShardSnapshot:
             if len(cold[0][0]) == limit:
                 last = int(cold[0][0]["id"][-1]) % 2**64
         ids = cell.ids[start : cell.ids.searchsorted(np.uint64(last), "right")]
+        ids = ids[np.append(True, ids[1:] != ids[:-1])[: len(ids)]]
         page = Page(last, ids.view(np.int64), cold)
         if buckets is None and not cell.settings["strays"][1]:
             return page
@@ -194,7 +189,7 @@ class ShardSnapshot:
         self._kept.add(rows)
 
     def _note(self, entries: NDArray[np.void]) -> None:
-        self._keys.append((entries["cell"].copy(), entries["id"].copy()))
+        self._noted.add(entries["cell"], entries["id"])
 
     def _walk(self) -> bool:
         """Note the keys of some more rows in memory, and say whether there are others."""
@@ -208,29 +203,27 @@ class ShardSnapshot:
     def _sort(self) -> None:
         """Give each cell its ids. This runs without the shard's lock, once the walk has ended."""
         with self._sorting:
-            cold, keys = self._cold, list(self._keys)
             if self._is_sorted:
                 return
+            cold = self._cold
             for index, _ in cold.batches if cold else ():
                 entries = take(index.slots, index.slots["cell"] > 0)
-                entries = take(entries, self._capture.owed._replace(flags=0).passes(entries))
-                keys.append((entries["cell"], entries["id"]))
-            numbers = np.concatenate([np.empty(0, np.uint16), *(own for own, _ in keys)])
-            ids = np.concatenate([np.empty(0, np.int64), *(own for _, own in keys)])
-            order = numbers.argsort(kind="stable")
-            numbers, ids = numbers.take(order), ids.take(order)
+                self._note(take(entries, self._capture.owed._replace(flags=0).passes(entries)))
+            if cold:  # These writes soon land, and then only this snapshot keeps their memory.
+                cold.batches[:] = [batch.spilled(self.store.folder) for batch in cold.batches]
             recent = by_handle(cold.notes if cold else [])
             for cell in self._cells.values():
-                number, listed = np.uint16(cell.number), None
-                own = ids[numbers.searchsorted(number) : numbers.searchsorted(number, "right")]
+                listed = None
                 if cold and cell.spilled and cell.since >= 0:
                     wanted = (recent.get(cell.handle, []), cell.handle, cell.since)
                     listed = self.store.cold.lists.changed(cold.cursor, *wanted)
-                own = np.concatenate([own, *(listed or ())]).view(np.uint64)
-                own.sort()
-                cell.ids = own[np.append(True, own[1:] != own[:-1])[: len(own)]]
+                for ids in listed or ():
+                    self._noted.add(cell.number, ids)
                 cell.scans = cell.spilled and listed is None
-            self._keys, self._is_sorted = [], True
+            groups = self._noted.by_cell(max(cell.number for cell in self._cells.values()) + 1)
+            for cell in self._cells.values():
+                cell.ids = groups[cell.number]
+            self._noted, self._is_sorted = NotedIds(self.store.folder), True
 
     def read(self, cell: HeldCell, ids: NDArray[np.int64]) -> Source:
         """Each id's row as it was: unchanged in memory, or else kept, or else cold."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from rowbank_proto import limits
 from rowbank_proto.arrays import WIRE_HYPER
-from rowbank_proto.errors import Fenced, InvalidInput, LimitExceeded
+from rowbank_proto.errors import Fenced, InvalidInput, LimitExceeded, RolledBack
 from rowbank_proto.framing import unframe, unpack
 from rowbank_proto.specs import check_name
 from rowbank_proto.v1 import shard_pb2 as pb
@@ -132,6 +132,9 @@ def _check_message(
     check_hyper(state.catalog, segments["cell"], message.hyper)
     if len(segments) and request.kind not in (Kind.FUSED, Kind.STEPPED):
         raise InvalidInput(f"a {Kind.Kind.Name(request.kind)} step cannot carry gradients")
+    for local in map(state.catalog.owners.__getitem__, set(segments["cell"].tolist())):
+        if local.rolled_back:
+            raise RolledBack.of(local.namespace, local.name, "trained")
     state.check_resident_rows(segments, message.share.ids)
     if max(state.catalog.cells["step"][segments["cell"]].tolist(), default=0) >= limits.MAX_STEP:
         raise LimitExceeded(f"a table cannot take more than {limits.MAX_STEP} steps")

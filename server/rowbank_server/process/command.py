@@ -104,13 +104,14 @@ def serve(
     tls_key: Annotated[Path | None, _option("Its private key.")] = None,
     tls_client_ca: Annotated[Path | None, _option("Require certificates that it signed.")] = None,
     insecure: Annotated[
-        bool, typer.Option("--insecure", help="Listen beyond loopback, open to anyone.")
+        bool, typer.Option("--insecure", help="Admit anyone, with no token.")
     ] = False,
     log_format: Annotated[LogFormat, _option("Of the lines on standard error.")] = LogFormat.PLAIN,
     log_level: Annotated[LogLevel, _option("The least that is logged.")] = LogLevel.INFO,
     parent_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run one rowbank shard."""
+    os.umask(0o077)
     tune_allocator()
     open_files.raise_limit()
     configure_logs(log_format == LogFormat.JSON, log_level.value)
@@ -145,8 +146,9 @@ def serve(
             tls_cert,
             tls_key,
             tls_client_ca,
+            insecure,
         )
-        rules.check_exposure(endpoints.listen[0], insecure)
+        rules.check_exposure(endpoints.listen[0])
         uvloop.run(Server(settings, endpoints, rules, device, kernels.value).run())
     except Error as error:
         log.error("%s", error)

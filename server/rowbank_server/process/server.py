@@ -17,7 +17,6 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from rowbank_proto.errors import Error, InvalidInput, StorageError
-from rowbank_proto.limits import PROTOCOL_VERSION, REVISION
 from rowbank_proto.network import GRPC_OPTIONS, SERVICE
 from rowbank_proto.sizes import format_size
 from rowbank_proto.v1 import shard_pb2 as pb
@@ -77,8 +76,7 @@ class Server:
         self._directory = DataDirectory(settings.data_dir)
         self._device, self._kernels = choose_device(device, kernels)
         info = pb.ShardInfo(
-            revision=REVISION,
-            protocol=PROTOCOL_VERSION,
+            ticket=access.ticket,
             version=_version(),
             identity=self._directory.identity,
             host=settings.host,
@@ -88,7 +86,7 @@ class Server:
             durability=settings.durability.value,
         )
         self._metrics = Metrics()
-        self._service = Service(info, access, self._metrics, self._fail)
+        self._service = Service(info, access, self._metrics, self._directory.progress, self._fail)
         self._stop = asyncio.Event()
         self._failure: str | None = None
 
@@ -109,6 +107,7 @@ class Server:
         log.info("listening on %s:%d, and opening %s", host, port, self._settings.data_dir)
         try:
             shard = service.shard = await service.run(self._open)
+            self._directory.progress.total = 0
             gc.freeze()  # Or every full collection would go through all of Numba's objects.
             await self._report(checks, _Health.SERVING)
             log.info("serving on %s:%d", host, port)
@@ -136,10 +135,10 @@ class Server:
         """The gRPC servers, yet to be started, and the port of the shard's own."""
         endpoints = self._endpoints
         servers = [grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=_MAX_OPEN_CALLS)]
-        servers[0].add_generic_rpc_handlers([grpc_handler(self._service)])
         names = [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, servers[0])
         port = bind(servers[0], endpoints.listen, self._credentials)
+        servers[0].add_generic_rpc_handlers([grpc_handler(self._service, port)])
         if endpoints.health:
             servers.append(grpc.aio.server(options=_HEALTH_OPTIONS))
             log.info("health on %s:%d", endpoints.health[0], bind(servers[1], endpoints.health))

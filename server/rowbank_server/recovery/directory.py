@@ -13,14 +13,17 @@ from rowbank_proto.sizes import format_size
 
 from ..tiers.file_chores import sync
 from .ballast import Ballast
+from .progress import Progress
 from .records import damaged
 from .spares import Spares
 
-FORMAT = 2
+FORMAT = 3
 LOG_SUFFIX = ".log"
 _BALLAST_BYTES = 128 << 20
 _SHORT_BYTES = 4 << 30  # A disk with less free could soon be filled by someone else.
-_OURS = ("log", "points", "live")
+_FOLDERS = ("log", "points", "live")
+_OURS = {*_FOLDERS, "LOCK", "shard.json", "UNFLUSHED", "ballast", "lost+found"}
+_PRIVATE = 0o700
 
 
 def numbered(folder: Path, suffix: str = "") -> dict[int, Path]:
@@ -34,13 +37,14 @@ class DataDirectory:
 
     def __init__(self, path: Path) -> None:
         self.path, self._format = path, FORMAT
-        self.log, self.points, self.live = (path / name for name in _OURS)
+        self.log, self.points, self.live = (path / name for name in _FOLDERS)
         try:
-            path.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(path / "LOCK", os.O_CREAT | os.O_RDWR, 0o644)
+            path.mkdir(_PRIVATE, parents=True, exist_ok=True)
+            self._lock = os.open(path / "LOCK", os.O_CREAT | os.O_RDWR, 0o600)
             try:
                 fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 self.identity = self._identify()
+                self._make_private()
             except BaseException:
                 self.close()
                 raise
@@ -48,6 +52,7 @@ class DataDirectory:
             raise StorageError(f"the data directory {path} is in use by another server") from None
         except OSError as error:
             raise StorageError(f"cannot use the data directory {path}: {error}") from None
+        self.progress = Progress()
         self.spares = Spares(self.points / "spare")
         disk = shutil.disk_usage(path)
         self._reserve = min(256 << 20, disk.total // 20)
@@ -58,11 +63,19 @@ class DataDirectory:
         return self.log / f"{number:010}{LOG_SUFFIX}"
 
     def upgrade(self) -> None:
-        """Shut out older releases. Call it before publishing a point, which they would misread."""
+        """Raise the format's version. Call it once the directory is read, before any change."""
         if self._format < FORMAT:
             self._describe(self.identity)
             sync(self.path)
             self._format = FORMAT
+
+    def _make_private(self) -> None:
+        """Shut other users out of the rows, and out of the directory unless it has other uses."""
+        for folder in filter(Path.exists, (self.log, self.points)):
+            folder.chmod(_PRIVATE)
+        if {entry.name for entry in self.path.iterdir()} <= _OURS:
+            with contextlib.suppress(PermissionError):  # A mounted volume may be root's.
+                self.path.chmod(_PRIVATE)
 
     def _describe(self, identity: str) -> None:
         draft = self.path / "shard.tmp"
@@ -96,7 +109,7 @@ class DataDirectory:
             stored = json.loads(file.read_bytes())
             if stored["format"] > FORMAT:
                 raise StorageError(
-                    f"{self.path} has format version {stored['format']}, and this release reads"
+                    f"{self.path} has format version {stored['format']}, and this rowbank reads"
                     f" versions up to {FORMAT}; upgrade rowbank"
                 )
             self._format = stored["format"]

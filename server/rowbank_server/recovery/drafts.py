@@ -177,7 +177,8 @@ def _write_out(fd: int) -> None:
 
 
 def _describe_state(state: ShardState) -> StoredShard:
-    stored = StoredShard(sequence=state.sequence, boots=state.boots, era=state.store.era)
+    stored = StoredShard(sequence=state.sequence, era=state.store.era)
+    state.history.dump(stored)
     stored.freed.update(state.freed)
     stored.moves.CopyFrom(state.moves.stored)
     stored.lists_start = state.store.cold.lists.start

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -89,7 +90,7 @@ class Journal:
             if sequence != state.sequence + (kind != Kind.BOOT):
                 raise damaged(path, f"changes are missing before byte {end}")
             if kind == Kind.BOOT:
-                state.boots.append(sequence)
+                state.history.start(int.from_bytes(data, "little"), sequence)
                 continue
             if kind not in _CHANGES:
                 raise damaged(path, f"the record before byte {end} is of the unknown kind {kind}")
@@ -110,20 +111,22 @@ class Journal:
     def _begin(self, lost: bool) -> None:
         """Record this start, and any rollback before it, so that no later crash hides either."""
         state = self.state
-        state.boots.append(state.sequence)
+        self.directory.upgrade()
+        state.history.start(secrets.randbits(63), state.sequence)
         if lost:
             log.warning("the shard crashed with --durability snapshot, and has rolled back")
         elif lost := self._mark.is_from_another_boot():
             log.warning(
                 "the shard did not stop cleanly under --durability log, and its machine has"
-                " restarted or changed since, so it may have rolled back; load a checkpoint"
+                " restarted or changed since, so it may have rolled back"
             )
         if lost:
             for local in state.catalog:
                 local.rolled_back = True
             self.take_point(wait=True)
         else:
-            self.log.append(Kind.BOOT, state.sequence, b"", durable=True)
+            boot = state.history.boot.to_bytes(8, "little")
+            self.log.append(Kind.BOOT, state.sequence, boot, durable=True)
         if self._settings.durability == Durability.LOG:
             self._mark.set()
         else:
@@ -145,9 +148,6 @@ class Journal:
                 )
         elif kind in (Kind.CLAIM, Kind.MOVE) or (kind == Kind.ALTER and request.drop):
             self.directory.make_room()
-        copies = kind == Kind.ALTER and any(creation.table.patches for creation in request.create)
-        if copies or kind == Kind.MOVE or (kind == Kind.ALTER and request.advance):
-            self.directory.upgrade()  # Release 1 would replay this as something else.
         faults.reach("before-log")
         try:
             self._record(kind, data)
@@ -278,7 +278,7 @@ class Journal:
 
     def close(self) -> None:
         self._finish_point()
-        with contextlib.suppress(OSError):  # If the mark stays, the worst result is a warning.
+        with contextlib.suppress(OSError):  # If the mark stays, a loss is only suspected.
             self.log.flush()
             self._mark.clear()
         self._release()

@@ -23,7 +23,7 @@ class Log:
     def __init__(self, directory: DataDirectory, first: int) -> None:
         """Begin at log file `first`. Call `replay` to its end before anything else."""
         self._folder, self._path = directory.log, directory.log_file
-        self._spares = directory.spares
+        self._spares, self._progress = directory.spares, directory.progress
         self._first = self.number = first
         self._fd = -1
         self._size = 0
@@ -42,7 +42,7 @@ class Log:
                 other = f", or else recovery point {later} is" if later else ""
                 raise StorageError(f"{path} is missing{other}")
             records = read_records(path, sequence if number == self.number else None)
-            for record in read_ahead(records):
+            for record in read_ahead(self._progress.count(records)):
                 if record.kind == Kind.END and record.sequence >= sequence:
                     break
                 self._size, sequence = record.end, record.sequence
@@ -164,7 +164,7 @@ class Log:
         return numbered(self._folder, LOG_SUFFIX)
 
     def _open(self, number: int, durable: bool) -> int:
-        fd = os.open(self._path(number), os.O_CREAT | os.O_WRONLY, 0o644)
+        fd = os.open(self._path(number), os.O_CREAT | os.O_WRONLY, 0o600)
         try:
             if durable:  # Otherwise no call waits for this, which is slow on a busy disk.
                 sync(self._folder)

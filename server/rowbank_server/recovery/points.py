@@ -24,7 +24,7 @@ from ..tiers.departures import DEPARTURE
 from ..tiers.entries import ENTRY, Rows, blank_entries, take
 from ..tiers.file_chores import sync
 from ..tiers.index import Index
-from .directory import DataDirectory, numbered
+from .directory import LOG_SUFFIX, DataDirectory, numbered
 from .records import FileRecord, Kind, damaged, read_ahead, read_records
 
 _DRAFT = "draft"
@@ -56,7 +56,6 @@ def publish_draft(directory: DataDirectory, number: int, layers: list[StoredLaye
         _bring(layer_file(last, layer.point), layer_file(draft, layer.point))
     for path in (directory.log, *draft.rglob("*"), draft):
         sync(path)
-    directory.upgrade()
     faults.reach("point-unpublished")
     draft.rename(directory.points / f"{number:010}")
     sync(directory.points)
@@ -80,20 +79,24 @@ class LatestPoint:
         points = numbered(directory.points)
         self.number = max(points, default=0)
         self.layers: list[StoredLayer] = []
+        self._progress = directory.progress
         self._records: Iterator[FileRecord] = iter(())
         files = []
         if points:
             self._path = points[self.number] / "memory"
-            self._records = read_records(self._path)
+            self._records = self._progress.count(read_records(self._path))
             for name, description in json.loads(self._expect(Kind.FILES)).items():
                 files.append(points[self.number] / "rocks" / name)
                 _verify(files[-1], description)
             # A crash may have come before its name was flushed, and older files are about to go.
             sync(directory.points)
+        logs = [path for n, path in numbered(directory.log, LOG_SUFFIX).items() if n >= self.number]
+        read = filter(Path.is_file, [*logs, *directory.points.glob(f"{self.number:010}/*")])
+        self._progress.total = sum(path.stat().st_size for path in read)
         # Only now, since the live database may hold the last link to a file that the point lost.
         discard_draft(directory)
         shutil.rmtree(directory.live, ignore_errors=True)
-        directory.live.mkdir()
+        directory.live.mkdir(0o700)
         for file in files:
             _bring(file, directory.live / file.name)
 
@@ -101,7 +104,8 @@ class LatestPoint:
         if not self.number:
             return
         stored = StoredShard.FromString(self._expect(Kind.STATE))
-        state.sequence, state.boots = stored.sequence, list(stored.boots)
+        state.sequence = stored.sequence
+        state.history.restore(stored)
         state.store.era, self.layers = stored.era, list(stored.layers)
         state.freed.update(dict(stored.freed))
         state.moves.stored = stored.moves
@@ -130,7 +134,9 @@ class LatestPoint:
 
     def _restore_layer(self, state: ShardState, layer: StoredLayer, newer: Index) -> None:
         path, cells = layer_file(self._path.parent, layer.point), state.catalog.cells
-        for kind, data in _until_end(path, read_records(path), layer.sequence):
+        for kind, data in _until_end(
+            path, self._progress.count(read_records(path)), layer.sequence
+        ):
             if kind == Kind.DEPARTURES:
                 keys = np.frombuffer(data, DEPARTURE)
                 entries, records = blank_entries(keys["cell"], keys["id"]), None

@@ -1,9 +1,10 @@
-"""Who may call: bearer tokens, TLS, and the rule about listening beyond loopback."""
+"""Who may call: bearer tokens, TLS or, with neither, the shard's own user."""
 
 import hashlib
 import hmac
 import ipaddress
 import os
+import secrets
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,28 +12,46 @@ from pathlib import Path
 import grpc
 
 from rowbank_proto import certificates
-from rowbank_proto.errors import AccessDenied, InvalidInput
+from rowbank_proto.errors import AccessDenied, Busy, InvalidInput
 
+from .peers import users_at
 from .ports import resolve
+
+_TO_ADMIT_OTHERS = "start it with --token-file and give clients that token, or with --insecure"
 
 
 def _digest(text: str) -> bytes:
     return hashlib.sha256(text.encode(errors="replace")).digest()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Access:
     token: str | None = field(default=None, repr=False)
     read_token: str | None = field(default=None, repr=False)
     cert: Path | None = None
     key: Path | None = None
     client_ca: Path | None = None
+    insecure: bool = False
 
     def __post_init__(self) -> None:
         if (self.cert is None) != (self.key is None) or (self.client_ca and not self.cert):
             raise InvalidInput("TLS needs both --tls-cert and --tls-key")
         if self.token and self.token == self.read_token:
             raise InvalidInput("the read-write and read-only tokens must differ")
+        # A shard that is told nothing makes up a token, and gives it only to its own user.
+        self.ticket = ""
+        if not (self.token or self.read_token or self.client_ca or self.insecure):
+            self.token = self.ticket = secrets.token_hex(16)
+
+    def has_ticket(self, given: str) -> bool:
+        return hmac.compare_digest(_digest(given), _digest(self.ticket))
+
+    def check_user(self, peer: str, port: int) -> None:
+        """Raises unless the caller runs as the shard's user. This takes some milliseconds."""
+        if not (users := users_at(peer, port)):
+            raise Busy(f"the shard cannot tell which user calls it; {_TO_ADMIT_OTHERS}")
+        if users != {os.geteuid()}:
+            raise AccessDenied(f"the shard admits only the user who started it; {_TO_ADMIT_OTHERS}")
 
     def may_write(self, given: str | None) -> bool:
         """Whether an authorization header allows writing. Raises unless it allows reading."""
@@ -54,10 +73,9 @@ class Access:
             raise AccessDenied("the token is wrong")
         return writer
 
-    def check_exposure(self, host: str, insecure: bool) -> None:
-        if insecure or self.token or self.read_token or self.client_ca:
-            return
-        if not all(ipaddress.ip_address(address[0]).is_loopback for _, address in resolve(host, 0)):
+    def check_exposure(self, host: str) -> None:
+        addresses = (ipaddress.ip_address(address[0]) for _, address in resolve(host, 0))
+        if self.ticket and not all(address.is_loopback for address in addresses):
             raise InvalidInput(
                 f"anyone who can reach {host} could read and change the tables; set a token"
                 " (--token-file or ROWBANK_TOKEN) or --tls-client-ca, or pass --insecure"
@@ -80,9 +98,8 @@ class Access:
                 f"cannot use the TLS files {files}; they must be PEM, and the key must be the"
                 f" certificate's and have no password: {error}"
             ) from None
-        for kind in certificates.key_types(self.cert)[:1]:
-            if complaint := certificates.complaint(kind):
-                raise InvalidInput(f"the certificate {self.cert} {complaint}")
+        if complaint := certificates.complaint(certificates.key_types(self.cert)[0]):
+            raise InvalidInput(f"the certificate {self.cert} {complaint}")
         if self.client_ca:
             certificates.check_authorities(self.client_ca)
         return grpc.ssl_server_credentials(

@@ -15,6 +15,8 @@ from prometheus_client.registry import Collector, CollectorRegistry
 from rowbank_proto.errors import InvalidInput
 from rowbank_proto.v1 import shard_pb2 as pb
 
+from .ports import as_grpc_listens
+
 _TIERS = ("hot", "warm", "cold")
 _LATENCIES = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _LABELLED_RANKS = 1024  # Higher ranks share one label, so that labels cannot grow without end.
@@ -100,7 +102,7 @@ class Metrics(Collector):
         self._read_stats = read_stats
         ProcessCollector(registry=self._registry)
         try:
-            return start_http_server(port, host.strip("[]"), self._registry)[0].server_port
+            return start_http_server(port, as_grpc_listens(host), self._registry)[0].server_port
         except OSError as error:
             raise InvalidInput(f"cannot serve metrics on {host}:{port}: {error.strerror}") from None
 
@@ -121,7 +123,7 @@ class Metrics(Collector):
             yield family
         for name, (kind, text) in _PLAIN.items():
             yield kind(f"rowbank_{name}", text, stats.values[name])
-        labels = ["namespace", "table"]
+        labels = ["rowbank_namespace", "table"]  # Kubernetes' scrapers set "namespace" themselves.
         rows = GaugeMetricFamily("rowbank_table_rows", "Stored rows", labels=[*labels, "tier"])
         steps = GaugeMetricFamily("rowbank_table_step", "Updates applied", labels=labels)
         text = "How far a mirror's table is behind its source"

@@ -19,6 +19,11 @@ def resolve(host: str, port: int) -> list[tuple[socket.AddressFamily, Any]]:
     return [(entry[0], entry[4]) for entry in found]
 
 
+def as_grpc_listens(host: str) -> str:
+    """To gRPC the IPv4 wildcard takes in IPv6 too, and a shard's other ports must do the same."""
+    return "::" if host == "0.0.0.0" and socket.has_dualstack_ipv6() else host.strip("[]")
+
+
 def check_port(host: str, port: int) -> None:
     """Try the port first: gRPC gives no cause for a failure, and settles for any one address."""
     addresses, failures = resolve(host, port), []

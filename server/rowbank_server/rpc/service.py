@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING, Any
 from rowbank_proto import errors, limits
 from rowbank_proto.calls import CALLS, WRITES
 from rowbank_proto.framing import Allocate, Frame, unframe
+from rowbank_proto.specs import check_name, check_protocol
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..calls.slices import Unfinished
 from ..faults import Broken
+from ..recovery.progress import Progress
 from .access import Access
 from .commits import Commits
 from .heartbeats import Ranks
@@ -35,12 +37,17 @@ _NO_PAYLOAD = memoryview(b"")
 
 class Service:
     def __init__(
-        self, info: pb.ShardInfo, access: Access, metrics: Metrics, fail: Callable[[str], None]
+        self,
+        info: pb.ShardInfo,
+        access: Access,
+        metrics: Metrics,
+        recovery: Progress,
+        fail: Callable[[str], None],
     ) -> None:
         """`fail` stops the server with a message, from any thread."""
         self.shard: Shard | None = None  # It is None until recovery is over.
         self._worker = Worker(self.tidy)
-        self.info = info
+        self.info, self._recovery = info, recovery
         self.broken = False
         self.access, self._metrics, self._fail = access, metrics, fail
         self._working = threading.Lock()  # Held for all table work, on whichever thread.
@@ -67,7 +74,7 @@ class Service:
 
     def _open_shard(self) -> "Shard":
         if (shard := self.shard) is None:
-            raise errors.Busy("the shard is starting, recovering or stopping")
+            raise self._recovery.refusal()
         return shard
 
     def _guard(self, work: Callable[..., Any], *args: Any) -> Any:
@@ -205,11 +212,11 @@ class Service:
         if method == "Heartbeat":
             self._ranks.hear(request.job, request.rank, request.goodbye)
             return pb.Done()
-        shard = self._open_shard()
         if method == "Hello":
             return self._hello(request, may_write)
         if method == "Renew":  # Answered here, so that a busy worker does not end the snapshot.
-            shard.renew(request)
+            check_name(request.name, "snapshot name")
+            self._open_shard().readers.renew(request.name)
             return pb.Done()
         reply = await self._call(method, request, payload, data)
         if _is_progress(method, reply):
@@ -222,12 +229,7 @@ class Service:
             progress.set()
 
     def _hello(self, request: pb.HelloRequest, may_write: bool) -> pb.ShardInfo:
-        if request.protocol != limits.PROTOCOL_VERSION:
-            raise errors.Error(
-                f"the client speaks protocol version {request.protocol}, and this server"
-                f" (rowbank {self.info.version}) speaks version {limits.PROTOCOL_VERSION};"
-                " upgrade the older one"
-            )
+        check_protocol(request.protocol)
         whereabouts = self._open_shard().whereabouts(request.namespace)
         info = pb.ShardInfo(read_only=not may_write, whereabouts=whereabouts)
         info.MergeFrom(self.info)

@@ -18,13 +18,13 @@ import threading
 import time
 import weakref
 
-from rowbank_proto import errors, streams
+from rowbank_proto import errors, memfd, streams
 from rowbank_proto.framing import Frame
 from rowbank_proto.limits import MAX_FRAME_BYTES, MAX_STREAMS
 from rowbank_proto.streams import INLINE, REPLY, REQUEST, STEP_CALLS, receive, receive_into, send
 from rowbank_proto.v1 import shard_pb2 as pb
 
-from .ports import resolve
+from .ports import as_grpc_listens, resolve
 from .service import Service
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
@@ -41,7 +41,7 @@ class Streams:
         self.offer = pb.StreamOffer(key=secrets.token_bytes(32), user=os.geteuid())
         self._listeners: list[socket.socket] = []
         failures = []
-        for family, address in dict.fromkeys(resolve(host, port)):
+        for family, address in dict.fromkeys(resolve(as_grpc_listens(host), port)):
             own = (address[0], self.offer.port or port, *address[2:])
             both = own[0] == "::" and socket.has_dualstack_ipv6()
             try:
@@ -174,12 +174,14 @@ class _Caller:
             try:
                 if self._service.commits.is_expected(self._stream):
                     self._service.commits.look_at_next_call(self._stream)
-                head, files, _, _ = socket.recv_fds(self._stream, REQUEST.size, 2)
+                head, files, flags, _ = socket.recv_fds(self._stream, REQUEST.size, 2)
                 break
             except TimeoutError as error:
                 if error.errno:  # TCP has given up on the client, which is not merely idle.
                     raise
         try:
+            if flags & socket.MSG_CTRUNC:  # The client sends them again, on a new connection.
+                raise OSError(errno.EMFILE, "Linux has dropped the files of a request")
             if len(head) < REQUEST.size:
                 head += receive(self._stream, REQUEST.size - len(head))
         except OSError:
@@ -219,8 +221,8 @@ def _map(file: int, size: int) -> memoryview:
 def _mapped(file: int) -> memoryview:
     """Only plain memory that cannot shrink is mapped. Touching any other could kill the shard."""
     try:
-        sealed = fcntl.fcntl(file, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
-        with open(os.memfd_create("rowbank")) as own:
+        sealed = fcntl.fcntl(file, memfd.GET_SEALS) & memfd.SEAL_SHRINK
+        with open(memfd.create()) as own:
             found, plain = os.fstat(file), os.fstat(own.fileno())
         if sealed and found.st_dev == plain.st_dev and 0 < found.st_size <= 2 * MAX_FRAME_BYTES:
             return _map(file, found.st_size)

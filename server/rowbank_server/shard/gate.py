@@ -2,7 +2,7 @@
 
 import time
 
-from rowbank_proto.errors import Busy, Error, Fenced, Moved, SnapshotLost
+from rowbank_proto.errors import Busy, Fenced, Moved, SnapshotLost
 from rowbank_proto.specs import check_name
 from rowbank_proto.v1 import shard_pb2 as pb
 
@@ -34,13 +34,7 @@ class Gate:
         if header.mover:
             self._check_mover(header)
         elif header.roster < moves.number_of(header.namespace) or moves.is_retired():
-            if header.roster:
-                raise Moved("the tables have moved")
-            members = ",".join(member.address for member in moves.stored.roster.members)
-            raise Error(
-                "tables have been moved between shards, which this client is too old to follow;"
-                f" upgrade rowbank and connect again{members and f', to {members}'}"
-            )
+            raise Moved("the tables have moved")
 
     def check_change(self, kind: Kind, header: pb.Header) -> None:
         paused = self._is_paused() and self._moves.concerns(header.namespace) and not header.mover
@@ -67,9 +61,9 @@ class Gate:
         elif is_current or phase in (Phase.BEGIN, Phase.ABORT):
             self._until = 0.0
         if phase in (Phase.BEGIN, Phase.FREEZE, Phase.SEAL):
-            writers = self._state.writers
-            names = filter(self._moves.concerns, writers)
-            reply.namespaces.extend(writers[name].hand_over(name) for name in names)
+            for name in filter(self._moves.concerns, self._state.writers):
+                reply.namespaces.append(self._state.writers[name].hand_over(name))
+                reply.namespaces[-1].has_tables = bool(self._state.catalog.tables(name))
         self._state.position(reply.position)
         reply.switched = attempt in self._moves.stored.switched
         return reply

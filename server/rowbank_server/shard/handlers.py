@@ -1,44 +1,38 @@
 """One shard's answers to every call. The service lets in one at a time, so nothing here locks."""
 
+import functools
 import time
 from types import GeneratorType
 from typing import Any, ClassVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from rowbank_kernels.interface import Kernels
-from rowbank_proto import limits
-from rowbank_proto.errors import BASE_IS_LOST, Busy, DataLost, LimitExceeded, SnapshotLost
+from rowbank_proto.errors import Busy, DataLost, PositionLost
 from rowbank_proto.framing import Allocate, Frame, unpack
-from rowbank_proto.specs import check_name
+from rowbank_proto.specs import check_name, check_protocol, check_table
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..calls.lookup import look_up
 from ..calls.ranking import rank
 from ..calls.slices import Slices, Unfinished, take_slice
 from ..calls.small_lookup import SmallLookups
-from ..calls.snapshots import ShardSnapshot
 from ..calls.steps import check_turn, fenced, verdict_on
 from ..recovery.directory import DataDirectory
 from ..recovery.journal import Journal
 from ..recovery.points import LatestPoint
 from ..recovery.records import Kind
 from ..settings import Settings
-from ..state.catalog import LocalTable
 from ..state.checked_share import SHARE_TYPES
 from ..state.jobs import Writers
 from ..state.shard_state import ShardState
 from .gate import Gate
+from .readers import Readers
 from .stats import collect_stats
 from .upkeep import Upkeep
 
-_HOLD_SECONDS = 10.0  # After which a reader that never came back stops holding up training.
 # A commit that a pause or a restart has put off is sent again at once, unless its trainer has died.
 _LATE_COMMIT_SECONDS = 2.0
 _BEHIND_LATE_COMMITS = {"Lookup", "List", "Claim", "Hold"}
 _UNGATED = {"Move", "Scan", "Rank", "Release"}  # A snapshot keeps its rows through a move.
-_LONGEST_TICK_SECONDS = 2.0  # Time beyond this between two rounds of upkeep is no reader's fault.
 
 
 class Shard:
@@ -49,20 +43,17 @@ class Shard:
         point = LatestPoint(directory)  # This puts the cold rows where the state opens them.
         self._state = ShardState.empty(directory.identity, kernels, settings, directory.live)
         self._journal = Journal(directory, settings, point, self._state)
-        self._holds: dict[str, tuple[str, float]] = {}  # By namespace: a name and a deadline.
-        self._snapshots: dict[str, ShardSnapshot] = {}
+        self.readers = Readers(self._state)
         self.upkeep, self._gate = Upkeep(self._journal), Gate(self._journal)
         self._small = SmallLookups(self._state)
-        self._ticked = time.monotonic()
         self._late_commits = {  # By namespace: until when other connections wait for one.
-            namespace: self._ticked + _LATE_COMMIT_SECONDS
+            namespace: time.monotonic() + _LATE_COMMIT_SECONDS
             for namespace, writers in self._state.writers.items()
             if writers.has_ready_step()
         }
         self.kernels, self.device = kernels, self._state.store.device
         for local in self._state.catalog:
-            cells = self._state.catalog.cells[local.numbers]
-            self.device.prepare(local.name, cells[["dim", "row_type", "rule"]].tolist())
+            self.device.prepare(local.table, directory.identity)
 
     def handle(
         self,
@@ -103,30 +94,16 @@ class Shard:
     def do_urgent(self) -> None:
         """Do the work that follows every call, once its reply is on its way."""
         self.upkeep.do_urgent()
-        for snapshot in self._snapshots.values():
-            snapshot.anticipate()
+        self.readers.read_ahead()
 
     def do_periodic(self) -> bool:
         self.device.check()  # Queued work may have failed, with nobody waiting for it.
-        now = time.monotonic()
-        self._holds = {space: hold for space, hold in self._holds.items() if hold[1] > now}
-        tick, self._ticked = min(now - self._ticked, _LONGEST_TICK_SECONDS), now
-        for name, snapshot in list(self._snapshots.items()):
-            snapshot.silence += tick
-            if snapshot.silence > snapshot.patience:
-                self._snapshots.pop(name).close()
+        self.readers.drop_the_silent()
         return self.upkeep.do_periodic()
-
-    def renew(self, request: pb.SnapshotRequest) -> None:
-        """Note that a snapshot's reader is alive. Any thread may call this."""
-        check_name(request.name, "snapshot name")
-        if snapshot := self._snapshots.get(request.name):
-            snapshot.silence = 0.0
 
     def close(self) -> None:
         """Leave a recovery point with every row, so that the next start replays nothing."""
-        for snapshot in self._snapshots.values():
-            snapshot.close()
+        self.readers.close()
         try:
             self.upkeep.close()
             if self._journal.has_changes():
@@ -141,13 +118,8 @@ class Shard:
             self._gate.check(header)
         return result
 
-    def _remembers(self, position: pb.Position) -> bool:
-        """Whether every change up to that moment survived all the restarts since."""
-        boots = self._state.boots
-        floor = min(boots[position.boot :], default=self._state.sequence)
-        return position.boot <= len(boots) and position.sequence <= floor
-
     def _check_header(self, header: pb.Header) -> None:
+        check_protocol(header.protocol)
         check_name(header.namespace, "namespace")
         if header.shard != self._directory.identity:
             raise DataLost(
@@ -155,8 +127,8 @@ class Shard:
                 " came back with an empty or foreign data directory. Restore its directory, or"
                 " connect again and load a checkpoint"
             )
-        if not self._remembers(header.seen):
-            raise DataLost(
+        if not self._state.history.includes(header.seen, self._state.sequence):
+            raise PositionLost(
                 "the shard rolled back and lost updates that it had acknowledged, as after a crash"
                 " under --durability snapshot, a loss of power under --durability log, or a return"
                 " to an older copy of its directory. Connect again and load a checkpoint"
@@ -182,14 +154,10 @@ class Shard:
         if kind != Kind.CLAIM and not (kind == Kind.ALTER and request.header.mover):
             self._writers(request.header)
         self._gate.check_change(kind, request.header)
-        if self._holder(request.header.namespace):
+        if self.readers.holder(request.header.namespace):
             raise Busy("a reader is taking a snapshot")
         self._journal.commit(kind, request, data)
         return pb.Done(position=self._state.position())
-
-    def _holder(self, namespace: str) -> str:
-        name, deadline = self._holds.get(namespace, ("", 0.0))
-        return name if deadline > time.monotonic() else ""
 
     def _sessions(self, namespace: str) -> pb.Sessions:
         writers = self._state.writers.get(namespace, Writers())
@@ -230,7 +198,12 @@ class Shard:
         self._change(Kind.CLAIM, request, data)
         return self._sessions(request.header.namespace)
 
-    def _alter(self, request: pb.AlterRequest, _: memoryview, data: bytes) -> pb.Done:
+    def _alter(self, request: pb.AlterRequest, _: memoryview, data: bytes) -> Slices[pb.Done]:
+        tables, identity = [creation.table for creation in request.create], self._directory.identity
+        for table in tables:
+            check_table(table)
+            if self.device.unprepared(table, identity):  # Compiling takes seconds.
+                yield functools.partial(self.device.prepare, table, identity)
         return self._change(Kind.ALTER, request, data)
 
     def _write(self, request: pb.WriteRequest, _: memoryview, data: bytes) -> pb.Done:
@@ -257,69 +230,23 @@ class Shard:
 
     def _hold(self, request: pb.SnapshotRequest, *_: object) -> pb.Sessions:
         check_name(request.name, "snapshot name")
-        namespace = request.header.namespace
-        if self._holder(namespace) not in ("", request.name):
-            raise SnapshotLost("another reader is taking a snapshot")
-        if namespace in self._state.writers:
-            self._holds[namespace] = (request.name, time.monotonic() + _HOLD_SECONDS)
-        return self._sessions(namespace)
+        self.readers.hold(request.header.namespace, request.name)
+        return self._sessions(request.header.namespace)
 
     def _snapshot(self, request: pb.SnapshotRequest, *_: object) -> pb.Listing:
         check_name(request.name, "snapshot name")
-        catalog, namespace = self._state.catalog, request.header.namespace
-        taken = self._snapshots.get(request.name)
-        if taken and taken.namespace == namespace and self._holder(namespace) != request.name:
-            return taken.listing
-        if self._holder(namespace) != request.name:
-            raise SnapshotLost("the shard restarted or stopped waiting before the snapshot")
-        del self._holds[namespace]
-        if len(self._snapshots) >= limits.MAX_SNAPSHOTS:
-            raise LimitExceeded(f"a shard serves at most {limits.MAX_SNAPSHOTS} scans and saves")
-        since, incomplete = dict[int, int](), []
-        for selection in request.tables:
-            local = catalog.require(namespace, selection.generation)
-            after = self._start_of(local, selection)
-            if ((after >= 0) & (after < catalog.cells["forgotten"][local.numbers])).any():
-                if not request.accepts_incomplete:
-                    raise DataLost(
-                        f"so many ids of table {local.name!r} were deleted after the base was saved"
-                        " that the shard no longer lists them; save it in full, or upgrade rowbank"
-                    )
-                incomplete.append(selection.generation)
-            since.update(zip(local.numbers, after.tolist()))
-        self._release(request)
-        snapshot = ShardSnapshot(self._state, since, namespace, request.renewed, request.marks)
-        snapshot.listing = self._list(pb.ListRequest(header=request.header))
-        snapshot.listing.incomplete[:] = incomplete
-        self._snapshots[request.name] = snapshot
-        return snapshot.listing
-
-    def _start_of(self, local: LocalTable, selection: pb.Selection) -> NDArray[np.int64]:
-        """The sequence number after which each cell's changes are wanted, or -1 for all rows."""
-        if not self._remembers(selection.since):
-            raise DataLost(f"table {local.name!r} {BASE_IS_LOST}; save it in full")
-        # The rows that a table starts with are no changes to it.
-        cells = self._state.catalog.cells[local.numbers]
-        start = selection.since.sequence if selection.since.boot else cells["loaded"]
-        return np.where(selection.HasField("since"), np.maximum(start, cells["published"]), -1)
+        if request.unheld:
+            self._check_late_commit(request.header)
+        return self.readers.take(request, self._list(pb.ListRequest(header=request.header)))
 
     def _scan(self, request: pb.ScanRequest, *_: object) -> Slices[bytes]:
-        return self._open_snapshot(request).scan(request)
+        return self.readers.find(request.header.namespace, request.name).scan(request)
 
     def _rank(self, request: pb.RankRequest, payload: memoryview, _: bytes) -> Slices[bytes]:
-        return rank(self._open_snapshot(request), request, payload)
-
-    def _open_snapshot(self, request: pb.ScanRequest | pb.RankRequest) -> ShardSnapshot:
-        snapshot = self._snapshots.get(request.name)
-        if snapshot is None or snapshot.namespace != request.header.namespace:
-            raise SnapshotLost("the snapshot is gone: the shard restarted, or lost its reader")
-        return snapshot
+        return rank(self.readers.find(request.header.namespace, request.name), request, payload)
 
     def _release(self, request: pb.SnapshotRequest, *_: object) -> pb.Done:
-        if self._holder(request.header.namespace) == request.name:
-            self._holds.pop(request.header.namespace, None)
-        if snapshot := self._snapshots.pop(request.name, None):
-            snapshot.close()
+        self.readers.release(request.header.namespace, request.name)
         return pb.Done()
 
     def _move(self, request: pb.MoveRequest, _: memoryview, data: bytes) -> pb.MoveReply:

@@ -193,11 +193,12 @@ class ShardCatalog:
         self.expire(np.array(local.numbers, np.int64))
 
     def advance(self, local: LocalTable, wanted: Table, step: int, horizon: int) -> None:
-        """Bring a copy's settings and counters up to those of what it copies."""
+        """Take on the settings and counters of a table that these rows now count as equal to."""
         table, cells, numbers = local.table, self.cells, local.numbers
         self._count(local, -1)
         table.spec.CopyFrom(wanted.spec)
         table.origin, table.optimizer_start = wanted.origin, wanted.optimizer_start
+        table.confirmed, local.rolled_back = wanted.confirmed, False
         table.ClearField("bookmark")
         if wanted.HasField("bookmark"):
             table.bookmark.CopyFrom(wanted.bookmark)

@@ -19,6 +19,7 @@ from ..settings import Settings
 from ..tiers.entries import record_sizes
 from ..tiers.store import RowStore
 from .catalog import ShardCatalog
+from .history import History
 from .jobs import Writers
 from .moves import Moves
 from .recent_shares import RecentShares
@@ -38,9 +39,9 @@ class ShardState:
     store: RowStore
     writers: dict[str, Writers] = field(default_factory=dict)
     sequence: int = 0  # Of the latest change, or of the one being made.
-    boots: list[int] = field(default_factory=list)  # The sequence at each start.
-    # Set while replaying. The log holds only requests that were accepted, perhaps by a release or
-    # a run with other limits, so none of them is checked again.
+    history: History = field(default_factory=History)
+    # Set while replaying. The log holds only requests that were accepted, perhaps under other
+    # limits, so none of them is checked again.
     replaying: bool = False
     freed: Counter[int] = field(default_factory=Counter)  # Bytes to reclaim, by cell handle.
     # A commit is answered once it is in the log. This applies it, before anything else is done.
@@ -58,7 +59,7 @@ class ShardState:
     def position(self, into: pb.Position | None = None) -> pb.Position:
         """Filling a reply's own field is quicker than copying a new message `into` it."""
         position = pb.Position() if into is None else into
-        position.boot, position.sequence = len(self.boots), self.sequence
+        position.boot, position.sequence = self.history.boot, self.sequence
         return position
 
     def staged_bytes(self) -> int:

@@ -20,7 +20,8 @@ from rowbank_kernels.cpu.rows import copy
 from rowbank_proto.errors import StorageError
 
 from .change_lists import ChangeLists, Note
-from .entries import DIRTY, LAST_ID, Rows, addresses_of, pack, put, record_sizes, take
+from .entries import DIRTY, ENTRY, LAST_ID, Rows, addresses_of, pack, put, record_sizes, take
+from .file_chores import spilled_zeros
 from .index import Index
 from .rocks import Cursor, Rocks
 
@@ -42,6 +43,13 @@ class KeyedRows(NamedTuple):
         index = Index(len(rows.entries))
         index.insert(rows.entries)
         return cls(index, rows.data)
+
+    def spilled(self, folder: Path) -> "KeyedRows":
+        """A copy in temporary files, for a reader that may keep it for long."""
+        index, data = Index(), spilled_zeros(folder, len(self.data), np.float32)
+        index.slots = spilled_zeros(folder, len(self.rows.slots), ENTRY)
+        index.slots[:], data[:] = self.rows.slots, self.data
+        return KeyedRows(index, data)
 
 
 @dataclass

@@ -1,15 +1,19 @@
 """The shard's device, and the share of its memory that a batch in flight may take."""
 
-from collections.abc import Iterable
+import sys
+import threading
 
 from rowbank_kernels.interface import Kernels
 from rowbank_proto.errors import InvalidInput, LimitExceeded
 from rowbank_proto.sizes import format_size
+from rowbank_proto.v1.table_pb2 import Table
 
 from ..faults import Broken
 
 _FULL_BYTES = 4 << 30  # Enough for every call within the limits.
 _ROUND_WORDS = 64 << 20  # A larger update is applied in rounds, to bound the scratch buffer.
+# A compiler is mostly Python, and by default would keep the GIL from a call for 5 ms at a time.
+_SWITCH_SECONDS = 0.0001
 
 
 class Device:
@@ -24,6 +28,7 @@ class Device:
         work_bytes = work_bytes or min(_FULL_BYTES, kernels.free_bytes() // 4)
         self._kernels, self._work_bytes = kernels, work_bytes
         self._prepared: set[tuple[int, int, int]] = set()
+        self._compiling = threading.Lock()
         self.gradient_bytes = work_bytes // 16
         self.round_words = _ROUND_WORDS if kernels.is_host else min(_ROUND_WORDS, work_bytes // 32)
         kernels.reserve(work_bytes // 4)
@@ -44,17 +49,30 @@ class Device:
                 f" {format_size(room)}; raise that, or send smaller batches"
             )
 
-    def prepare(self, name: str, shapes: Iterable[tuple[int, int, int]]) -> None:
-        """Compile the kernels for a table's rows, given by their widths, types and rules."""
-        for shape in set(shapes) - self._prepared:
-            try:
-                self._kernels.prepare(*shape)
-            except MemoryError:
-                raise
-            except Exception as error:
-                self.check()
-                raise InvalidInput(
-                    f"the kernels for table {name!r}, of width {shape[0]}, cannot be compiled on"
-                    f" this shard: {str(error)[-1000:]}"
-                ) from None
-            self._prepared.add(shape)
+    def unprepared(self, table: Table, shard: str) -> set[tuple[int, int, int]]:
+        """The widths, types and rules of the shard's cells whose kernels are yet to be compiled."""
+        widths = (
+            cell.column_end - cell.column_start for cell in table.cells if cell.shard == shard
+        )
+        kind = int(table.spec.row_type), int(table.spec.optimizer.rule)
+        return {(width, *kind) for width in widths} - self._prepared
+
+    def prepare(self, table: Table, shard: str) -> None:
+        """Compile those kernels. This needs no lock, and other calls may run beside it."""
+        with self._compiling:
+            for shape in self.unprepared(table, shard):
+                usual = sys.getswitchinterval()
+                try:
+                    sys.setswitchinterval(_SWITCH_SECONDS)
+                    self._kernels.prepare(*shape)
+                except MemoryError:
+                    raise
+                except Exception as error:
+                    self.check()
+                    raise InvalidInput(
+                        f"the kernels for table {table.spec.name!r}, of width {shape[0]}, cannot be"
+                        f" compiled on this shard: {str(error)[-1000:]}"
+                    ) from None
+                finally:
+                    sys.setswitchinterval(usual)
+                self._prepared.add(shape)

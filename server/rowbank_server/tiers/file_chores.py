@@ -1,13 +1,20 @@
-"""Flushing files, and keeping slow work on large ones from holding up calls."""
+"""Flushing files, and keeping large ones from holding up calls or filling memory."""
 
 import contextlib
 import ctypes
+import mmap
 import os
+import tempfile
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 _STRETCH_BYTES = 16 << 20
+_LEAST_SPILLED_BYTES = 1 << 20
 _START_WRITING = 2  # SYNC_FILE_RANGE_WRITE. It leaves a failure for the next flush to report.
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
 _threads = ThreadPoolExecutor(4, "files")
@@ -63,3 +70,15 @@ class WriteBehind:
         if start and not self._is_cached:
             uncache(fd, start)
         os.close(fd)
+
+
+def spilled_zeros(folder: Path, count: int, dtype: DTypeLike) -> NDArray[Any]:
+    """An array in a temporary file, whose pages Linux can take back.
+
+    It is in memory if it is small, or if the disk is full.
+    """
+    if (size := count * np.dtype(dtype).itemsize) >= _LEAST_SPILLED_BYTES:
+        with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=folder) as file:
+            os.posix_fallocate(file.fileno(), 0, size)  # Or a full disk would raise SIGBUS later.
+            return np.frombuffer(mmap.mmap(file.fileno(), size), dtype)
+    return np.zeros(count, dtype)

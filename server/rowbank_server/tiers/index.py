@@ -1,5 +1,6 @@
 """A hash table from (cell, id) to its entry: open addressing with linear probing."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -25,8 +26,8 @@ OutFlags = Annotated[NDArray[np.bool_], writes(np.bool_)]
 class Index:
     """The entries of one tier. Their slots may move when it grows, and on every removal."""
 
-    def __init__(self, rows: int = 0) -> None:
-        self.slots = _empty_slots(rows)
+    def __init__(self, rows: int = 0, zeros: Callable[..., Any] = np.zeros) -> None:
+        self.slots = _empty_slots(rows, zeros)
         self.count = 0
         self.version = 0  # Rises whenever an entry, or its record, may have moved.
         self.inserted = 0  # Rises whenever keys are added.
@@ -83,10 +84,10 @@ class Filter(NamedTuple):
         return found
 
 
-def _empty_slots(rows: int) -> NDArray[np.void]:
+def _empty_slots(rows: int, zeros: Callable[..., Any] = np.zeros) -> NDArray[np.void]:
     """Allocate free slots for `rows` rows, aligned so that no entry straddles two cache lines."""
     size = (int(rows / MAX_LOAD) // _BLOCK + 8) * _BLOCK * ENTRY.itemsize
-    block = np.zeros(size + 64, np.uint8)
+    block = zeros(size + 64, np.uint8)
     start = -block.ctypes.data % 64
     return block[start : start + size].view(ENTRY)
 

@@ -10,29 +10,32 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rowbank_kernels.cpu.rows import copy
+from rowbank_proto import memfd
 from rowbank_proto.errors import SnapshotLost
 
 from .entries import GRAIN, Rows, addresses_of, put, take
-from .file_chores import WriteBehind, in_background
+from .file_chores import WriteBehind, in_background, spilled_zeros
 from .index import Index
 
 # A full index is followed by a larger one, since growing it would hold up the writer.
-_FIRST_ROWS, _MOST_ROWS = 1 << 12, 1 << 20
-_QUEUED_BYTES = 256 << 20
+_FIRST_ROWS, _MOST_ROWS = 1 << 12, 1 << 22
+_QUEUED_BYTES = 256 << 20  # For all snapshots together.
 _BRIEF_BYTES = 256 << 20  # A smaller file, like a mirror's, is usually gone before it is flushed.
 
 
 class KeptRows:
-    """Their records go to a temporary file or, if the disk is full, to memory.
+    """Their records and indexes go to temporary files or, if the disk is full, to memory.
 
     A thread of its own writes and indexes them, since new pages and the disk can both be slow.
     """
+
+    _queued: ClassVar[collections.deque[tuple[Future[None], int]]] = collections.deque()
 
     def __init__(self, folder: Path) -> None:
         self.count = 0  # Rows that were added.
@@ -44,7 +47,7 @@ class KeptRows:
         self._mapped = np.empty(0, np.float32)
         self._lock = threading.Lock()  # For all of the above.
         self._writer = ThreadPoolExecutor(1, "kept-rows")
-        self._queued: collections.deque[tuple[Future[None], int]] = collections.deque()
+        self._last: Future[None] = Future()
         self._failure = ""
 
     def add(self, rows: Rows) -> None:
@@ -52,12 +55,13 @@ class KeptRows:
         queued = self._queued
         while queued and (queued[0][0].done() or sum(size for _, size in queued) > _QUEUED_BYTES):
             queued.popleft()[0].result()
-        queued.append((self._writer.submit(self._store, rows), rows.data.nbytes))
+        self._last = self._writer.submit(self._store, rows)
+        queued.append((self._last, rows.data.nbytes + rows.entries.nbytes))
         self.count += len(rows.entries)
 
     def reader(self) -> Callable[[Rows, NDArray[np.int64], NDArray[np.int64]], NDArray[np.int64]]:
         """Gives `_fill` for the rows that were added, once some are. That needs no lock."""
-        return functools.partial(self._fill, self._queued[-1][0])
+        return functools.partial(self._fill, self._last)
 
     def close(self) -> None:
         """Unmapping and removing a file of some gigabytes takes seconds."""
@@ -73,14 +77,13 @@ class KeptRows:
                     self._index(rows.entries, self._append(rows.data.data.cast("B")))
             except Exception as error:
                 self._failure = str(error) or repr(error)
-                raise
 
     def _index(self, entries: NDArray[np.void], start: int) -> None:
         places = entries["place"] + np.int64(start // (4 * GRAIN))
         entries["tick"], entries["place"] = places >> 32, places  # The file may exceed 64 GiB.
         if len(entries) > self._room:
             self._room = max(min(max(4 * self._rows, _FIRST_ROWS), _MOST_ROWS), len(entries))
-            self._indexes.append(Index(self._room))
+            self._indexes.append(Index(self._room, functools.partial(spilled_zeros, self._folder)))
         self._indexes[-1].insert(entries)
         self._room, self._rows = self._room - len(entries), self._rows + len(entries)
 
@@ -92,7 +95,7 @@ class KeptRows:
         which: NDArray[np.int64],
     ) -> NDArray[np.int64]:
         """Fill in those of `which` that are kept, and return the rest."""
-        last.exception()
+        last.result()
         copies = []
         with self._lock:
             if self._failure:
@@ -129,7 +132,7 @@ class KeptRows:
             self._file = self._file or tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
             _write(self._file, data, self._size)
         except OSError:
-            old, self._file = self._file, open(os.memfd_create("rowbank"), "r+b", 0)  # noqa: SIM115
+            old, self._file = self._file, open(memfd.create(), "r+b", 0)  # noqa: SIM115
             self._mapped = np.empty(0, np.float32)
             if old:
                 with old:

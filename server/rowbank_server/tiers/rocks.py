@@ -42,7 +42,7 @@ _Batch = rocksdict.WriteBatch
 _BATCH = 4096  # Rows a write. rocksdict holds the GIL while it writes.
 _READERS, _LEAST_READS = 16, 256  # A disk serves many threads' page faults at once.
 _LISTS = 1 << 63  # Added to a cell's handle, it gives the keys of that cell's change list.
-_FORMAT_VERSION = 6  # Of SST files. A newer default would write files that older shards refuse.
+_FORMAT_VERSION = 6  # Of SST files. It is part of the format, whatever RocksDB's default.
 
 
 def _options(disk_bytes: int) -> rocksdict.Options:
