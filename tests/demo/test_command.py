@@ -81,6 +81,12 @@ def test_a_bad_file_gets_one_line(movielens):
     assert "ratings.csv, line 3002: rating is 'great'" in line
 
 
+def test_its_shards_are_on_the_cpu_unless_it_is_asked(movielens):
+    assert "on this machine's cpu" in demo("--data", movielens, "--epochs", 1).stdout
+    done = demo("--data", movielens, "--device", "cuda:99", exit_code=1)
+    assert "a local shard did not start" in done.stderr and "cuda" in done.stderr.lower()
+
+
 def test_a_missing_path_gets_one_line(tmp_path):
     (line,) = demo("--data", tmp_path / "absent", exit_code=1).stderr.splitlines()
     assert "absent does not exist" in line

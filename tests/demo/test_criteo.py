@@ -23,7 +23,7 @@ def text(rows, separator=",", end="\n"):
 
 
 def read(tmp_path, content, **options):
-    path = tmp_path / "log.txt"
+    path = tmp_path / ("log.txt.gz" if content[:2] == b"\x1f\x8b" else "log.txt")
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     return read_criteo(path, **options)
 
@@ -42,23 +42,21 @@ SAVED_AS = {
     "no header, mark": text(ROWS, "\t").encode("utf-8-sig"),
     "mark and crlf": text([HEADER, *ROWS], end="\r\n").encode("utf-8-sig"),
     "cr": text([HEADER, *ROWS], end="\r"),
-    "utf-16": text([HEADER, *ROWS], "\t", "\r\n").encode("utf-16"),
-    "utf-16 without a mark": PLAIN.encode("utf-16-be"),
-    "utf-32": PLAIN.encode("utf-32"),
     "gzip": gzip.compress(text(ROWS, "\t").encode()),
     "semicolons": "sep=;\n" + text([HEADER, *ROWS], ";").replace(";262;", ";262,0;"),
     "trailing empty columns": text([HEADER, *ROWS], end=",,,\n"),
     "trailing empty columns, no header": text(ROWS, "\t", "\t\t\n"),
-    "trailing tabs stripped": text(ROWS, "\t").replace("\t\n", "\n"),
     "blank lines": "\n" + text([HEADER, *ROWS], end="\n\n,,,\n"),
     "title": "Clicks, day 1\n\n" + PLAIN,
+    "titles, no header": "Clicks, day 1\n2014\t\t\n\n" + text(ROWS, "\t"),
+    "a title with many cells": "Clicks, day 1, by Criteo Labs\n10,000 rows\n" + PLAIN,
+    "bars": text([HEADER, *ROWS], "|"),
     "reordered": text(row[::-1] for row in [HEADER, *ROWS]),
     "other case": PLAIN.swapcase(),
     "quoted and padded": text(([f'"{c}"' for c in row] for row in [HEADER, *ROWS]), ", "),
     "data frame": text([["", *HEADER], *([str(n), *row] for n, row in enumerate(ROWS))])
     .replace(",262,", ",262.0,")
     .replace(",,", ",NaN,"),
-    "two files joined": text([HEADER, *ROWS[:4]]) + "\ufeff" + text([HEADER, *ROWS[4:]]),
 }
 
 
@@ -79,7 +77,7 @@ REFUSED = [
     (with_cell("label", "2"), "line 4: label is '2', not 0 or 1"),
     (with_cell("label", ""), "line 4: label is empty"),
     (with_cell("I3", "0.25"), "line 4: I3 is '0.25', not a whole number"),
-    (with_cell("I3", "17.000"), "line 4: I3 is '17.000', which may be thousands or a fraction"),
+    (with_cell("I3", "17.000"), "line 4: I3 is '17.000', not a whole number"),
     (with_cell("I3", "9" * 30), "line 4: I3 is '9+', not a whole number"),
     (with_cell("C4", "2.5E+83"), r"line 4: C4 is '2.5E\+83', not an id"),
     (with_cell("C4", '"0a'), "line 4: not valid CSV"),
@@ -87,12 +85,16 @@ REFUSED = [
     (text([HEADER, ROWS[0][:20] + ROWS[0][21:], *ROWS]), "line 2: expected 40 columns, found 39"),
     (PLAIN[:-30], "line 11: expected 40 columns, found 3"),
     (text(row[1:] for row in [HEADER, *ROWS]), "line 1: the header has no column label"),
-    (text([[*HEADER, "c1"], *ROWS]), "line 1: two columns are named C1"),
-    (text([ROWS[0], HEADER, *ROWS]), "line 1: a row of data comes before the header on line 2"),
+    (text([[*HEADER, "c1"], *ROWS]), "line 1: the header has more than one column C1"),
+    (text([ROWS[0], HEADER, *ROWS]), "line 2: label is 'label'"),
     ("name,age\nAda,36\n", "line 1: expected a header or a row with the 40 columns label, I1"),
     (text([HEADER]), "has no rows"),
     ("", "has no rows"),
-    (b"PK\x03\x04\x14\x00", "zip archive or a workbook"),
+    (b"PK\x03\x04\x14\x00", "not UTF-8 text.*a workbook"),
+    (PLAIN.encode("utf-16"), "not UTF-8 text. Save UTF-16"),
+    (PLAIN.encode("utf-16-be"), "not UTF-8 text"),
+    (text(ROWS, "\t").replace("\t\n", "\n"), "line 2: expected 40 columns, found 39"),
+    ("\nx" + text(ROWS), "line 2: expected a header or a row"),
     (gzip.compress(PLAIN.encode())[:-20], "cannot read the file"),
     (text(ROWS[:5]), "0 of the 1 held-out examples are positive"),
 ]

@@ -31,6 +31,18 @@ MOVIES_DAT = """1::First, The (1990)::Drama|Action|War|Comedy
 4::Fourth (1993)::Action|War
 5::Fifth (1994)::Drama
 """
+ITEMS = "".join(
+    f"{movie}|{title}|01-Jan-1990||http://example.org/a?b,c|"
+    + "|".join(str(int(genre in genres)) for genre in range(19))
+    + "\n"
+    for movie, title, genres in [
+        (1, "First, The (1990)", {1, 5, 8, 17}),
+        (2, "Café: Open, at 9, daily (1991)", {5}),
+        (3, "unknown", {0}),
+        (4, "Fourth (1993)", {1, 17}),
+        (5, "Fifth (1994)", {8}),
+    ]
+)
 HEADER, *LINES = RATINGS.splitlines(keepends=True)
 
 
@@ -53,7 +65,7 @@ SAVED_AS = {
     "mark and crlf": both(
         *(text.replace("\n", "\r\n").encode("utf-8-sig") for text in (RATINGS, MOVIES))
     ),
-    "utf-16 tabs": both(*(text.replace(",", "\t").encode("utf-16") for text in (RATINGS, MOVIES))),
+    "tabs": both(*(text.replace(",", "\t") for text in (RATINGS, MOVIES))),
     "decimal commas": both(
         RATINGS.replace(",", ";").replace(".", ","), MOVIES.replace(",", ";").encode("cp1252")
     ),
@@ -63,12 +75,16 @@ SAVED_AS = {
         "Timestamp,RATING,Movie ID,user_id\n"
         + "".join(",".join(line.strip().split(",")[::-1]) + "\n" for line in LINES)
     ),
-    "dates": both(HEADER + "".join(f"{x[:-3]}2009-12-14 02:52:{x[-3:]}" for x in LINES)),
     "line break in a title": both(movies=MOVIES.replace("First, The", "First,\nThe")),
     "gzip": {"Ratings.CSV.gz": gzip.compress(RATINGS.encode()), "movie.csv": MOVIES},
     "dat": {
         "ratings.dat": "".join(LINES).replace(",", "::"),
         "movies.dat": MOVIES_DAT.encode("latin-1"),
+    },
+    "100K": {
+        "u.data": "".join(LINES).replace(",", "\t"),
+        "u.item": ITEMS.encode("latin-1"),
+        "u.user": "7|24|M|technician|85711\n",
     },
 }
 
@@ -98,7 +114,7 @@ REFUSED = [
     (both(RATINGS + "8,1,9,5\n"), "ratings.csv, line 12: rating is '9', not a number from 0.5"),
     (both(RATINGS + "8,1,nan,5\n"), "ratings.csv, line 12: rating is 'nan'"),
     (both(RATINGS + "8,1,4,5,60\n"), "ratings.csv, line 12: expected 4 columns, found 5"),
-    (both(RATINGS + "8,1,4\n"), "ratings.csv, line 12: timestamp is empty"),
+    (both(RATINGS + "8,1,4\n"), "ratings.csv, line 12: expected 4 columns, found 3"),
     (both(RATINGS + "8,1,4,1.26E+09\n"), "ratings.csv, line 12: timestamp is '1.26E"),
     (both(RATINGS + "8,1,4,01/02/2009\n"), "ratings.csv, line 12: timestamp is '01/02/2009'"),
     (both(RATINGS + "8,6,4,5\n"), "ratings.csv, line 12: movie 6 is not in movies.csv"),
@@ -107,6 +123,9 @@ REFUSED = [
     (both(movies=MOVIES + "6,Sixth, The,War\n"), "movies.csv, line 7: expected 3 columns, found 4"),
     (both(movies=MOVIES + "5,Fifth,War\n"), "movies.csv, line 7: movie 5 is listed again"),
     ({"ratings.csv": RATINGS}, "has no movies.csv"),
+    (both(RATINGS.encode("utf-16")), "ratings.csv: this is not UTF-8 text"),
+    ({"u.data": "".join(LINES)}, "has no movies.csv, movies.dat or u.item"),
+    ({"u.data": "".join(LINES), "u.item": ITEMS[:-2] + "2"}, "u.item, line 5: genre 18 is '2'"),
     ({}, "has no ratings.csv"),
     ({**both(), "ratings.dat": ""}, "has both ratings.csv and ratings.dat"),
 ]

@@ -29,6 +29,9 @@ def demo(
             show_default="start two on this machine",
         ),
     ] = None,
+    device: Annotated[
+        str, typer.Option(help="Of the shards that the demo starts: cpu, cuda or cuda:N.")
+    ] = "cpu",
     compare: Annotated[
         bool,
         typer.Option(
@@ -55,5 +58,4 @@ def demo(
 
     # The model is too small to gain from threads, and idle ones spin on cores the shards need.
     torch.set_num_threads(1)
-    dataset, dtype = load(data, max_rows, seed), wire_dtype.value
-    run(dataset, shards=shards, compare=compare, wire_dtype=dtype, epochs=epochs, seed=seed)
+    run(load(data, max_rows, seed), shards, device, compare, wire_dtype.value, epochs, seed)

@@ -4,10 +4,9 @@ MovieLens is published by GroupLens Research at the University of Minnesota. See
 and Joseph A. Konstan, "The MovieLens Datasets: History and Context", ACM TiiS 5(4), 2015.
 """
 
+import functools
 import re
-import unicodedata
 from array import array
-from datetime import datetime, timezone
 from pathlib import Path
 
 import numpy as np
@@ -21,26 +20,21 @@ _CREDIT = "MovieLens is by GroupLens Research, University of Minnesota (Harper a
 
 
 def _liked(cell: str) -> bool:
-    if re.fullmatch(r"[0-9]+([.,][0-9]+)?([eE][+-]?[0-9]+)?", cell):
+    if re.fullmatch(r"[0-9]+([.,][0-9]+)?", cell):
         stars = float(cell.replace(",", "."))
         if 0.5 <= stars <= 5:
             return stars >= 4
     raise ValueError("not a number from 0.5 to 5")
 
 
-def _seconds(cell: str) -> int:
-    if not re.search(r"[0-9][-/:][0-9]", cell):
-        return whole_number(cell)
-    try:
-        moment = datetime.fromisoformat(cell.replace("Z", "+00:00"))
-    except ValueError:
-        raise ValueError("not seconds since 1970 or a date like 2009-12-14 02:52:24") from None
-    return int(moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp())
-
-
 def _genres(cell: str) -> set[str]:
-    names = unicodedata.normalize("NFKC", cell).casefold().split("|")
-    return {name.strip(" .") for name in names} - {"", "(no genres listed)"}
+    return {name.strip() for name in cell.casefold().split("|")} - {"", "(no genres listed)"}
+
+
+def _flag(genre: int, cell: str) -> set[str]:
+    if cell not in ("0", "1"):
+        raise ValueError("not 0 or 1")
+    return {f"{genre:02}"} if cell == "1" and genre else set()  # Genre 0 is "unknown".
 
 
 _MOVIE = Column("movieId", whole_number, aliases=("movie", "itemId", "item"))
@@ -48,14 +42,22 @@ _RATINGS = (
     Column("userId", whole_number, aliases=("user",)),
     _MOVIE,
     Column("rating", _liked),
-    Column("timestamp", _seconds),
+    Column("timestamp", whole_number),
 )
 _MOVIES = (_MOVIE, Column("title", str, required=False), Column("genres", _genres, ("genre",)))
+# MovieLens 100K has other names for its files, and a column for each genre.
+_NAMES_100K = {"rating": "u.data", "movie": "u.item"}
+_MOVIES_100K = (
+    _MOVIE,
+    *(Column(name, str) for name in ("title", "release date", "video release date", "URL")),
+    *(Column(f"genre {genre}", functools.partial(_flag, genre)) for genre in range(19)),
+)
 
 
 def is_named(path: Path, kind: str) -> bool:
     """Whether `path` is a MovieLens file of `kind` ("rating" or "movie"), going by its name."""
-    return bool(re.fullmatch(rf"{kind}s?\.(csv|tsv|txt|dat)(\.gz)?", path.name.lower()))
+    name = path.name.lower().removesuffix(".gz")
+    return name == _NAMES_100K[kind] or bool(re.fullmatch(rf"{kind}s?\.(csv|tsv|txt|dat)", name))
 
 
 def read_movielens(path: Path, max_rows: int | None = None) -> Dataset:
@@ -66,7 +68,8 @@ def read_movielens(path: Path, max_rows: int | None = None) -> Dataset:
     """
     folder = path if path.is_dir() else path.parent
     ratings = TableFile(_find(folder, "rating") if path.is_dir() else path, _RATINGS, max_rows)
-    movies = TableFile(_find(folder, "movie"), _MOVIES)
+    listed = _find(folder, "movie")
+    movies = TableFile(listed, _MOVIES_100K if listed.name.lower().startswith("u.") else _MOVIES)
 
     cells = array("q")
     for number, values in ratings:
@@ -108,7 +111,7 @@ def _find(folder: Path, kind: str) -> Path:
         raise rb.Error(f"{folder}: cannot list the folder: {error.strerror}") from error
     if not found:
         raise rb.Error(
-            f"{folder} has no {kind}s.csv or {kind}s.dat; "
+            f"{folder} has no {kind}s.csv, {kind}s.dat or {_NAMES_100K[kind]}; "
             "give a MovieLens folder with ratings and movies, or a Criteo file"
         )
     if len(found) > 1:
@@ -130,7 +133,8 @@ def _refuse_repeats(ratings: TableFile, line: Ints, user: Ints, movie: Ints) -> 
 
 def _genre_bags(movies: TableFile, ratings: TableFile, line: Ints, movie: Ints) -> SparseColumn:
     genres: dict[int, set[str]] = {}
-    for number, (movie_id, _, names) in movies:
+    for number, (movie_id, *cells) in movies:
+        names = set().union(*(cell for cell in cells if isinstance(cell, set)))
         if genres.setdefault(movie_id, names) != names:
             raise movies.error(number, f"movie {movie_id} is listed again with other genres")
 

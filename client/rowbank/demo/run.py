@@ -8,6 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column, Table
 
 import rowbank as rb
+from rowbank.checks import ROW_TYPES, TYPE_NAMES
 from rowbank.demo.criteo import read_criteo
 from rowbank.demo.dataset import Dataset, Ints
 from rowbank.demo.generated import generate_clicks
@@ -19,7 +20,6 @@ NAMESPACE = "rowbank-demo"
 _LOCAL_SHARDS = 2
 _HOT_SHARE = 1 / 3  # Of the data's rows; the rest must spill.
 _MIN_HOT_KIB = 16
-_WIRE_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def load(path: Path | None, max_rows: int, seed: int) -> Dataset:
@@ -33,7 +33,13 @@ def load(path: Path | None, max_rows: int, seed: int) -> Dataset:
 
 
 def run(
-    data: Dataset, *, shards: str | None, compare: bool, wire_dtype: str, epochs: int, seed: int
+    data: Dataset,
+    shards: str | None,
+    device: str,
+    compare: bool,
+    wire_dtype: str,
+    epochs: int,
+    seed: int,
 ) -> None:
     # Paths may hold brackets, and figures should stay on one line for whoever greps them.
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -45,7 +51,7 @@ def run(
 
     ids = {table.name: torch.from_numpy(data.distinct_ids(table)) for table in data.tables}
     steps = schedule(data, epochs, seed)
-    with _open_cluster(console, shards, sum(map(len, ids.values())), wire_dtype) as cluster:
+    with _open_cluster(console, shards, device, sum(map(len, ids.values())), wire_dtype) as cluster:
         model = ClickModel(data, RemoteBags(cluster, data, seed), seed)
         initial = {
             name: (ids[name], cluster.table(name).read(ids[name])) for name in ids if compare
@@ -70,17 +76,21 @@ def run(
         console.print(f"The AUCs differ by {difference:.6f}.")
 
 
-def _open_cluster(console: Console, shards: str | None, rows: int, wire_dtype: str) -> rb.Cluster:
-    dtype = _WIRE_DTYPES[wire_dtype]
+def _open_cluster(
+    console: Console, shards: str | None, device: str, rows: int, wire_dtype: str
+) -> rb.Cluster:
+    dtype = ROW_TYPES[TYPE_NAMES.index(wire_dtype)]
     if shards is not None:
         console.print(f"Shards: {shards}, in the namespace {NAMESPACE}, sending {wire_dtype}")
         return rb.connect(shards, namespace=NAMESPACE, wire_dtype=dtype)
     hot_kib = max(_MIN_HOT_KIB, int(rows * ROW_BYTES * _HOT_SHARE / _LOCAL_SHARDS / 1024))
     console.print(
-        f"Shards: starting {_LOCAL_SHARDS} on this machine, "
+        f"Shards: starting {_LOCAL_SHARDS} on this machine's {device}, "
         f"each with a hot tier of {hot_kib:,} KiB, sending {wire_dtype}"
     )
-    return rb.local_cluster(shards=_LOCAL_SHARDS, hot_memory=f"{hot_kib}KiB", wire_dtype=dtype)
+    return rb.local_cluster(
+        _LOCAL_SHARDS, hot_memory=f"{hot_kib}KiB", device=device, wire_dtype=dtype
+    )
 
 
 def _train(
