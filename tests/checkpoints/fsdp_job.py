@@ -74,8 +74,8 @@ def misuse(run, folder):
             run.cluster.save(folder / "refused", extra={"state": owner.state_dict()})
     from torch.distributed.tensor import distribute_tensor
 
-    with pytest.MonkeyPatch.context() as patch:  # Release 1 saved whatever it could load itself.
-        patch.setattr(extras, "foreign_names", lambda source: [])
+    with pytest.MonkeyPatch.context() as patch:  # Stored checkpoints may hold what `save` refuses.
+        patch.setattr(extras, "_values_in", lambda extra: [])
         run.cluster.save(folder / "parts", extra={"model": run.model[1].state_dict()})
         whole = distribute_tensor(torch.arange(5.0), run.model[1].weight.device_mesh)
         run.cluster.save(folder / "replicated", extra={"bias": whole})

@@ -71,18 +71,32 @@ def test_spans_divide_the_rows_about_evenly(cluster, hashed):
 
 
 LEAVING = """
-import sys, time
+import _thread, sys, threading
 import rowbank as rb
-from rowbank.checkpoint.files import RemoteDraft
+from rowbank.checkpoint.files import Draft
 
-adopt = RemoteDraft.adopt
-RemoteDraft.adopt = lambda *args: time.sleep(1) or adopt(*args)
+
+def refuse(*_):
+    raise RuntimeError("can't create new thread at interpreter shutdown")
+
+
+def end_as_early_python_3_12_does():
+    if sys.argv[4] == "False":
+        _thread.start_new_thread = threading.Thread.start = refuse
+    ending.set()
+
+
+adopt, ending = Draft.adopt, threading.Event()
+Draft.adopt = lambda *args: ending.wait() and adopt(*args)
 cluster = rb.connect(sys.argv[1], sys.argv[2])
 cluster.save(f"local://{sys.argv[3]}", extra={"step": 3}, wait=False)
+threading._register_atexit(end_as_early_python_3_12_does)
 """
 
 
-def test_a_program_that_ends_finishes_its_save(cluster, tmp_path):
+@pytest.mark.parametrize("threads_start", [True, False])
+def test_a_program_that_ends_finishes_its_save(cluster, tmp_path, threads_start):
+    """Python 3.12.0 to 3.12.2 start no thread once the program has ended."""
     train(make_bags(cluster), range(3))
     run(
         sys.executable,
@@ -91,5 +105,6 @@ def test_a_program_that_ends_finishes_its_save(cluster, tmp_path):
         ",".join(cluster.addresses),
         cluster.namespace,
         tmp_path / "a@2",
+        str(threads_start),
     )
     assert rb.read_extra(tmp_path / "a@2") == {"step": 3}

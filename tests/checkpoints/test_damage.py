@@ -132,6 +132,7 @@ def test_any_damage_to_a_manifest_is_named(cluster, saved):
         (lambda m, t: m.update(version=2), "version 2.*upgrade rowbank"),
         (lambda m, t: m.update(hash_version=2), "hash_version 2.*upgrade rowbank"),
         (lambda m, t: m.update(tables=None), "manifest.json is damaged"),
+        (lambda m, t: m.update(id="../other"), "not the id of a save"),
         (lambda m, t: t.update(step=-1), "manifest.json is damaged"),
         (lambda m, t: t.update(slices=[[0, 7]]), "manifest.json is damaged"),
         (lambda m, t: t.update(slices=[]), "manifest.json is damaged"),
@@ -147,6 +148,28 @@ def test_an_edited_manifest_is_checked(cluster, saved, edit, message):
     edit(body, body["tables"][0])
     reseal(saved, body)
     with pytest.raises(rb.CheckpointError, match=message):
+        cluster.load(saved)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda data: b"",
+        lambda data: data[:-1],
+        lambda data: data + b"\0",
+        lambda data: b"\xff" * 8 + data[8:],
+        lambda data: data.replace(b'"ids"', b'"idz"'),
+        lambda data: data.replace(b'"I32"', b'"F32"'),
+        lambda data: data.replace(b'"I32"', b'"X32"'),
+    ],
+)
+def test_a_malformed_part_is_named_despite_its_checksum(cluster, saved, change):
+    body = manifest(saved)
+    part = body["tables"][0]["parts"][0]
+    (saved / part["file"]).write_bytes(data := change((saved / part["file"]).read_bytes()))
+    part.update(bytes=len(data), xxh3=xxhash.xxh3_64_hexdigest(data))
+    reseal(saved, body)
+    with pytest.raises(rb.CheckpointError, match=f"{part['file']} does not hold"):
         cluster.load(saved)
 
 
@@ -169,15 +192,15 @@ def test_a_load_that_fails_half_way_changes_no_table(cluster, bags, saved, tmp_p
 
 @pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])
 def test_a_save_that_fails_at_any_file_leaves_the_previous(cluster, saved, monkeypatch, failure):
-    before, finish = listing(saved), files.Draft._finish
+    before, sync = listing(saved), files.sync
     for name in ("extra.pt", "table0000-part00001", "table0001-part00000", "manifest.tmp"):
 
-        def failing(self, own, *args, name=name):
-            if own.startswith(name):
+        def failing(path, name=name):
+            if path.name.startswith(name):
                 raise failure
-            return finish(self, own, *args)
+            return sync(path)
 
-        monkeypatch.setattr(files.Draft, "_finish", failing)
+        monkeypatch.setattr(files, "sync", failing)
         expected = rb.CheckpointError if isinstance(failure, OSError) else KeyboardInterrupt
         with pytest.raises(expected):
             cluster.save(saved, extra={"step": 9})
@@ -229,6 +252,7 @@ def test_bases_are_protected_and_checked(cluster, bags, saved, tmp_path):
     (saved / manifest(saved)["tables"][0]["parts"][0]["file"]).unlink()
     with pytest.raises(rb.CheckpointError, match=r"part00000\.safetensors is missing"):
         cluster.save(last, base=following)
+    shutil.rmtree(saved)
     cluster.save(saved)
     with pytest.raises(rb.CheckpointError, match="saved over"):
         cluster.load(following)

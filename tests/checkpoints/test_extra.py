@@ -10,7 +10,6 @@ import torch
 import xxhash
 
 import rowbank as rb
-from rowbank.checkpoint import extra as extras
 from rowbank.cli import checkpoints as commands
 from tests.checkpoints.support import assert_same, everything, make_bags, manifest, reseal, train
 
@@ -56,7 +55,7 @@ def test_what_only_this_process_allows_is_refused(value, cluster, saved):
         with pytest.raises(rb.CheckpointError, match=f"it holds a .*{type(value).__name__}"):
             cluster.save(saved, extra={"nested": [value]})
         assert cluster.load(saved) == 0
-        put_extra(saved, pickled(value))  # Release 1 saved it, and it loads where it is allowed.
+        put_extra(saved, pickled(value))  # A stored one loads where it is allowed.
         assert type(cluster.load(saved)) is type(value)
 
 
@@ -89,21 +88,17 @@ def rewritten(suffix, change):
     return out.getvalue()
 
 
-def test_a_malformed_file_never_reaches_torch(cluster, saved, monkeypatch):
-    """Before 2.10, torch's loader did not check these itself."""
-    loads = []
-    monkeypatch.setattr(extras, "_load", loads.append)
+def test_a_malformed_file_is_refused(cluster, saved):
+    """The first three could corrupt the memory of torch's loader before 2.10 (CVE-2026-24747)."""
     torch.save(0, legacy := io.BytesIO(), _use_new_zipfile_serialization=False)
-    for data, cause in [
-        (rewritten("data/0", lambda data: data[:4]), "does not have the size"),
-        (rewritten("data.pkl", lambda data: data[:-1] + b"K\0K\7s."), "item assignment"),
-        (rewritten("data.pkl", lambda data: data[:-1] + b"(K\0K\7u."), "item assignment"),
-        (legacy.getvalue(), "zip format"),
+    for data in [
+        rewritten("data/0", lambda data: data[:4]),
+        rewritten("data.pkl", lambda data: data[:-1] + b"K\0K\7s."),
+        rewritten("data.pkl", lambda data: data[:-1] + b"(K\0K\7u."),
+        legacy.getvalue(),
     ]:
         put_extra(saved, data)
-        with pytest.raises(rb.CheckpointError, match=f"cannot be loaded safely.*{cause}"):
+        with pytest.raises(rb.CheckpointError, match=r"extra\.pt cannot be loaded safely"):
             cluster.load(saved)
-    assert not loads
     put_extra(saved, rewritten("data.pkl", lambda data: data))
-    cluster.load(saved)
-    assert len(loads) == 1
+    assert_same(cluster.load(saved), torch.ones(4))

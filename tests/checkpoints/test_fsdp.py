@@ -35,7 +35,7 @@ def test_a_sharded_job_resumes_on_any_number_of_ranks(cluster, roomy, namespace,
         plain.load(tmp_path / f"two-{kind}")
         close(plain.result(range(3, 6)), expected[kind])
 
-    # These two have DTensors in `extra`, as release 1 saved them.
+    # These two have DTensors in `extra`, which version 1 of the format allows.
     assert not (tmp_path / "refused" / "manifest.json").exists()
     with pytest.raises(rb.CheckpointError, match="only rank 0's part"):
         cluster.load(tmp_path / "parts")

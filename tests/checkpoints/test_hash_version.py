@@ -26,7 +26,7 @@ def test_a_later_release_keeps_a_tables_version(cluster, bags, elsewhere, roomy,
     cluster.save(tmp_path / "base")
     body = manifest(tmp_path / "base")
     assert body["hash_version"] == 1 and versions(tmp_path / "base") == [1, 1]
-    for table in body["tables"]:  # As release 1 wrote it.
+    for table in body["tables"]:  # Version 1 of the format allows this.
         del table["hash_version"]
     reseal(tmp_path / "base", body)
     train(bags, [2])

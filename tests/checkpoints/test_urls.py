@@ -173,7 +173,7 @@ def die_at_upload(environment, name):
     def dying(url, data):
         if url.name.startswith(name):
             os.kill(os.getpid(), signal.SIGKILL)
-        write(url, data)
+        return write(url, data)
 
     remote.Url.write_bytes = dying
 

@@ -42,6 +42,10 @@ def _is_aged(spec: TableSpec) -> bool:
 
 class _Exporting(Saving):
     kind, activity = EXPORT, "exporting"
+    ways_to_fit = (
+        "An export has every id of a bounded table, trained or not. Export fewer tables, a narrower"
+        " dtype or to a larger disk, or use save, which writes only stored rows"
+    )
 
     def __init__(
         self, catalog: Catalog, folder: Folder, base: Folder | None, kind: str | None
@@ -84,8 +88,8 @@ class _Exporting(Saving):
             aged=_is_aged(spec),
         )
 
-    def _rows(self, found: Found) -> int:
-        return found.table.spec.num_embeddings or found.rows
+    def _least_rows(self, found: Found) -> int:
+        return found.table.spec.num_embeddings or super()._least_rows(found)
 
     def _blocks(self, reader: SnapshotReader, table: SavedTable, span: Span) -> Iterator[RowBlock]:
         name = table.spec.name

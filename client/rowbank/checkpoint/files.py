@@ -1,33 +1,43 @@
 """A checkpoint's folder: writing it so that it appears whole or not at all, and checking it."""
 
 import contextlib
-import fcntl
-import functools
-import io
+import json
 import os
 import posixpath
 import re
 import tempfile
+import time
+import urllib.parse
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import xxhash
 
 from rowbank_proto.errors import CheckpointError, InvalidInput
 
-from .manifest import DATA_FILE, DATA_FOLDER, NAME, File, Folder
+from ..net.workers import Workers, results
+from .locking import locked
+from .manifest import DATA_FILE, DATA_FOLDER, NAME, File, Folder, reading
 from .remote import Url, shown
 
-_ABANDONED_SECONDS = 86_400.0  # After which a draft at a URL is taken to be that of a dead save.
+_MARKER = "manifest.tmp"  # It is in a draft for as long as that may yet be committed.
+_ABANDONED_SECONDS = 86_400.0  # After which a draft is taken to be that of a dead save.
+_REMOVALS = 32  # At once, since each may be a round trip.
 
 
 def as_folder(path: Any, what: str = "path") -> Folder:
     text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
+    if isinstance(text, str) and (url := re.fullmatch(r"(?i)file:(?://([^/]*)|(?=/))(.*)", text)):
+        if (url[1] or "localhost").lower() != "localhost":
+            raise InvalidInput(
+                f"{what} {shown(text)} names another host; write file:///folder, or a plain path"
+            )
+        text = os.fsdecode(urllib.parse.unquote_to_bytes(url[2]))
     if not isinstance(text, str) or not text or "\0" in text:
         raise InvalidInput(f"{what} must be the path or URL of a folder, not {shown(repr(path))}")
-    if "://" in (text := text.removeprefix("file://")):
+    if "://" in text:
         return Url.parse(text)
     if re.match(r"(s3a?|gc?s|az|abfss?):/", text):  # Or this would make a local folder "s3:".
         raise InvalidInput(f"{what} is a URL that has lost a slash; give it as text, not as a Path")
@@ -45,245 +55,207 @@ def path_between(folder: Folder, base: Folder) -> str:
 
 def is_same(folder: Folder, other: Folder) -> bool:
     if isinstance(folder, Path) and isinstance(other, Path):
-        return folder.exists() and folder.samefile(other)
+        return folder.exists() and other.exists() and folder.samefile(other)
     return folder == other
 
 
 class Draft:
     """New files in a folder of their own, which count only once `commit` names them."""
 
-    def __init__(self, folder: Path, name: str) -> None:
+    def __init__(self, folder: Folder, name: str) -> None:
         self.folder, self.id = folder, name
-        self.data = folder / f"data-{self.id}"
+        self.data = folder / f"data-{name}"
+        self.marker = self.data / _MARKER
+        self.is_in_doubt = False  # Whether an upload of its manifest may be on its way.
 
     def is_there(self) -> bool:
         """Whether this process sees the draft that another has begun."""
-        return self.data.is_dir()
-
-    def write(self, name: str, chunks: Iterable[Any], rows: int = 0) -> File:
-        """Write buffers of bytes to a new file, and sync it."""
-        with open(self.data / name, "wb") as out:
-
-            def written() -> Iterator[Any]:
-                for chunk in chunks:
-                    out.write(chunk)
-                    yield chunk
-
-            return self._finish(name, out, _digest(written()), rows)
-
-    def adopt(self, name: str) -> File:
-        """Take a file that was written into `data` by other means."""
-        with open(self.data / name, "r+b") as file:
-            return self._finish(name, file, _digest(chunks_of(file)), 0)
-
-    def _finish(self, name: str, file: BinaryIO, digest: str, rows: int) -> File:
-        file.flush()
-        os.fsync(file.fileno())
-        with contextlib.suppress(AttributeError, OSError):  # It would crowd out a shard's files.
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        return File(f"{self.data.name}/{name}", file.tell(), digest, rows)
-
-    def commit(self, manifest: bytes) -> None:
-        self.write("manifest.tmp", [manifest])
-        for folder in (self.data, self.folder, self.folder.parent):
-            _sync(folder)
-        os.replace(self.data / "manifest.tmp", self.folder / NAME)
-        _sync(self.folder)
-
-
-class RemoteDraft:
-    """A draft at a URL. There is no lock, so it removes only what cannot be another's draft."""
-
-    data: Path  # A local folder for files to adopt, in the process that began it.
-
-    def __init__(self, folder: Url, name: str) -> None:
-        self.folder, self.id = folder, name
-        self._files = folder / f"data-{self.id}"
-        self._marker = self._files / "manifest.tmp"
-        self._replaced: str | None = None  # The manifest before this one, once it commits.
-
-    def begin(self) -> None:
-        self._files.make_folder()
-        self._marker.write_bytes(b"begun")
-
-    def is_there(self) -> bool:
         try:
-            return self._marker.size() > 0
+            return bool(self.marker.read_bytes())
         except OSError:
             return False
 
-    def write(self, name: str, chunks: Iterable[Any], rows: int = 0) -> File:
-        (self._files / name).write_bytes(data := b"".join(chunks))
-        return File(f"{self._files.name}/{name}", len(data), _digest([data]), rows)
+    def write(self, name: str, data: bytes, rows: int = 0) -> File:
+        """Write a new file, and sync it."""
+        (self.data / name).write_bytes(data)
+        sync(self.data / name)
+        return File(f"{self.data.name}/{name}", len(data), xxhash.xxh3_64_hexdigest(data), rows)
 
-    def adopt(self, name: str) -> File:
-        (self._files / name).upload(str(self.data / name))
-        with open(self.data / name, "rb") as file:
-            digest = _digest(chunks_of(file))
-            return File(f"{self._files.name}/{name}", file.tell(), digest, 0)
+    @contextlib.contextmanager
+    def local_path(self, name: str) -> Iterator[Path]:
+        """Where to write, by other means, a file that `adopt` is to take."""
+        if isinstance(self.data, Path):
+            yield self.data / name
+        else:
+            with tempfile.TemporaryDirectory() as folder:
+                yield Path(folder, name)
+
+    def adopt(self, source: Path) -> File:
+        size, digest = source.stat().st_size, _digest(source)
+        if isinstance(target := self.data / source.name, Url):
+            target.upload(str(source))
+        sync(target)
+        return File(f"{self.data.name}/{source.name}", size, digest)
 
     def commit(self, manifest: bytes) -> None:
-        self._replaced = _manifest_text(self.folder)
-        (self.folder / NAME).replace_whole(manifest, self._marker)
-
-    def tidy(self) -> None:
-        """A commit that failed may yet arrive, so its files are left for a later save to judge."""
-        manifest, is_abandoned = _manifest_text(self.folder), dict[str, bool]()
-        for file in sorted(self.folder.files(), key=lambda own: own.path, reverse=True):
-            data = file.path.split("/")[-2]
-            if not (DATA_FOLDER.fullmatch(data) and DATA_FILE.fullmatch(file.name)):
-                continue
-            if data in manifest:
-                is_due = file == self._marker
-            elif data == self._files.name:
-                is_due = self._replaced is None
-            elif not (is_due := data in (self._replaced or "")):
-                if data not in is_abandoned:
-                    is_abandoned[data] = file.age() > _ABANDONED_SECONDS
-                is_due = is_abandoned[data]
-            if is_due:
-                file.remove()
-
-
-AnyDraft = Draft | RemoteDraft
-
-
-def draft_in(folder: Folder, name: str) -> AnyDraft:
-    return Draft(folder, name) if isinstance(folder, Path) else RemoteDraft(folder, name)
+        """An object is replaced at once by its upload. A file is not, so it needs a rename."""
+        target = self.folder / NAME
+        if isinstance(target, Url) and target.is_object():
+            self.is_in_doubt = True
+            self.is_in_doubt = target.write_bytes(manifest) > 1
+            return
+        self.write(_MARKER, manifest)
+        for folder in (self.data, self.folder, self.folder / ".."):
+            sync(folder)
+        self.marker.replace(target)  # type: ignore[arg-type]
+        sync(self.folder)
 
 
 @contextlib.contextmanager
-def drafting(folder: Folder, kind: str) -> Iterator[AnyDraft]:
+def drafting(folder: Folder, kind: str, timeout: float) -> Iterator[Draft]:
     """Give a new draft. Afterwards the folder holds it if committed, or else what it did before."""
-    draft = draft_in(folder, uuid.uuid4().hex)
+    draft = Draft(folder, uuid.uuid4().hex)
     try:
-        with contextlib.ExitStack() as stack:
-            if isinstance(draft, Draft):
-                draft.folder.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(_locked(draft.folder))
-            if (text := _manifest_text(folder, None)) is not None and f'"{kind}"' not in text:
+        folder.mkdir(parents=True, exist_ok=True)
+        with locked(folder, timeout) as is_alone:
+            if (text := manifest_text(folder)) is not None and f'"{kind}"' not in text:
                 raise CheckpointError(
                     f"{folder / NAME} is not the manifest of a {kind.replace('-', ' ')};"
                     " choose another folder, or remove that file"
                 )
-            if isinstance(draft, Draft):
-                _tidy(draft.folder)
-                stack.callback(_quietly, functools.partial(_tidy, draft.folder))
+            if is_alone:
+                _tidy(folder, is_alone)
+            try:
                 draft.data.mkdir()
-            else:
-                draft.data = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-                draft.begin()
-                stack.callback(_quietly, draft.tidy)
-            yield draft
+                draft.marker.write_bytes(b"begun")
+                yield draft
+            finally:
+                with contextlib.suppress(OSError):
+                    if not draft.is_in_doubt:
+                        draft.marker.unlink(missing_ok=True)
+                    _tidy(folder, is_alone)
     except OSError as error:
         raise CheckpointError(f"cannot save in {folder}: {error}") from None
 
 
-def _quietly(tidy: Callable[[], None]) -> None:
-    with contextlib.suppress(OSError):
-        tidy()
+def _tidy(folder: Folder, is_alone: bool) -> None:
+    """Remove the files of earlier and interrupted saves, and nothing else.
+
+    Without a lock, other saves may be under way. A draft that has lost its marker can no longer be
+    committed, so it is of no use if the manifest, which must be read afterwards, does not name it.
+    """
+    uploads = folder.unfinished_uploads() if isinstance(folder, Url) else []
+    drafts = {
+        data: [name for name in sizes_in(folder / data) if DATA_FILE.fullmatch(name)]
+        for data in filter(DATA_FOLDER.fullmatch, sizes_in(folder))
+    }
+    manifest, live = manifest_text(folder) or "", set()
+    own = f"data-{id_in(manifest)}"  # It may have no part to be named by, and still hold notes.
+    with contextlib.closing(Workers("rowbank-tidy", _REMOVALS)) as workers:
+        for data, names in drafts.items():
+            if _MARKER in names and not is_alone and not _is_abandoned(folder / data / max(names)):
+                live.add(data)
+            elif data != own and data not in manifest:
+                results(workers.submit((folder / data / name).unlink, True) for name in names)
+                with contextlib.suppress(OSError):  # Someone keeps a file of their own there.
+                    (folder / data).rmdir()
+    for data, abort in uploads:
+        if DATA_FOLDER.fullmatch(data) and data not in live:
+            abort()
 
 
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Saves to one folder take turns, or each would clear away the other's draft."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # Some network file systems have no locks.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        with contextlib.suppress(OSError):  # A forked child may share the descriptor.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
+def _is_abandoned(file: Folder) -> bool:
+    modified = file.modified() if isinstance(file, Url) else file.stat().st_mtime
+    return time.time() - modified > _ABANDONED_SECONDS
 
 
-def _manifest_text(folder: Folder, missing: Any = "") -> Any:
+def manifest_text(folder: Folder) -> str | None:
     try:
         return (folder / NAME).read_bytes().decode("utf-8", "replace")
-    except FileNotFoundError:
-        return missing
+    except (FileNotFoundError, NotADirectoryError):
+        return None
 
 
-def _tidy(folder: Path) -> None:
-    """Remove the files of earlier and interrupted saves, and nothing else."""
-    manifest = _manifest_text(folder)
-    for data in folder.iterdir():
-        ours = DATA_FOLDER.fullmatch(data.name) and data.is_dir() and not data.is_symlink()
-        if ours and data.name not in manifest:
-            for file in data.iterdir():
-                if DATA_FILE.fullmatch(file.name):
-                    file.unlink()
-            with contextlib.suppress(OSError):  # Someone keeps a file of their own there.
-                data.rmdir()
+def id_in(manifest: str | None) -> str | None:
+    """The id in a manifest's text, even if that cannot be loaded for another reason."""
+    with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+        return str(json.loads(manifest or "")["id"])
+    return None
 
 
-def _sync(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # Not every file system can sync a folder.
-        descriptor = os.open(folder, os.O_RDONLY)
+def sizes_in(folder: Folder) -> dict[str, int]:
+    """What a folder holds, by name, apart from links to other folders. A missing one is empty."""
+    try:
+        if isinstance(folder, Url):
+            return folder.sizes()
+        return {
+            path.name: path.stat().st_size
+            for path in folder.iterdir()
+            if path.is_file() or (path.is_dir() and not path.is_symlink())
+        }
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+
+
+def sync(path: Folder) -> None:
+    """Put a local file or folder on its disk."""
+    if isinstance(path, Url):
+        return
+    # Not every file system can sync a folder.
+    with contextlib.suppress(OSError) if path.is_dir() else contextlib.nullcontext():
+        descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+            with contextlib.suppress(AttributeError, OSError):  # It would crowd a shard's cache.
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         finally:
             os.close(descriptor)
 
 
-def chunks_of(source: BinaryIO) -> Iterator[bytes]:
-    return iter(lambda: source.read(1 << 20), b"")
+def check_present(folder: Folder, files: Iterable[File]) -> None:
+    """Check that files are there and have the right sizes, without a request for each."""
+    listings: dict[str, dict[str, int]] = {}
+    for file in files:
+        data, name = file.file.split("/")
+        with reading(folder / file.file):
+            if data not in listings:
+                listings[data] = sizes_in(folder / data)
+            if name not in listings[data]:
+                raise FileNotFoundError
+        _check(folder, file, listings[data][name], file.xxh3)
+
+
+def read_file(folder: Folder, file: File) -> bytes:
+    """The bytes of a small file, checked against its size and checksum."""
+    with reading(folder / file.file):
+        data = (folder / file.file).read_bytes()
+    _check(folder, file, len(data), xxhash.xxh3_64_hexdigest(data))
+    return data
 
 
 @contextlib.contextmanager
-def _reading(path: Folder) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:
-        raise CheckpointError(f"{path} is missing") from None
-    except OSError as error:
-        raise CheckpointError(f"{path} cannot be read: {error.strerror or error}") from None
+def local_copy(folder: Folder, file: File) -> Iterator[Path]:
+    """A path to a file of any size, checked in the same way. One at a URL is downloaded."""
+    with reading(path := folder / file.file), contextlib.ExitStack() as stack:
+        if isinstance(path, Url):
+            path = path.download(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        _check(folder, file, path.stat().st_size, _digest(path))
+        yield path
 
 
-def _check_size(path: Folder, size: int, file: File) -> None:
-    if size != file.bytes:
-        raise CheckpointError(f"{path} is damaged: it has {size} bytes, not {file.bytes}")
-
-
-def check_present(folder: Folder, file: File) -> None:
-    """Check that a checkpoint's file is there and has the right size."""
-    if isinstance(path := folder / file.file, Path):
-        with opened(folder, file):
-            return
-    with _reading(path):
-        _check_size(path, path.size(), file)
-
-
-@contextlib.contextmanager
-def opened(folder: Folder, file: File) -> Iterator[BinaryIO]:
-    """Open a checkpoint's file, checking that it is there and has the right size."""
-    path = folder / file.file
-    with _reading(path), contextlib.ExitStack() as stack:
-        source: BinaryIO
-        if isinstance(path, Path):
-            source = stack.enter_context(open(path, "rb"))
-        elif file.rows:  # A part is small, and `extra` need not be.
-            source = io.BytesIO(path.read_bytes())
-        else:
-            local = Path(stack.enter_context(tempfile.TemporaryDirectory()), path.name)
-            path.download(str(local))
-            source = stack.enter_context(open(local, "rb"))
-        _check_size(path, source.seek(0, os.SEEK_END), file)
-        source.seek(0)
-        yield source
-
-
-def _digest(chunks: Iterable[Any]) -> str:
+def _digest(path: Path) -> str:
     digest = xxhash.xxh3_64()
-    for chunk in chunks:
-        digest.update(chunk)
+    with open(path, "rb") as source:
+        while chunk := source.read(1 << 20):
+            digest.update(chunk)
     return digest.hexdigest()
 
 
-def check_digest(folder: Folder, file: File, chunks: Iterable[Any]) -> None:
-    if _digest(chunks) != file.xxh3:
+def _check(folder: Folder, file: File, size: int, digest: str) -> None:
+    path = folder / file.file
+    if size != file.bytes:
+        raise CheckpointError(f"{path} is damaged: it has {size} bytes, not {file.bytes}")
+    if digest != file.xxh3:
         raise CheckpointError(
-            f"{folder / file.file} does not match its checksum: it was altered, or exchanged for"
-            " another file"
+            f"{path} does not match its checksum: it was altered, or exchanged for another file"
         )

@@ -13,7 +13,7 @@ def held_layers(catalog: Catalog, layers: dict[str, Layers]) -> dict[str, int]:
     """For the tables that are just as some base has them: how many of their layers that makes."""
     survey = catalog.survey(list(layers))
     names = [name for name, own in layers.items() if len(own) > 1 and name in survey.published]
-    if not names or any(link.info.revision < 2 for link in survey.links):
+    if not names:
         return {}
 
     def depth(record: Table) -> int:

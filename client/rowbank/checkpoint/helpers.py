@@ -109,13 +109,15 @@ class Helpers:
     def _help(self, key: str, start: Start, plan: Any, tasks: Sequence[Any]) -> None:
         store, done = self._store, {}
         place = store.add(f"{key}/joined", 1)
-        pulse = Pulse(1.0, lambda: store.add(f"{key}/beats/{place}", 1))
-        try:
-            done = self._take(start, plan, tasks, lambda: store.add(f"{key}/next", 1) - 1)
+        try:  # The pulse's thread may fail to start, if the program is ending.
+            pulse = Pulse(1.0, lambda: store.add(f"{key}/beats/{place}", 1))
+            try:
+                done = self._take(start, plan, tasks, lambda: store.add(f"{key}/next", 1) - 1)
+            finally:
+                pulse.stop(wait=True)
         except Exception as error:
             log.info("this rank leaves its part of the streaming to rank 0: %s", error)
         finally:
-            pulse.stop(wait=True)
             store.set(f"{key}/done/{place}", pickle.dumps(done))
 
     def _collect(self, key: str) -> dict[int, list[Any]]:

@@ -1,10 +1,12 @@
 """`manifest.json`, which says what a checkpoint holds. docs/checkpoints.md gives the format."""
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,7 +32,7 @@ NAME = "manifest.json"
 CHECKPOINT, EXPORT = "rowbank-checkpoint", "rowbank-export"
 _VERSIONS = {CHECKPOINT: 1, EXPORT: 2}  # The latest of each.
 DATA_FOLDER = re.compile(r"data-[0-9a-f]{32}")
-DATA_FILE = re.compile(r"table\d+-part\d+\.safetensors|extra\.pt|manifest\.tmp")
+DATA_FILE = re.compile(r"table\d+-part\d+\.safetensors|extra\.pt|manifest\.tmp|increment-\w{16}")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,12 @@ class File:
     bytes: int
     xxh3: str
     rows: int = 0
+
+
+@dataclass(frozen=True)
+class Base:
+    path: str  # Relative to the checkpoint's folder.
+    id: str
 
 
 @dataclass(frozen=True)
@@ -52,16 +60,11 @@ class SavedTable:
     incremental: bool  # Its parts hold only the changes since the base.
     parts: list[File]
     hash_version: int
+    root: Base | None = None  # Of an increment: the checkpoint that has the table whole.
     # The rest are of exports alone.
     exported: bool = False
     packing: str = ""  # "int8" or "int4", if its rows are quantised.
     aged: bool = False  # Its parts have each row's step, so that `horizon` applies to them.
-
-
-@dataclass(frozen=True)
-class Base:
-    path: str  # Relative to the checkpoint's folder.
-    id: str
 
 
 @dataclass(frozen=True)
@@ -85,17 +88,19 @@ class Manifest:
         tables = self.tables.values()
         # Version 1 of an export has every table whole, as floats.
         newer = any(table.exported and (table.incremental or table.packing) for table in tables)
-        return seal(
-            self.kind,
-            version=2 if newer else 1,
-            id=self.id,
-            base=self.base,
-            # The highest, so that a release which lacks any table's hashes refuses the checkpoint.
-            hash_version=max(table.hash_version for table in self.tables.values()),
-            positions={shard: [at.boot, at.sequence] for shard, at in self.positions.items()},
-            extra=self.extra,
-            tables=list(map(_entry, tables)),
-        )
+        fields = {
+            "format": self.kind,
+            "version": 2 if newer else 1,
+            "id": self.id,
+            "base": self.base,
+            # The highest, so that a reader which lacks any table's hashes refuses the checkpoint.
+            "hash_version": max(table.hash_version for table in tables),
+            "positions": {shard: [at.boot, at.sequence] for shard, at in self.positions.items()},
+            "extra": self.extra,
+            "tables": list(map(_entry, tables)),
+        }
+        body = json.loads(json.dumps(fields, default=_plain))
+        return json.dumps(body | {"checksum": _checksum(body)}, indent=1).encode() + b"\n"
 
 
 # A table's entries, from the one that is whole to the latest increment.
@@ -122,19 +127,20 @@ def _checksum(body: dict[str, Any]) -> str:
     )
 
 
-def seal(kind: str, **fields: Any) -> bytes:
-    body = json.loads(json.dumps({"format": kind, "version": 1, **fields}, default=_plain))
-    return json.dumps(body | {"checksum": _checksum(body)}, indent=1).encode() + b"\n"
+@contextlib.contextmanager
+def reading(path: Folder, missing: str = "") -> Iterator[None]:
+    """Name the file in any failure to read it. `missing` is said first if it is not there."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError):
+        raise CheckpointError(f"{missing}{path} is missing") from None
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error.strerror or error}") from None
 
 
 def read_manifest(folder: Folder) -> Manifest:
-    path = folder / NAME
-    try:
+    with reading(path := folder / NAME, f"there is no checkpoint at {folder}: "):
         data = path.read_bytes()
-    except (FileNotFoundError, NotADirectoryError):
-        raise CheckpointError(f"there is no checkpoint at {folder}: {path} is missing") from None
-    except OSError as error:
-        raise CheckpointError(f"{path} cannot be read: {error.strerror or error}") from None
     try:
         return _decode(folder, json.loads(data))
     except CheckpointError:
@@ -157,7 +163,7 @@ def _decode(folder: Folder, body: dict[str, Any]) -> Manifest:
         raise CheckpointError(f"{path} is not the manifest of a rowbank checkpoint or export")
     given = body
     if kind == EXPORT and body["version"] == 1 and "positions" not in body:
-        body = _from_release_1(body)
+        body = _without_positions(body)
     for name, known in (("version", _VERSIONS[kind]), ("hash_version", HASH_VERSION)):
         if integer(body[name], name, 1) > known:
             raise CheckpointError(
@@ -168,7 +174,7 @@ def _decode(folder: Folder, body: dict[str, Any]) -> Manifest:
         raise CheckpointError(f"{path} is damaged: it does not match its checksum")
     entries = (_table(entry, body["hash_version"], kind == EXPORT) for entry in body["tables"])
     tables = {table.spec.name: table for table in entries}
-    base = body["base"] and Base(str(body["base"]["path"]), str(body["base"]["id"]))
+    base = _base(body["base"])
     if not base and any(table.incremental for table in tables.values()):
         raise ValueError("an increment has no base")
     positions = {
@@ -176,11 +182,13 @@ def _decode(folder: Folder, body: dict[str, Any]) -> Manifest:
         for shard, (boot, sequence) in body["positions"].items()
     }
     extra = body["extra"] and _file(body["extra"])
-    return Manifest(folder, str(body["id"]), base, positions, extra, tables, kind)
+    if not DATA_FOLDER.fullmatch(f"data-{body['id']}"):
+        raise ValueError(f"{body['id']!r} is not the id of a save")
+    return Manifest(folder, body["id"], base, positions, extra, tables, kind)
 
 
-def _from_release_1(export: dict[str, Any]) -> dict[str, Any]:
-    """Its exports lack all that an increment would start from."""
+def _without_positions(export: dict[str, Any]) -> dict[str, Any]:
+    """An export of version 1 may lack all that an increment would start from."""
     blank = {"generation": "0", "horizon": 0, "optimizer_start": 0, "incremental": False}
     blank |= {"packing": "", "aged": False, "hash_version": 1}
     tables = [blank | {"slices": [[0, own["spec"]["dim"]]]} | own for own in export["tables"]]
@@ -194,6 +202,10 @@ def _from_release_1(export: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _base(entry: dict[str, Any] | None) -> Base | None:
+    return Base(str(entry["path"]), str(entry["id"])) if entry else None
+
+
 def _file(entry: dict[str, Any]) -> File:
     folder, name = entry["file"].split("/")
     if not DATA_FOLDER.fullmatch(folder) or not DATA_FILE.fullmatch(name):
@@ -203,7 +215,7 @@ def _file(entry: dict[str, Any]) -> File:
 
 
 def _table(entry: dict[str, Any], hash_version: int, exported: bool) -> SavedTable:
-    """Release 1 wrote only the manifest's `hash_version`, which then holds for every table."""
+    """In version 1 a table may lack `root`, and `hash_version`, which is then the manifest's."""
     spec = json_format.ParseDict(entry["spec"], table_pb2.TableSpec())
     check_spec(spec)
     from_spec(spec)  # Checks the settings that are stored as JSON.
@@ -223,32 +235,45 @@ def _table(entry: dict[str, Any], hash_version: int, exported: bool) -> SavedTab
         bool(entry["incremental"]),
         list(map(_file, entry["parts"])),
         integer(entry.get("hash_version", hash_version), "hash_version", 1, hash_version),
+        _base(entry.get("root")),
         exported,
         packing,
         exported and bool(entry["aged"]),
     )
 
 
-def read_layers(manifest: Manifest, names: Iterable[str]) -> dict[str, Layers]:
-    """Each named table's layers. Bases are read only as far back as those tables need."""
+def read_layers(
+    manifest: Manifest, names: Iterable[str], ends_only: bool = False
+) -> dict[str, Layers]:
+    """Each named table's layers. Bases are read only as far back as those tables need.
+
+    With `ends_only`, the layers between an increment and the root that it names are left out.
+    """
+    read = functools.cache(lambda folder, path: read_manifest((folder / path).resolve()))
     layers = {name: [(manifest, manifest.tables[name])] for name in names}
-    seen = {manifest.id}
-    while unfinished := [name for name, own in layers.items() if own[0][1].incremental]:
-        assert manifest.base
-        link, child = manifest.base, manifest.folder / NAME
-        try:
-            manifest = read_manifest((manifest.folder / link.path).resolve())
-        except (CheckpointError, OSError, ValueError, RuntimeError) as error:
-            raise CheckpointError(f"{child} is an increment and needs its base: {error}") from None
-        fits = all(_continues(layers[n][0][1], manifest.tables.get(n)) for n in unfinished)
-        if manifest.id != link.id or manifest.id in seen or not fits:
-            raise CheckpointError(
-                f"{manifest.folder / NAME} is not the base that {child} was saved on;"
-                " it has been saved over or exchanged since"
-            )
-        seen.add(manifest.id)
-        for name in unfinished:
-            layers[name].insert(0, (manifest, manifest.tables[name]))
+    for name, chain in layers.items():
+        seen = {manifest.id}
+        while chain[0][1].incremental:
+            child, table = chain[0]
+            link, path = (ends_only and table.root) or child.base, child.folder / NAME
+            assert link
+            try:
+                base = read(child.folder, link.path)
+            except (CheckpointError, OSError, ValueError, RuntimeError) as cause:
+                raise CheckpointError(
+                    f"{path} is an increment and needs its base: {cause}"
+                ) from None
+            if (
+                base.id != link.id
+                or base.id in seen
+                or not _continues(table, base.tables.get(name))
+            ):
+                raise CheckpointError(
+                    f"{base.folder / NAME} is not the base that {path} was saved on;"
+                    " it has been saved over or exchanged since"
+                )
+            seen.add(base.id)
+            chain.insert(0, (base, base.tables[name]))
     return layers
 
 

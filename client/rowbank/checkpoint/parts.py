@@ -1,91 +1,67 @@
-"""Parts: safetensors files of rows. A format (docs/checkpoints.md).
-
-They are written and read here, as the safetensors library would copy every array again.
-"""
+"""Parts: safetensors files of rows. A format (docs/checkpoints.md)."""
 
 import collections
-import json
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
-from numpy.typing import NDArray
 
 from rowbank_proto.arrays import HISTORY, STORED
 from rowbank_proto.errors import CheckpointError
-from rowbank_proto.v1 import table_pb2
 
 from ..checks import ROW_TYPES
 from ..net.workers import Task, Workers
 from ..quantising import dequantise, packed_bytes
-from ..tables.rows import RowBlock, state_widths, weight_bits
-from .files import AnyDraft, check_digest, opened
+from ..tables.rows import RowBlock, state_widths
+from .files import Draft, read_file
 from .manifest import File, Folder, SavedTable
 
 _PART_BYTES = 12 << 20  # A part ends with the block that takes it past this.
 _WRITES = 2  # Parts on their way to the disk while the next is fetched.
-_WEIGHT_TYPES = ("F32", "F16", "BF16")  # In the order of RowType.
-# Weights are handled as their bits, since NumPy has no BF16.
-_NUMPY = {"I64": "<i8", "I32": "<i4", "U8": "u1", "F32": "<f4", "F16": "<i2", "BF16": "<i2"}
-
-# Each tensor's type and the shape of one row, in file order: the widest first, so all are aligned.
-Schema = dict[str, tuple[str, list[int]]]
 
 
-def schema_of(table: SavedTable) -> Schema:
+def _schema(table: SavedTable) -> dict[str, tuple[torch.dtype, list[int]]]:
+    """Each tensor's type, and the shape of one of its rows."""
     spec = table.spec
-    weights = (_WEIGHT_TYPES[spec.row_type], [spec.dim])
+    schema = {"ids": (torch.int64, []), "weights": (ROW_TYPES[spec.row_type], [spec.dim])}
     if table.packing:
-        weights = ("U8", [packed_bytes(spec.dim, table.packing)])
-    schema: Schema = {"ids": ("I64", [])}
+        schema["weights"] = (torch.uint8, [packed_bytes(spec.dim, table.packing)])
     if table.aged or not table.exported:
-        schema["step"] = ("I64", [])
+        schema["step"] = (torch.int64, [])
     if not table.exported:
-        widths = state_widths(spec, table.slices)
-        schema |= {"count": ("I32", [])} | {f"state.{n}": ("F32", [w]) for n, w in widths.items()}
-    schema["weights"] = weights
+        schema["count"] = (torch.int32, [])
+        for name, width in state_widths(spec, table.slices).items():
+            schema[f"state.{name}"] = (torch.float32, [width])
     if not table.exported or (table.incremental and not spec.num_embeddings):
-        schema["flags"] = ("U8", [])
+        schema["flags"] = (torch.uint8, [])
     return schema
 
 
-def _describe(schema: Schema, rows: int) -> tuple[dict[str, Any], int]:
-    """The safetensors header, and the size of the data after it."""
-    header, at = {}, 0
-    for name, (kind, shape) in schema.items():
-        end = at + rows * math.prod(shape) * np.dtype(_NUMPY[kind]).itemsize
-        header[name] = {"dtype": kind, "shape": [rows, *shape], "data_offsets": [at, end]}
-        at = end
-    return header, at
+def bytes_a_row(table: SavedTable) -> int:
+    return sum(kind.itemsize * math.prod(shape) for kind, shape in _schema(table).values())
 
 
-def _array(spec: table_pb2.TableSpec, block: RowBlock, name: str, kind: str) -> NDArray[Any]:
-    if name == "ids":
-        return block.ids
+def rows_in_a_part(table: SavedTable) -> int:
+    return max(_PART_BYTES // bytes_a_row(table), 1)
+
+
+def _tensor(block: RowBlock, name: str) -> torch.Tensor:
     if name == "weights":
-        return block.weights.numpy() if kind == "U8" else weight_bits(spec, block.weights)
+        return block.weights
+    if name == "ids":
+        return torch.from_numpy(block.ids)
     if name.startswith("state."):
-        return block.state[name.removeprefix("state.")]
+        return torch.from_numpy(block.state[name.removeprefix("state.")])
     assert block.history is not None
-    return block.history[name].astype(_NUMPY[kind])
-
-
-def _encode(spec: table_pb2.TableSpec, schema: Schema, blocks: list[RowBlock]) -> Iterator[Any]:
-    header = json.dumps(_describe(schema, sum(len(block.ids) for block in blocks))[0]).encode()
-    header += b" " * (-len(header) % 8)
-    yield len(header).to_bytes(8, "little") + header
-    for name, (kind, _) in schema.items():
-        for block in blocks:
-            yield _array(spec, block, name, kind).reshape(-1).view(np.uint8)
-    blocks.clear()  # This frees the rows while the file is being synced.
+    return torch.from_numpy(block.history[name].astype(np.int64))
 
 
 class PartWriter:
     """Writes parts in the background. Leaving its `with` block waits for every write."""
 
-    def __init__(self, draft: AnyDraft, advance: Callable[[int], None]) -> None:
+    def __init__(self, draft: Draft, advance: Callable[[int], None]) -> None:
         self._draft, self._advance = draft, advance
         self._workers = Workers("rowbank-save", _WRITES)
         self._running: collections.deque[Task[File]] = collections.deque()
@@ -94,18 +70,24 @@ class PartWriter:
         self, table: SavedTable, number: int, span: int, blocks: Iterable[RowBlock]
     ) -> list[Task[File]]:
         """Write one span of the table that has this number in the checkpoint."""
-        spec, schema = table.spec, schema_of(table)
         parts: list[Task[File]] = []
         for group, rows in _grouped(blocks, rows_in_a_part(table)):
             if len(self._running) == _WRITES:
                 self._running[0].result()
                 self._running.popleft()
             name = f"table{number:04}-part{span * 10**7 + len(parts):05}.safetensors"
-            chunks = _encode(spec, schema, group)
-            parts.append(self._workers.submit(self._draft.write, name, chunks, rows))
+            parts.append(self._workers.submit(self._write, name, table, group, rows))
             self._running.append(parts[-1])
             self._advance(rows)
         return parts
+
+    def _write(self, name: str, table: SavedTable, blocks: list[RowBlock], rows: int) -> File:
+        tensors = {
+            key: torch.cat([_tensor(block, key) for block in blocks]).to(kind)
+            for key, (kind, _) in _schema(table).items()
+        }
+        blocks.clear()  # This frees the rows while the file is being written.
+        return self._draft.write(name, safetensors.torch.save(tensors), rows)
 
     def __enter__(self) -> "PartWriter":
         return self
@@ -114,10 +96,6 @@ class PartWriter:
         self._workers.close()
         for task in self._running:
             task.exception()
-
-
-def rows_in_a_part(table: SavedTable) -> int:
-    return max(_PART_BYTES // _describe(schema_of(table), 1)[1], 1)
 
 
 def _grouped(blocks: Iterable[RowBlock], enough: int) -> Iterator[tuple[list[RowBlock], int]]:
@@ -134,32 +112,20 @@ def _grouped(blocks: Iterable[RowBlock], enough: int) -> Iterator[tuple[list[Row
 
 
 def read_part(folder: Folder, table: SavedTable, part: File) -> RowBlock:
-    with opened(folder, part) as source:
-        data = np.empty(part.bytes, np.uint8)
-        source.readinto(data)  # type: ignore[attr-defined]
-    check_digest(folder, part, [data])
-    schema = schema_of(table)
-    header, size = _describe(schema, part.rows)
-    start = 8 + int.from_bytes(data[:8].tobytes(), "little")
     try:
-        found = json.loads(data[8:start].tobytes()) if start + size == len(data) else None
-    except (ValueError, RecursionError):
-        found = None
-    if found != header or not part.rows:
+        tensors = safetensors.torch.load(read_file(folder, part))
+    except (safetensors.SafetensorError, KeyError):  # A KeyError is for a type that torch lacks.
+        tensors = {}
+    wanted = {name: (kind, (part.rows, *shape)) for name, (kind, shape) in _schema(table).items()}
+    if not part.rows or {name: (t.dtype, t.shape) for name, t in tensors.items()} != wanted:
         raise CheckpointError(
             f"{folder / part.file} does not hold {part.rows} rows of table {table.spec.name!r}"
         )
-    arrays = {
-        name: data[start:][slice(*at["data_offsets"])]
-        .view(_NUMPY[at["dtype"]])
-        .reshape(at["shape"])
-        for name, at in header.items()
-    }
+    weights = tensors.pop("weights")
+    if table.packing:
+        weights = dequantise(weights, table.spec.dim, table.packing)
+    arrays = {name.removeprefix("state."): tensor.numpy() for name, tensor in tensors.items()}
     history = np.empty(part.rows, HISTORY)
     for name, usual in (("step", 0), ("count", 0), ("flags", STORED)):
         history[name] = arrays.pop(name, usual)
-    ids, weights = arrays.pop("ids"), torch.from_numpy(arrays.pop("weights"))
-    state = {name.removeprefix("state."): values for name, values in arrays.items()}
-    if table.packing:
-        return RowBlock(ids, dequantise(weights, table.spec.dim, table.packing), state, history)
-    return RowBlock(ids, weights.view(ROW_TYPES[table.spec.row_type]), state, history)
+    return RowBlock(arrays.pop("ids"), weights, arrays, history)

@@ -1,5 +1,8 @@
 """Folders and files at fsspec URLs. No error that leaves this file shows a credential."""
 
+import contextlib
+import errno
+import functools
 import logging
 import os
 import posixpath
@@ -8,6 +11,7 @@ import time
 import urllib.parse
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from rowbank_proto.errors import CheckpointError, InvalidInput
@@ -16,8 +20,9 @@ log = logging.getLogger("rowbank")
 
 T = TypeVar("T")
 _RETRY_SECONDS, _FIRST_PAUSE_SECONDS = 60.0, 0.25
-_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotImplementedError, ValueError)
+_LASTING = (FileNotFoundError, PermissionError, NotImplementedError, ValueError)
 _LASTING_NAMES = ("Credential", "Validation", "NoRegion", "Profile")  # Of cloud libraries' errors.
+_PASSING_REFUSALS = ("RequestTimeout", "IncompleteBody", "BadDigest")  # Of S3's codes for a 400.
 _SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE|FSSPEC)_.*(KEY|SECRET|TOKEN|PASSWORD|STRING)")
 # An @ in a path is no credential, but a password may have a slash in it.
 _USER = re.compile(r"(?<=://)(?:[^/\s]*|[^/\s:]*:(?!\d+/)\S*)@")
@@ -27,6 +32,19 @@ _QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*")
 def shown(text: str) -> str:
     """The text without the user, password and query of any URL in it."""
     return _QUERY.sub(r"\1", _USER.sub("", text))
+
+
+def _is_lasting(error: BaseException) -> bool:
+    """Whether trying again is of no use. s3fs makes most refusals plain OSErrors."""
+    if isinstance(reply := getattr(error.__cause__, "response", None), dict):
+        status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+        is_refusal = status == 501 or (300 <= status < 500 and status not in (408, 409, 429))
+        return is_refusal and reply.get("Error", {}).get("Code") not in _PASSING_REFUSALS
+    return (
+        isinstance(error, _LASTING)
+        or getattr(error, "errno", None) in (errno.EROFS, errno.ENOSPC, errno.EISDIR, errno.ENOTDIR)
+        or any(name in type(error).__name__ for name in _LASTING_NAMES)
+    )
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,42 +103,71 @@ class Url:
     def read_bytes(self) -> bytes:
         return self._retry(self.store.cat_file, self.path)
 
-    def write_bytes(self, data: bytes) -> None:
-        self._retry(self.store.pipe_file, self.path, data)
+    def write_bytes(self, data: bytes) -> int:
+        """Returns how many times it was sent. If more than once, a copy may yet arrive."""
+        sent = 0
 
-    def size(self) -> int:
-        return int(self._retry(self.store.info, self.path)["size"])
+        def send() -> Any:
+            nonlocal sent
+            sent += 1
+            return self.store.pipe_file(self.path, data)
+
+        reply = self._retry(send)  # botocore repeats requests too, and says so in its reply.
+        said = reply.get("ResponseMetadata", {}) if isinstance(reply, dict) else {}
+        return sent + said.get("RetryAttempts", 0)
 
     def upload(self, source: str) -> None:
         self._retry(self.store.put_file, source, self.path)
 
-    def download(self, target: str) -> None:
-        self._retry(self.store.get_file, self.path, target)
+    def download(self, folder: Path) -> Path:
+        self._retry(self.store.get_file, self.path, str(folder / self.name))
+        return folder / self.name
 
-    def make_folder(self) -> None:
-        if not self._has_objects():  # There it could make a bucket, from a misspelt name.
-            self._retry(self.store.makedirs, self.path, True)
-
-    def replace_whole(self, data: bytes, spare: "Url") -> None:
-        """An object is replaced at once by its upload. A file is not, so it needs a rename."""
-        if self._has_objects():
-            return self.write_bytes(data)
-        spare.write_bytes(data)
-        self._retry(self.store.mv, spare.path, self.path)
-
-    def files(self) -> list["Url"]:
-        """Those in its subfolders."""
-        found = self._retry(lambda: self.store.find(self.path, maxdepth=2))
-        return [self / "/".join(path.split("/")[-2:]) for path in found]
-
-    def age(self) -> float:
-        return time.time() - self._retry(self.store.modified, self.path).timestamp()
-
-    def remove(self) -> None:
-        self._retry(self.store.rm_file, self.path)
-
-    def _has_objects(self) -> bool:
+    def is_object(self) -> bool:
         return bool(self.store.async_impl)  # As the libraries for S3, GCS and Azure say.
+
+    def mkdir(self, parents: bool = True, exist_ok: bool = True) -> None:
+        if not self.is_object():  # There it could make a bucket, from a misspelt name.
+            self._retry(self.store.makedirs, self.path, exist_ok)
+
+    def rmdir(self) -> None:
+        if not self.is_object() and not self.sizes():
+            self._retry(self.store.rmdir, self.path)
+
+    def replace(self, target: "Url") -> None:
+        self._retry(self.store.mv, self.path, target.path)
+
+    def unlink(self, missing_ok: bool) -> None:
+        with contextlib.suppress(FileNotFoundError if missing_ok else ()):  # type: ignore[arg-type]
+            self._retry(self.store.rm_file, self.path)
+
+    def sizes(self) -> dict[str, int]:
+        """What this folder holds, by name. fsspec's `find` would hide a failure to list it."""
+        entries = self._retry(lambda: self.store.ls(self.path, detail=True))
+        return {posixpath.basename(e["name"].rstrip("/")): e["size"] for e in entries}
+
+    def modified(self) -> float:
+        return self._retry(self.store.modified, self.path).timestamp()
+
+    def unfinished_uploads(self) -> list[tuple[str, Callable[[], None]]]:
+        """S3's multipart uploads, which no listing shows: each one's subfolder, and its abort."""
+        if not hasattr(self.store, "call_s3"):
+            return []
+        bucket, _, prefix = f"{self.path}/".partition("/")
+        call = functools.partial(self.store.call_s3, Bucket=bucket)
+
+        def abort(key: str, upload: str) -> None:
+            self._retry(lambda: call("abort_multipart_upload", Key=key, UploadId=upload))
+
+        try:
+            reply = self._retry(lambda: call("list_multipart_uploads", Prefix=f"{prefix}data-"))
+        except OSError as error:  # It needs a permission of its own.
+            log.info("cannot list the unfinished uploads in %s: %s", self, error)
+            return []
+        return [
+            (posixpath.dirname(key).removeprefix(prefix), functools.partial(abort, key, upload))
+            for key, upload in ((u["Key"], u["UploadId"]) for u in reply.get("Uploads", []))
+        ]
 
     def _cause(self, error: BaseException) -> str:
         text = shown(str(error) or type(error).__name__)
@@ -134,8 +181,9 @@ class Url:
             try:
                 return call(*args)
             except Exception as error:
-                cause, kind = self._cause(error), type(error)
-            lasting = issubclass(kind, _LASTING) or any(n in kind.__name__ for n in _LASTING_NAMES)
+                cause, kind, lasting = self._cause(error), type(error), _is_lasting(error)
+            if cause.endswith("Bad Request"):  # The answer to a HEAD has no body to say more.
+                cause += "; the credentials may have expired, or be for another region"
             if lasting or time.monotonic() > deadline:
                 # Raised out here, so that the library's own error is not attached to it.
                 raise (FileNotFoundError if issubclass(kind, FileNotFoundError) else OSError)(cause)

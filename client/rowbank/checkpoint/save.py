@@ -3,10 +3,13 @@
 import collections
 import contextlib
 import functools
+import shutil
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from rowbank_proto.errors import CheckpointError, Fenced, SnapshotLost, TableNotFound
+from rowbank_proto.sizes import format_size
 from rowbank_proto.specs import covers
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
@@ -20,20 +23,12 @@ from ..tables.rows import RowBlock, column_slices
 from ..tables.snapshot import ATTEMPTS, Since, Snapshot
 from ..tables.survey import Found
 from .background import PendingSave
+from .bases import check_no_increments, leave_note, read_base
 from .extra import write_extra
-from .files import AnyDraft, as_folder, check_present, draft_in, drafting, is_same, path_between
+from .files import Draft, as_folder, check_present, drafting, path_between
 from .helpers import Helpers, Work
-from .manifest import (
-    CHECKPOINT,
-    Base,
-    File,
-    Folder,
-    Manifest,
-    SavedTable,
-    read_layers,
-    read_manifest,
-)
-from .parts import PartWriter, rows_in_a_part
+from .manifest import CHECKPOINT, Base, File, Folder, Manifest, SavedTable, read_manifest
+from .parts import PartWriter, bytes_a_row, rows_in_a_part
 from .together import meet
 
 _SPANS_A_RANK, _LEAST_PARTS = 4, 2  # A table is shared out in spans of at least that many parts.
@@ -58,11 +53,13 @@ class Saving:
     """Writes a checkpoint. Exporting changes what is said of each table, and its rows."""
 
     kind, activity = CHECKPOINT, "saving"
+    ways_to_fit = "Free some space, or choose another disk or a URL"
 
     def __init__(self, catalog: Catalog, folder: Folder, base: Folder | None) -> None:
         self._catalog, self._folder, self._base_folder = catalog, folder, base
         self._base_path = base and path_between(folder, base)
         self._base: Manifest | None = None
+        self._roots: dict[str, Base] = {}
         self._whole: set[str] = set()  # Tables whose changes cannot be told row by row just now.
         self._advance: Callable[[int], None] = lambda rows: None
 
@@ -76,34 +73,73 @@ class Saving:
 
     def _run(self, names: Sequence[str] | None, extra: Any, wait: bool) -> None:
         if self._base_folder:
-            self._base = _read_base(self._base_folder, self._folder, self.kind)
+            self._base, self._roots = read_base(self._base_folder, self._folder, self.kind)
+        timeout = self._catalog.connection.options.timeout
         for left in reversed(range(ATTEMPTS)):
             try:
-                with drafting(self._folder, self.kind) as draft:
-                    return self._attempt(draft, names, extra, wait)
+                with (
+                    drafting(self._folder, self.kind, timeout) as draft,
+                    draft.local_path("extra.pt") as path,
+                ):
+                    check_no_increments(self._folder)
+                    if extra is not None:
+                        write_extra(path, extra)
+                    return self._attempt(draft, names, None if extra is None else path, wait)
             except SnapshotLost as error:
                 # Once training has gone on, another snapshot would not match `extra`.
                 if not left or self._helpers.has_released:
                     raise CheckpointError(f"cannot save in {self._folder}: {error}") from None
 
-    def _attempt(self, draft: AnyDraft, names: Any, extra: Any, wait: bool) -> None:
-        if extra is not None:
-            write_extra(draft, extra)
+    def _attempt(self, draft: Draft, names: Any, extra: Path | None, wait: bool) -> None:
         with _snapshot(self._catalog, names, self._since) as snapshot:
             if whole := self._incomplete(snapshot) - self._whole:
                 self._whole |= whole
                 raise SnapshotLost(f"too many ids of table {min(whole)!r} were deleted")
+            self._check_room(snapshot)
             sliced = {n for n, own in snapshot.tables.items() if len(column_slices(own.table)) > 1}
             try:
                 if not wait:  # A torn row must be met while there is still a way out.
                     for name in sliced.intersection(snapshot.incremental):
                         collections.deque(snapshot.blocks(name), 0)
                     self._helpers.release()
-                extra_file = None if extra is None else draft.adopt("extra.pt")
-                draft.commit(self._write(draft, snapshot, extra_file, wait).encode())
+                extra_file = draft.adopt(extra) if extra else None
+                self._commit(draft, self._write(draft, snapshot, extra_file, wait))
             except TornRow:
                 self._whole |= sliced
                 raise
+
+    def _check_room(self, snapshot: Snapshot) -> None:
+        """Refuse what surely cannot fit. How many rows have changed is not known beforehand."""
+        if not isinstance(self._folder, Path):
+            return
+        sizes = {
+            name: self._least_rows(found) * bytes_a_row(self._describe(found, False))
+            for name, found in snapshot.tables.items()
+            if name not in snapshot.incremental
+        }
+        disk, largest = (
+            shutil.disk_usage(self._folder),
+            max(sizes, key=sizes.__getitem__, default=""),
+        )
+        if disk.total and sum(sizes.values()) > disk.free:  # Some mounts report no sizes.
+            raise CheckpointError(
+                f"{self.activity} needs {format_size(sum(sizes.values()))} in {self._folder}, and"
+                f" its disk has {format_size(disk.free)} free. Table {largest!r} takes"
+                f" {format_size(sizes[largest])}. {self.ways_to_fit}"
+            )
+
+    def _commit(self, draft: Draft, manifest: Manifest) -> None:
+        """Much time may have passed, and another rank's folder may only have looked shared."""
+        parts = [part for table in manifest.tables.values() for part in table.parts]
+        check_present(self._folder, [*parts, *filter(None, [manifest.extra])])
+        if self._base and manifest.base:
+            leave_note(self._base, self._folder)
+            if read_manifest(self._base.folder).id != self._base.id:
+                raise CheckpointError(
+                    f"the base {self._base.folder} was saved over during this save; save again"
+                )
+        check_no_increments(self._folder)
+        draft.commit(manifest.encode())
 
     def _incomplete(self, snapshot: Snapshot) -> set[str]:
         return snapshot.incomplete
@@ -125,10 +161,12 @@ class Saving:
             incremental,
             [],
             record.hash_version,
+            self._roots[record.spec.name] if incremental else None,
         )
 
-    def _rows(self, found: Found) -> int:
-        return found.rows
+    def _least_rows(self, found: Found) -> int:
+        """The shards also count rows that have expired or moved, until they sweep them away."""
+        return 0 if found.has_strays or found.horizon > 1 else found.rows
 
     def _blocks(self, reader: SnapshotReader, table: SavedTable, span: Span) -> Iterator[RowBlock]:
         return reader.blocks(table.spec.name, span=span)
@@ -139,9 +177,7 @@ class Saving:
             return None
         return base.since(record, shard) if self._continues(record, base.tables[name]) else None
 
-    def _write(
-        self, draft: AnyDraft, snapshot: Snapshot, extra: File | None, wait: bool
-    ) -> Manifest:
+    def _write(self, draft: Draft, snapshot: Snapshot, extra: File | None, wait: bool) -> Manifest:
         found, ranks = snapshot.tables, self._helpers.ranks
         tables = {n: self._describe(one, n in snapshot.incremental) for n, one in found.items()}
         tasks = []
@@ -150,14 +186,13 @@ class Saving:
             count = 1 if ranks == 1 or table.incremental else min(count, _SPANS_A_RANK * ranks)
             spans = snapshot.spans(name, max(count, 1))
             tasks += [(name, number, place, span) for place, span in enumerate(spans)]
-        rows = None if snapshot.incremental or ranks > 1 else sum(map(self._rows, found.values()))
+        counts = (self._least_rows(one) or one.rows for one in found.values())
+        rows = None if snapshot.incremental or ranks > 1 else sum(counts)
         plan = _Round(draft.id, snapshot.name, found, tables)
         with progress(self.activity, rows, shown=wait) as self._advance:
             written = self._helpers.share(self._writing, plan, tasks)
         for (name, *_), parts in zip(tasks, written):
             tables[name].parts.extend(parts)
-            for part in parts if ranks > 1 else ():  # Another rank's folder may only look shared.
-                check_present(self._folder, part)
         base = (
             Base(str(self._base_path), self._base.id)
             if self._base and snapshot.incremental
@@ -167,7 +202,7 @@ class Saving:
 
     @contextlib.contextmanager
     def _writing(self, plan: _Round) -> Iterator[Work | None]:
-        draft = draft_in(self._folder, plan.draft)
+        draft = Draft(self._folder, plan.draft)
         changes = {name for name, table in plan.tables.items() if table.incremental}
         reader = SnapshotReader(self._catalog.connection, plan.snapshot, plan.found, changes)
 
@@ -178,26 +213,6 @@ class Saving:
 
         with PartWriter(draft, self._advance) as writer:
             yield write if not self._helpers.is_helper or draft.is_there() else None
-
-
-def _read_base(base: Folder, folder: Folder, kind: str) -> Manifest:
-    """Read a base and check its files: an increment on a damaged one could never be loaded."""
-    manifest = read_manifest(base)
-    if manifest.kind != kind:
-        raise CheckpointError(
-            f"{base} holds a {manifest.kind.replace('-', ' ')}, which cannot be the base of a"
-            f" {kind.replace('-', ' ')}"
-        )
-    for layers in read_layers(manifest, manifest.tables).values():
-        for layer, table in layers:
-            if is_same(folder, layer.folder):
-                raise CheckpointError(
-                    f"saving in {folder} would destroy the increment's own base; choose another"
-                    " folder, or save in full"
-                )
-            for part in table.parts:
-                check_present(layer.folder, part)
-    return manifest
 
 
 def _snapshot(catalog: Catalog, names: Sequence[str] | None, since: Since) -> Snapshot:

@@ -12,7 +12,8 @@ from ..job.job import EVERY_RANK, Job
 
 
 def default_store() -> Any:
-    return dist.distributed_c10d._get_default_store()
+    assert dist.group.WORLD
+    return dist.group.WORLD.get_group_store()
 
 
 def meet(job: Job) -> None:
