@@ -16,7 +16,6 @@ PARTS = {
         following.follow,
         steps.tables,
         transports.latency,
-        transports.grpc,
         transports.threads,
         transports.first_touch,
         tiers.spill,

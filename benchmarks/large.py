@@ -1,4 +1,4 @@
-"""One large shard beside release 1: its pauses, its cold reads, its increments and its disk."""
+"""One large shard: its pauses, its cold reads, its increments and its disk."""
 
 from __future__ import annotations
 
@@ -18,20 +18,11 @@ import torch
 import rowbank as rb
 from benchmarks.harness import Report, Scale, interleave, method, scaled, workers
 from benchmarks.ours import Remote
-from benchmarks.peers.worker import Worker, replies
-from benchmarks.release import release_1
+from benchmarks.peers.worker import replies
 from benchmarks.workloads import MULTI_HOT, ONE_HOT, Workload
 from tests.servers import Server, disk_bytes
 
-TODAY, OLD = "today", "release 1"
 _SPREAD = 0x9E3779B97F4A7C15 - 2**64  # Multiplied by it, consecutive ids cover all 64 bits.
-
-
-def _start_as(release: str, start: Callable[..., Worker], *args: Any, **kwargs: Any) -> Worker:
-    if release == TODAY:
-        return start(*args, **kwargs)
-    with release_1():
-        return start(*args, **kwargs)
 
 
 class Saver:
@@ -48,28 +39,22 @@ class Saver:
 
 
 def pauses(report: Report, scale: Scale) -> None:
-    small, longest = scaled(MULTI_HOT, scale), {}
-    sizes = {(OLD, 2): small, (TODAY, 2): small, (TODAY, 8): replace(small, rows=4 * small.rows)}
+    small = scaled(MULTI_HOT, scale)
     flags = {"hot_memory": "12GiB", "durability": "log"}
     flags |= {} if scale.shrink == 1 else {"log_size": "16MiB"}
-    for (release, size), workload in sizes.items():
+    for size, workload in {2: small, 8: replace(small, rows=4 * small.rows)}.items():
         with workers() as start, tempfile.TemporaryDirectory() as folder:
-            ours = _start_as(release, start, Remote, workload, 1, **flags)
-            figures = ours.call("run_through_points", 3 if (release, size) == (TODAY, 2) else 1)
-            saver = _start_as(release, start, Saver, ours.call("addresses"))
+            ours = start(Remote, workload, 1, **flags)
+            figures = ours.call("run_through_points", 3 if size == 2 else 1)
+            saver = start(Saver, ours.call("addresses"))
             saver.send("save", folder)
             seconds = ours.call("run_until", Path(folder, "checkpoint", "manifest.json"))
             replies([saver])
         figures["ms of the longest step during a save"] = 1000 * max(seconds)
-        report.show(f"multi-hot on one shard with {size} GB hot, {release}", figures)
-        longest[release, size] = {n: v for n, v in figures.items() if "longest" in n}
-        if (release, size) == (TODAY, 2):
+        report.show(f"multi-hot on one shard with {size} GB hot", figures)
+        if size == 2:
             speed = figures["speed over all steps against those between points"]
             report.at_least("training through three points: speed", speed, 0.9)
-    for name, old in longest[OLD, 2].items():
-        for size in (2, 8):
-            ratio = longest[TODAY, size][name] / old
-            report.at_most(f"{name[6:]}, {size} GB, against release 1 at 2 GB", ratio, 0.05)
 
 
 class Stored:
@@ -158,22 +143,13 @@ def _timed(action: Callable[..., Any], *args: Any, **kwargs: Any) -> float:
 
 def cold(report: Report, scale: Scale) -> None:
     rows, found = 4_000_000 // scale.shrink**2, {}
-    for release in (OLD, TODAY):
-        with workers() as start:
-            shard = _start_as(release, start, Stored, rows, 64, hot_memory=16 * rows)
-            for evict, where in ((True, "evicted"), (False, "cached")):
-                for action, unit in (("look_up", "us a row of a lookup"), ("save", "s for a save")):
-                    shard.call("restart", evict)
-                    found.setdefault(f"{unit}, files {where}", {})[release] = shard.call(action)
-    for title, figures in found.items():
-        report.show(f"{rows:,} cold rows of width 64: {title}", figures)
-    for name, title, target in (
-        ("lookups", "us a row of a lookup", 2),
-        ("save", "s for a save", 3),
-    ):
-        figures = found[f"{title}, files evicted"]
-        speed = figures[OLD] / figures[TODAY]
-        report.at_least(f"cold {name}, files evicted: speed against release 1", speed, target)
+    with workers() as start:
+        shard = start(Stored, rows, 64, hot_memory=16 * rows)
+        for evict, where in ((True, "evicted"), (False, "cached")):
+            for action, unit in (("look_up", "us a row of a lookup"), ("save", "s for a save")):
+                shard.call("restart", evict)
+                found[f"{unit}, files {where}"] = shard.call(action)
+    report.show(f"{rows:,} cold rows of width 64", found)
 
 
 def increments(report: Report, scale: Scale) -> None:

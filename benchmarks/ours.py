@@ -14,6 +14,7 @@ import torch
 import rowbank as rb
 from benchmarks.peers.contender import time_steps
 from benchmarks.workloads import Workload
+from rowbank.net.transports import Transports
 
 REPEATS = 8  # Of each bag, in the variable-batch workload.
 
@@ -65,8 +66,6 @@ class Remote:
 
     def run_over(self, first_step: int, steps: int, transport: str) -> list[float]:
         """The same tables through another transport, for a while."""
-        from rowbank.net.transports import Transports  # Release 1, a peer, imports this file too.
-
         connection = self._cluster._connection
         options = replace(connection.options, transport=transport)
         usual = [link.transports for link in connection.links]
@@ -171,9 +170,6 @@ class Remote:
     def addresses(self) -> list[str]:
         return self._cluster.addresses
 
-    def source(self) -> str:
-        return rb.__file__
-
     def stats(self) -> dict[str, Any]:
         return self._cluster.stats()
 
@@ -184,7 +180,7 @@ class Remote:
         self._cluster.close()
 
     def _shard_stats(self) -> list[dict[str, Any]]:
-        """`stats` gives up on a shard that pauses for long, as release 1's does."""
+        """`stats` gives up on a shard that pauses for long."""
         for _ in range(20):
             shards = self.stats()["shards"]
             if all("recovery_points" in shard for shard in shards):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from benchmarks.harness import Report, Scale, interleave, method, scaled, workers
 from benchmarks.ours import Remote
-from benchmarks.release import release_1
 from benchmarks.workloads import MULTI_HOT, ONE_HOT
 
 
@@ -15,20 +14,6 @@ def latency(report: Report, scale: Scale) -> None:
         times = interleave(runs, scale)
     report.show("a read-only lookup of 20 ids on an idle shard, ms", times)
     report.at_least("20 ids: shared memory against gRPC", times["grpc"] / times["shm"], 4)
-
-
-def grpc(report: Report, scale: Scale) -> None:
-    for workload in (scaled(ONE_HOT, scale), scaled(MULTI_HOT, scale)):
-        with workers() as start:
-            runs = {"today": method(start(Remote, workload), "run_over", "grpc")}
-            with release_1():
-                old = start(Remote, workload)
-            if ".compat" not in old.call("source"):
-                raise SystemExit("the peer does not run release 1")
-            times = interleave(runs | {"release 1": method(old)}, scale)
-        report.show(f"{workload.name} over gRPC, ms a step", times)
-        ratio = times["release 1"] / times["today"]
-        report.at_least(f"{workload.name}: gRPC against release 1", ratio, 1)
 
 
 def threads(report: Report, scale: Scale) -> None:
