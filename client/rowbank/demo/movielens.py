@@ -6,6 +6,7 @@ and Joseph A. Konstan, "The MovieLens Datasets: History and Context", ACM TiiS 5
 
 import functools
 import re
+import unicodedata
 from array import array
 from pathlib import Path
 
@@ -20,7 +21,7 @@ _CREDIT = "MovieLens is by GroupLens Research, University of Minnesota (Harper a
 
 
 def _liked(cell: str) -> bool:
-    if re.fullmatch(r"[0-9]+([.,][0-9]+)?", cell):
+    if re.fullmatch(r"[0-9]+([.,][0-9]+)?([eE][+-]?[0-9]+)?", cell):
         stars = float(cell.replace(",", "."))
         if 0.5 <= stars <= 5:
             return stars >= 4
@@ -28,7 +29,8 @@ def _liked(cell: str) -> bool:
 
 
 def _genres(cell: str) -> set[str]:
-    return {name.strip() for name in cell.casefold().split("|")} - {"", "(no genres listed)"}
+    names = unicodedata.normalize("NFKC", cell).casefold().split("|")
+    return {name.strip(" .") for name in names} - {"", "(no genres listed)"}
 
 
 def _flag(genre: int, cell: str) -> set[str]:
