@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
-from tests.compat.processes import Trainer, pair, start
-from tests.compat.releases import RELEASES, TODAY
+from tests.compat.processes import Trainer, pair, run, start
+from tests.compat.releases import LATEST, RELEASES, TODAY
 from tests.compat.saved import assert_same
 from tests.compat.timeline import BASE, END, INCREMENT, STAGED
 
@@ -12,6 +12,12 @@ from tests.compat.timeline import BASE, END, INCREMENT, STAGED
 def old(request):
     request.param.build()
     return request.param
+
+
+@pytest.fixture(scope="session")
+def latest():
+    LATEST.build()
+    return LATEST
 
 
 @pytest.fixture(scope="session")
@@ -32,12 +38,6 @@ def trainer_of(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def old_shards(old, tmp_path_factory):
-    with pair(tmp_path_factory.mktemp("old")) as shards:
-        yield start(shards, old)
-
-
-@pytest.fixture(scope="session")
 def todays_shards(tmp_path_factory):
     with pair(tmp_path_factory.mktemp("today")) as shards:
         yield start(shards, TODAY)
@@ -50,22 +50,35 @@ def own_shards(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def reference(old, old_shards, trainer_of, tmp_path_factory):
+def reference(old, trainer_of, tmp_path_factory):
     """A folder of checkpoints from an undisturbed run of the old release alone.
 
     Each is named by its number of steps. One more, "increment", holds the changes from BASE to
-    INCREMENT.
+    INCREMENT, and "export" is from BASE. For each of `old.export_types` there is such an export,
+    an increment on it, and a checkpoint of what the old release loads those two as.
     """
     folder, trainer = tmp_path_factory.mktemp("reference"), trainer_of(old)
-    trainer.connect(old_shards, "reference")
-    trainer("open")
-    stops = [0, BASE, INCREMENT, STAGED, STAGED + 1, END]
-    for first, stop in itertools.pairwise(stops):
-        trainer("train", first, stop)
-        trainer("save", folder / str(stop))
-        if stop == INCREMENT:
-            trainer("save", folder / "increment", folder / str(BASE))
-    trainer("close")
+    with pair(tmp_path_factory.mktemp("old")) as shards:
+        trainer.connect(start(shards, old), "default")
+        trainer("open")
+        stops = [0, BASE, INCREMENT, STAGED, STAGED + 1, END]
+        for first, stop in itertools.pairwise(stops):
+            trainer("train", first, stop)
+            trainer("save", folder / str(stop))
+            if stop == BASE:
+                run(old, "-m", "rowbank", "export", "export", cwd=folder, shards=shards)
+                for kind in old.export_types:
+                    trainer("export", folder / kind, kind)
+            if stop == INCREMENT:
+                trainer("save", folder / "increment", folder / str(BASE))
+                for kind in old.export_types:
+                    trainer("export", folder / f"{kind}-increment", kind, folder / kind)
+        trainer("close")
+        for kind in old.export_types:
+            trainer.connect(shards, kind)
+            trainer("load_export", folder / f"{kind}-increment")
+            trainer("save", folder / f"{kind}-loaded")
+            trainer("close")
     return folder
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import select
 import subprocess
 import sys
 from pathlib import Path
@@ -72,25 +71,14 @@ class Trainer:
         self.owed = 1  # The answers still to come. The first says that it is ready.
 
     def __call__(self, method, *arguments):
-        self.send(method, *arguments)
-        return self.answer()
-
-    def send(self, method, *arguments):
         self.process.stdin.write(json.dumps([method, *arguments], default=str).encode() + b"\n")
         self.owed += 1
-
-    def answer(self):
-        """Wait for everything that was sent, and return the last result."""
         while self.owed:
             line = self.process.stdout.readline()
             assert line, self._log_path.read_text()
             self.owed -= 1
         self._release.assert_ran(self._log_path.read_text())
         return json.loads(line)
-
-    def is_waiting(self):
-        """Whether half a second passes without an answer."""
-        return not select.select([self.process.stdout], [], [], 0.5)[0]
 
     def connect(self, shards, namespace):
         self("connect", [shard.address for shard in shards], namespace)
@@ -100,15 +88,18 @@ class Trainer:
         self.process.communicate()
 
 
-def run(release, *arguments, cwd, shards=()):
-    """Run Python to its end, and return what it printed."""
+def environment_of(release, shards):
     environment = os.environ | release.environment | {"GLOO_SOCKET_IFNAME": "lo", "COLUMNS": "200"}
     environment.pop("ROWBANK_SHARDS", None)
     if shards:
         environment["ROWBANK_SHARDS"] = ",".join(shard.address for shard in shards)
-    done = subprocess.run(
-        [sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True
-    )
+    return environment
+
+
+def run(release, *arguments, cwd, shards=()):
+    """Run Python to its end, and return what it printed."""
+    command, environment = [sys.executable, *arguments], environment_of(release, shards)
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     release.assert_ran(done.stderr)
     return done.stdout

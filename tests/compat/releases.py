@@ -1,4 +1,4 @@
-"""The releases that today's code must work with, built from git history."""
+"""The releases whose stored data and programs today's code must take, built from git history."""
 
 import os
 import re
@@ -11,17 +11,16 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 WITNESS = Path(__file__).with_name("witness")
+SOURCES = ("client", "gpu_kernels", "proto", "server")
 
 
 @dataclass(frozen=True)
 class Release:
-    name: str
     commit: str | None  # The working tree has none.
-    # The folders that hold its packages. Today's are found through the virtual environment.
-    sources: tuple[str, ...] = ()
+    export_types: tuple[str, ...] = ()  # Those in which it can export increments.
 
     def __str__(self):
-        return self.name
+        return self.commit[:7] if self.commit else "today"
 
     @property
     def root(self):
@@ -31,7 +30,7 @@ class Release:
     @property
     def environment(self):
         """The variables that make a Python process, and its children, run this release."""
-        folders = [WITNESS, *(self.root / source for source in self.sources)]
+        folders = [WITNESS, *(self.root / source for source in SOURCES)]
         return {"PYTHONPATH": os.pathsep.join(map(str, folders))}
 
     def build(self):
@@ -40,7 +39,7 @@ class Release:
         archive = subprocess.run(["git", "archive", self.commit], cwd=ROOT, capture_output=True)
         if archive.returncode:
             pytest.fail(
-                f"{self.name} is built from commit {self.commit}, which git cannot find here"
+                f"git cannot find the release at commit {self.commit} here"
                 f" ({archive.stderr.decode().strip()}). In a shallow clone, run"
                 " `git fetch --unshallow`. A copy without history cannot run these tests.",
                 pytrace=False,
@@ -60,17 +59,15 @@ class Release:
         for file in files:
             is_old = file.is_relative_to(ROOT / ".compat")
             assert file.is_relative_to(self.root) and is_old == bool(self.commit), (
-                f"a process that should run {self.name} imported {file}"
+                f"a process that should run {self} imported {file}"
             )
 
 
-TODAY = Release("today", None)
+TODAY = Release(None)
 
-# Every test in this folder runs once for each entry. Add one for each new release.
+# Add each new release at the end. Stored data is tested for all, and the manual for the latest.
 RELEASES = [
-    Release(
-        "release-1",
-        "77614286dca17c3826df23d4377608a2c88faae8",
-        ("client", "gpu_kernels", "proto", "server"),
-    ),
+    Release("77614286dca17c3826df23d4377608a2c88faae8"),
+    Release("fb26b35a93fbdced29db6592eb1bb796095fc113", ("fp32", "int8", "int4")),
 ]
+LATEST = RELEASES[-1]

@@ -1,11 +1,15 @@
-"""Today's code loads an old release's checkpoints whole, and trains on to its numbers."""
+"""Today's code loads an old release's checkpoints and exports, and trains on to its numbers."""
+
+import shutil
 
 import pytest
 import torch
 
+import rowbank as rb
 from tests.compat.releases import TODAY
-from tests.compat.saved import manifest, tensors
-from tests.compat.timeline import BASE, END, INCREMENT
+from tests.compat.saved import assert_same, manifest, tensors
+from tests.compat.timeline import BASE, END, INCREMENT, STAGED
+from tests.servers import addresses
 
 pytestmark = pytest.mark.compat
 
@@ -50,3 +54,43 @@ def test_it_loads_and_trains_on(
     trainer("train", steps, END)
     assert_at(trainer, END)
     trainer("close")
+
+
+def test_a_chain_takes_another_increment_and_is_then_protected(
+    reference, todays_shards, trainer_of, connect, namespace, assert_at, tmp_path
+):
+    names = str(BASE), "increment"
+    base, increment = (shutil.copytree(reference / name, tmp_path / name) for name in names)
+    trainer = trainer_of(TODAY)
+    trainer.connect(todays_shards, namespace)
+    trainer("load", increment)
+    trainer("open")
+    trainer("train", INCREMENT, STAGED)
+    trainer("save", tmp_path / "next", increment)
+    trainer("close")
+    assert all(table["incremental"] for table in manifest(tmp_path / "next")["tables"])
+    for folder in (base, increment):
+        with pytest.raises(rb.CheckpointError, match="would cut off"):
+            connect(addresses(todays_shards), read_only=True).save(folder)
+    trainer.connect(todays_shards, f"{namespace}-copy")
+    trainer("load", tmp_path / "next")
+    assert_at(trainer, STAGED)
+    trainer("close")
+
+
+def test_exports_load(old, reference, todays_shards, elsewhere, tmp_path):
+    cluster, export = elsewhere(addresses(todays_shards)), reference / "export"
+    cluster.load(export)
+    tables = {table["spec"]["name"]: table for table in manifest(export)["tables"]}
+    assert cluster.tables() == sorted(tables) != []
+    for name, table in tables.items():
+        rows = tensors(export, table)
+        assert torch.equal(cluster.table(name).read(rows["ids"]), rows["weights"].float())
+
+    for kind in old.export_types:
+        cluster, increment = elsewhere(addresses(todays_shards)), reference / f"{kind}-increment"
+        # A bounded table whose rows expire is exported whole.
+        assert {table["incremental"] for table in manifest(increment)["tables"]} == {True, False}
+        cluster.load(increment)
+        cluster.save(tmp_path / kind)
+        assert_same(tmp_path / kind, reference / f"{kind}-loaded")

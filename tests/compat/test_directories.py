@@ -37,6 +37,8 @@ def left(old, trainer_of, tmp_path_factory):
         trainer("open")
         trainer("train", 0, BASE)
         trainer("save", folder / "base")
+        for kind in old.export_types:
+            trainer("export", folder / kind, kind)
         trainer("train", BASE, INCREMENT)
         tables = trainer("stats")["tables"]
         assert [name for name, table in tables.items() if not table["cold_rows"]] == []
@@ -86,9 +88,12 @@ def test_they_open_and_train_on(moments, steps, left, own_shards, trainer_of, as
     trainer("close")
 
 
-def test_a_chain_of_increments_goes_on(left, own_shards, trainer_of, reference, tmp_path):
+def test_chains_of_increments_go_on(old, left, own_shards, trainer_of, reference, tmp_path):
     trainer = trainer_of(TODAY)
     trainer.connect(take_over(own_shards, left, ["stopped", "stopped"]), "job")
     trainer("save", tmp_path / "increment", left / "base")
-    trainer("close")
     assert_same(tmp_path / "increment", reference / "increment")
+    for kind in old.export_types:
+        trainer("export", tmp_path / kind, kind, left / kind)
+        assert_same(tmp_path / kind, reference / f"{kind}-increment")
+    trainer("close")

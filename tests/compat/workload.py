@@ -8,6 +8,7 @@ so a run that loses or misreads anything ends with other numbers.
 import itertools
 import json
 import sys
+from functools import partial
 
 import numpy as np
 import torch
@@ -28,6 +29,17 @@ OPTIMIZERS = [
     rb.optim.FTRL(lr=0.1, beta=0.5, l1=0.01, l2=0.01),
 ]
 POLICIES = [{}, {"admit_after": 2}, {"admit_after": 2, "expire_after_steps": 3}]
+FOLLOWED = {
+    "momentum": partial(torch.optim.SGD, lr=0.05, momentum=0.9, nesterov=True, weight_decay=0.01),
+    "dampened": partial(torch.optim.SGD, lr=0.05, momentum=0.9, dampening=0.2),
+    "adagrad": partial(torch.optim.Adagrad, lr=0.1, lr_decay=0.1, initial_accumulator_value=0.5),
+    "adamw": partial(torch.optim.AdamW, lr=0.05),
+    "amsgrad": partial(torch.optim.Adam, lr=0.05, amsgrad=True, weight_decay=0.01),
+    "sparse": partial(torch.optim.SparseAdam, lr=0.05, eps=1e-2),
+    "rmsprop": partial(torch.optim.RMSprop, lr=0.01),
+    "rmsprop-momentum": partial(torch.optim.RMSprop, lr=0.01, momentum=0.5),
+    "rmsprop-centered": partial(torch.optim.RMSprop, lr=0.01, centered=True),
+}
 
 
 def tables(fused):
@@ -118,6 +130,40 @@ class Job:
         extra = self.cluster.load(path)
         assert extra.keys() == {"dense", "epoch"} and extra["epoch"] == [1, None], extra
         assert torch.equal(extra["dense"], torch.arange(3.0)), extra
+
+    def export(self, path, dtype, base=None):
+        self.cluster.export(path, dtype=dtype, base=base)
+
+    def load_export(self, path):
+        self.cluster.load(path)
+
+    def follow(self):
+        """Offload a table for each rule that only a followed optimizer has."""
+        torch.manual_seed(0)
+        self.model = torch.nn.ModuleDict(
+            {name: torch.nn.Embedding(IDS, WIDTH, sparse=name == "sparse") for name in FOLLOWED}
+        )
+        rb.offload(self.model, self.cluster, optimizer="follow")
+        self.followed = [make(self.model[name].parameters()) for name, make in FOLLOWED.items()]
+
+    def train_followed(self, steps):
+        for _ in range(steps):
+            ids = torch.randint(IDS, (IDS // 2,))
+            sum(table(ids).square().sum() for table in self.model.values()).backward()
+            for optimizer in self.followed:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    def fill(self, name, rows):
+        rb.Embedding(self.cluster, name, WIDTH)
+        self.cluster.table(name).write(torch.arange(rows), torch.randn(rows, WIDTH))
+
+    def mirror(self, namespace):
+        with rb.connect(self.cluster.addresses, namespace=namespace, timeout=240) as target:
+            self.cluster.mirror(target, with_state=True)
+
+    def reshard(self, addresses):
+        self.cluster.reshard(addresses)
 
     def stats(self):
         return self.cluster.stats()
