@@ -21,7 +21,7 @@ def is_dtensor(value: Any) -> bool:
 def is_partial_copy(value: Any) -> bool:
     """Whether this is a DTensor of which this process has only a part."""
     return is_dtensor(value) and (
-        value._local_tensor.shape != value.shape or any(p.is_partial() for p in value.placements)
+        value.to_local().shape != value.shape or any(p.is_partial() for p in value.placements)
     )
 
 
@@ -37,9 +37,7 @@ def placed_like(value: Any, target: Any) -> Any:
     """
     if not isinstance(value, torch.Tensor) or is_partial_copy(value):
         return value
-    whole: Any = value
-    if is_dtensor(whole):
-        whole = whole._local_tensor
+    whole = value.detach().to_local() if is_dtensor(value) else value  # type: ignore[attr-defined]
     if not is_dtensor(target):
         return whole
     placements = target.placements if whole.shape == target.shape else None

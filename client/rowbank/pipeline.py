@@ -45,16 +45,16 @@ def prefetch(
 
 class _Pipeline:
     def __init__(self, model: nn.Module, features: Callable[[Any], Any], staleness: int) -> None:
-        self._modules = remote_modules(model)
-        if not self._modules:
+        self._remote = remote_modules(model)
+        if not self._remote:
             raise InvalidInput("the model has no rowbank module to prefetch for")
         # A wrapper that rewrites its module's input, such as PositionWeighted, stands in for it.
-        self._entries: dict[nn.Module, Any] = {module: module for module in self._modules}
+        self._entries: dict[nn.Module, Any] = {module: module for module in self._remote}
         for outer in model.modules():
             if isinstance(inner := getattr(outer, "_wrapped", None), RemoteModule):
                 self._entries[inner] = self._entries[outer] = outer
         self._features, self._staleness = features, staleness
-        self._trainers = list(dict.fromkeys(module._trainer for module in self._modules))
+        self._trainers = list(dict.fromkeys(module._trainer for module in self._remote))
         self._queue: collections.deque[tuple[Any, _Lookups]] = collections.deque()
         self._selections: dict[RemoteModule, list[tuple[str, ...] | None]] = {}
         self._misses = 0
@@ -93,12 +93,12 @@ class _Pipeline:
     def _start(self, batch: Any) -> _Lookups:
         inputs = self._features(batch)
         if not (isinstance(inputs, Mapping) and all(isinstance(k, nn.Module) for k in inputs)):
-            if len(self._modules) > 1 and not hasattr(inputs, "inverse_indices_or_none"):
+            if len(self._remote) > 1 and not hasattr(inputs, "inverse_indices_or_none"):
                 raise InvalidInput(
                     "features must return a JaggedBatch, a KeyedJaggedTensor or {module: input},"
                     f" not {type(inputs).__name__}"
                 )
-            inputs = dict.fromkeys(self._modules, inputs)
+            inputs = dict.fromkeys(self._remote, inputs)
         lookups = []
         for key, given in inputs.items():
             if key not in self._entries:
@@ -116,14 +116,14 @@ class _Pipeline:
         return lookups
 
     def _hand_over(self, lookups: _Lookups) -> None:
-        for module in self._modules:
+        for module in self._remote:
             module._ahead, module._selections = [], {}
         for module, ahead in lookups:
             module._ahead.append(ahead)
 
     def _learn(self, lookups: _Lookups) -> None:
         """Prefetch for the towers that the model really calls."""
-        for module in self._modules:
+        for module in self._remote:
             used = list(module._selections)
             settled = used == self._selections.get(module) and bool(used)
             own = [ahead for owner, ahead in lookups if owner is module]

@@ -3,11 +3,10 @@
 from typing import NoReturn
 
 import torch
-from torch.fx import _symbolic_trace
 
 from rowbank_proto.errors import InvalidInput
 
-_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
+from .torch_private import is_fx_or_fake
 
 
 def is_tracing() -> bool:
@@ -29,7 +28,7 @@ def _tracer() -> str | None:
         return "torch.jit.trace or ONNX export"
     if torch.compiler.is_exporting():
         return "torch.export or ONNX export"
-    if _symbolic_trace._is_fx_tracing_flag or any(map(torch._C._get_dispatch_mode, _MODES)):
+    if is_fx_or_fake():
         return "torch.fx or fake tensors"
     return None
 

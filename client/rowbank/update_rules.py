@@ -54,8 +54,7 @@ class Optimizer:
         if values.get("weight_decay_mode") == "decouple":
             values["decay"] = values.pop("l2")
         if values.get("eps_mode") == "sparse_adam":
-            # Only a shard knows the step that eps then depends on. Adam has no use for eta, and a
-            # shard too old to know this signal refuses a negative one.
+            # Only a shard knows the step that eps then depends on. Adam has no other use for eta.
             values["eta"] = -1.0
         return tuple(values.get(name, 1.0 if name == "eps" else 0.0) for name in HYPER_NAMES)
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves, tree_map
 
 from rowbank_proto.errors import InvalidInput
 
 from ..dtensors import gathered, is_dtensor, placed_like
 from ..follow import is_remote
 from ..optim.remote_state import OptimizerWithRemoteState
+from ..torch_private import is_flattened_by_fsdp, tree_leaves, tree_map, unwrapped
 
 
 def dense_state_dict(model: nn.Module | Optimizer) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def load_dense_state_dict(
         return _load_optimizer_state(model, state_dict)
     model = _unwrapped(model)
     whole: Any = collections.OrderedDict(state_dict)
-    whole._metadata = getattr(state_dict, "_metadata", None)
+    vars(whole).update(getattr(state_dict, "__dict__", {}))  # torch keeps modules' versions there.
     for key, own in model.state_dict().items():
         if is_remote(own):
             whole[key] = own  # Loading a table's own view changes nothing.
@@ -63,9 +63,7 @@ def _unwrapped(model: Any) -> nn.Module:
     """The model without its wrappers, so that the keys do not depend on how a job wraps it."""
     if not isinstance(model, nn.Module):
         raise InvalidInput(f"expected a model or an optimizer, not {type(model).__name__}")
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        return _unwrapped(model.module)
-    return _unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model
+    return unwrapped(model)
 
 
 def _optimizer_state(optimizer: Optimizer) -> dict[str, Any]:
@@ -113,7 +111,7 @@ def _follows_parameter(name: str, value: Any) -> bool:
 def _parameters(optimizer: Optimizer, saved: Mapping[str, Any]) -> dict[Any, torch.Tensor]:
     """The optimizer's parameters, by the numbers that a `state_dict` gives them."""
     kind, own = type(optimizer).__name__, [group["params"] for group in optimizer.param_groups]
-    if any(getattr(p, "_fsdp_flattened", False) for group in own for p in group):
+    if any(is_flattened_by_fsdp(p) for group in own for p in group):
         raise InvalidInput(
             f"under FullyShardedDataParallel each rank's {kind} has only a part of the state;"
             " use that class's optim_state_dict, or shard the model with fully_shard"

@@ -135,24 +135,17 @@ class TableArray:
             catalog.connection.following(lambda: self._overwrite(source))
 
     def _overwrite(self, source: Any) -> None:
-        catalog, name = self._catalog, self.bound.name
-        found = self._check()
-        record = found.table
-        if not self.state and not (found.rows and any(STATE[Rule(record.spec.optimizer.rule)])):
+        catalog, name, record = self._catalog, self.bound.name, self._check().table
+        if not self.state:
             for ids in id_ranges(record):
                 block = RowBlock(ids, self._rows_of(source, ids))
-                write_rows(catalog.connection, record, block)
+                write_rows(catalog.connection, record, block, weights_only=True)
             return
         with Snapshot(catalog, [name]) as snapshot:
             for block in snapshot.dense_blocks(name):
                 assert block.history is not None
-                values = self._rows_of(source, block.ids)
-                if self.state:
-                    block.state[self.state] = values.numpy()
-                    stored = block.history["flags"] & STORED > 0
-                    block = block.select(stored | values.numpy().any(1))
-                else:
-                    block.weights = values
+                values = block.state[self.state] = self._rows_of(source, block.ids).numpy()
+                block = block.select((block.history["flags"] & STORED > 0) | values.any(1))
                 block.history = None
                 write_rows(catalog.connection, record, block)
 

@@ -9,13 +9,22 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils._pytree import tree_map_only
 
 from rowbank_proto.errors import Error, InvalidInput
 from rowbank_proto.sizes import format_size
 
 from ..checks import integer_array
 from ..tables.bound import BoundTable
+from ..torch_private import (
+    TENSOR_MEMORY,
+    TENSOR_METADATA,
+    is_mutating,
+    native,
+    not_compiled,
+    tensor_without_storage,
+    tree_map_only,
+    version_of,
+)
 from ..tracing import refuse_tracing
 from .notices import warn_once
 from .table_array import TableArray
@@ -25,11 +34,11 @@ MAX_PICKLED_BYTES = 1 << 30  # The limit for one tensor.
 _SIZES = {"shape", "size", "numel", "nelement", "nbytes", "__len__"}
 _PROPERTIES = {
     *("dtype", "device", "layout", "names", "ndim", "dim", "ndimension", "get_device"),
-    *("element_size", "itemsize", "requires_grad", "grad", "grad_fn", "_version", "_base"),
+    *("element_size", "itemsize", "requires_grad", "grad", "grad_fn", *TENSOR_METADATA),
     *("is_leaf", "is_cpu", "is_cuda", "is_meta", "is_sparse", "is_nested", "is_quantized"),
     *("is_floating_point", "is_complex", "is_contiguous", "__hash__", "__dir__"),
 }
-_MEMORY = {"data_ptr", "untyped_storage", "storage", "_typed_storage", "share_memory_"}
+_MEMORY = {*TENSOR_MEMORY, "share_memory_"}
 _CONVERSIONS = {"to", "cpu", "float", "half", "bfloat16", "contiguous"}
 _EXPORTS = {"numpy", "__array__", "__dlpack__"}
 _ASSIGNMENTS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"}
@@ -88,9 +97,14 @@ def _changes_nothing(func: Any, view: torch.Tensor, args: Any, kwargs: Any) -> b
     return func(probe, *args, **kwargs) is probe
 
 
-def _name_of(func: Any) -> str:
+def name_of(func: Any) -> str:
+    """The name of a function that reached `__torch_function__`, or of the property that it is."""
     name = getattr(func, "__name__", "")
     return getattr(func.__self__, "__name__", name) if name in ("__get__", "__set__") else name
+
+
+def is_view_of(result: torch.Tensor, values: torch.Tensor) -> bool:
+    return result.layout == torch.strided and result.untyped_storage() is values.untyped_storage()
 
 
 def _run(func: Any, args: Any, kwargs: Any, fetch: Callable[[Any], Any], kind: type) -> Any:
@@ -104,15 +118,15 @@ def _run(func: Any, args: Any, kwargs: Any, fetch: Callable[[Any], Any], kind: t
         if id(argument) not in fetched:
             with torch.inference_mode(False):  # Inference tensors do not count their changes.
                 values, store = fetch(argument)
-            fetched[id(argument)] = (argument, values, values._version, store)
+            fetched[id(argument)] = (argument, values, version_of(values), store)
         return fetched[id(argument)][1]
 
     args, kwargs = tree_map_only(kind, unwrap, (args, kwargs or {}))
     result = func(*args, **kwargs)
     for argument, values, version, store in fetched.values():
-        if _name_of(func) in _EXPORTS:
+        if name_of(func) in _EXPORTS:
             _warn_of_copy(store.array)
-        if values._version != version:
+        if version_of(values) != version:
             store()
             if result is values:
                 return argument
@@ -125,7 +139,7 @@ def _run(func: Any, args: Any, kwargs: Any, fetch: Callable[[Any], Any], kind: t
 
 def _tie(values: torch.Tensor, store: WriteBack, result: torch.Tensor) -> torch.Tensor:
     """Where torch gives a view, writing to it must reach the table."""
-    if type(result) is not torch.Tensor or not torch._C._is_alias_of(result, values):  # type: ignore[attr-defined]
+    if type(result) is not torch.Tensor or not is_view_of(result, values):
         return result
     fetched_rows = result.as_subclass(_FetchedRows)
     fetched_rows._store = store
@@ -138,9 +152,9 @@ class _FetchedRows(torch.Tensor):
     _store: WriteBack
 
     @classmethod
-    @torch._disable_dynamo
+    @not_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, named = _name_of(func), kwargs or {}
+        name, named = name_of(func), kwargs or {}
         target = named.get("out")
         if name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__")):
             target = args[0] if args else named.get("tensor")
@@ -149,7 +163,7 @@ class _FetchedRows(torch.Tensor):
         return _run(func, args, kwargs, lambda rows: (rows._plain(), rows._store), _FetchedRows)
 
     def _plain(self) -> torch.Tensor:
-        with torch._C.DisableTorchFunctionSubclass():
+        with native():
             return self.as_subclass(torch.Tensor)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -169,24 +183,21 @@ class TableView(torch.Tensor):
         """A view with an `owner` stands for a parameter, so it must not lose a gradient."""
         shape = (array.rows * array.is_dense, *array.row_shape)
         host = torch.device("cpu")
-        view = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=array.dtype, device=host)
+        view = tensor_without_storage(cls, shape, dtype=array.dtype, device=host)
         view._array, view._owner = array, owner
         return view
-
-    def __init__(self, array: TableArray, owner: Owner | None = None) -> None:
-        super().__init__()
 
     @property
     def _guarded(self) -> bool:
         return self._owner is not None and self._owner._trains(self._array.bound)
 
-    @torch._disable_dynamo
+    @not_compiled
     def full_tensor(self) -> torch.Tensor:
         """All the rows, as a plain tensor on the host."""
         refuse_tracing(self._array.bound.name)
         return self._array.read_all()
 
-    @torch._disable_dynamo
+    @not_compiled
     def detach(self) -> "TableView":
         return TableView(self._array)
 
@@ -198,7 +209,7 @@ class TableView(torch.Tensor):
     def data(self, values: torch.Tensor) -> None:
         self.copy_(values)
 
-    @torch._disable_dynamo
+    @not_compiled
     def copy_(self, other: Any, non_blocking: bool = False) -> "TableView":
         """Write every row. Optimizer state is kept, as it is in torch."""
         array = self._array
@@ -218,7 +229,7 @@ class TableView(torch.Tensor):
         array.write_all(source)
         return self
 
-    @torch._disable_dynamo
+    @not_compiled
     def __getitem__(self, index: Any) -> torch.Tensor:
         with torch.inference_mode(False):
             values, store, index = self._select(index)
@@ -226,7 +237,7 @@ class TableView(torch.Tensor):
             values.requires_grad_().register_hook(self._refuse_gradient)
         return _tie(values, store, values[index])
 
-    @torch._disable_dynamo
+    @not_compiled
     def __setitem__(self, index: Any, new: Any) -> None:
         values, store, index = self._select(index)
         with torch.no_grad():
@@ -248,9 +259,9 @@ class TableView(torch.Tensor):
         return self._copy()
 
     @classmethod
-    @torch._disable_dynamo
+    @not_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = _name_of(func)
+        name = name_of(func)
         if args and isinstance(view := args[0], TableView):
             if name in _CONVERSIONS and _changes_nothing(func, view, args[1:], kwargs):
                 return view
@@ -276,7 +287,7 @@ class TableView(torch.Tensor):
             if name in _SIZES:
                 _ = view._array.shape
             if name in _SIZES or name in _PROPERTIES:
-                with torch._C.DisableTorchFunctionSubclass():
+                with native():
                     return func(*args, **kwargs or {})
         # A change to the view itself, as by torch.nn.init, loses no gradient.
         changed = args[0] if args else (kwargs or {}).get("tensor")
@@ -293,7 +304,7 @@ class TableView(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached by operations that pass over `__torch_function__`, such as `torch.tensor`."""
-        if func._schema.is_mutable and isinstance(args[0], TableView):
+        if is_mutating(func) and isinstance(args[0], TableView):
             raise InvalidInput(f"{func} cannot write to {args[0]._array.name}; use copy_")
         args, kwargs = tree_map_only(TableView, TableView.full_tensor, (args, kwargs or {}))
         return func(*args, **kwargs)

@@ -13,6 +13,12 @@ from torch.autograd import forward_ad
 
 from rowbank_proto.errors import Error, InvalidInput
 
+from ..torch_private import (
+    backward_keeps_graph,
+    backward_pass_id,
+    in_func_transform,
+    is_forward_grad_enabled,
+)
 from .holders import Holders, holders_of
 
 
@@ -21,7 +27,7 @@ def _take(ctx: Any) -> Any:
     callback = ctx.callback
     if callback is None:
         raise Error("backward ran twice through a rowbank lookup; pass retain_graph=True")
-    if not torch._C._autograd._get_current_graph_task_keep_graph():
+    if not backward_keeps_graph():
         ctx.callback = None
     return callback
 
@@ -80,7 +86,7 @@ def attach(
     weigh: Callable[[torch.Tensor], torch.Tensor] | None,
 ) -> torch.Tensor:
     """`deliver` takes the output's gradient, and `weigh` turns it into that of `weights`."""
-    if torch._C._are_functorch_transforms_active():
+    if in_func_transform():
         raise InvalidInput(
             "a rowbank lookup that needs gradients cannot run inside a torch.func transform; look"
             " the rows up outside it, and pass them in"
@@ -101,18 +107,11 @@ def refuse_tangent(weights: torch.Tensor | None) -> None:
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_pass_id() != -1
 
 
 def in_reentrant_forward() -> bool:
     """A custom Function's forward turns both kinds of gradient off; `no_grad` only one."""
     return not (
-        torch.is_grad_enabled()
-        or torch._C._is_fwd_grad_enabled()
-        or torch.is_inference_mode_enabled()
+        torch.is_grad_enabled() or is_forward_grad_enabled() or torch.is_inference_mode_enabled()
     )
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Run when the current backward pass ends, and never if it fails."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -6,40 +6,25 @@ torch and Python, so they are found by trying.
 """
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..net.workers import Workers
+from ..torch_private import reference_counts
 
 Holders = tuple[int, ...]
 Attach = Callable[[torch.Tensor, Callable[[torch.Tensor, Holders], None], None, None], torch.Tensor]
 
-_CAN_COUNT = hasattr(torch.Tensor, "_use_count") and hasattr(torch._C, "_storage_Use_Count")
-
 
 def holders_of(given: tuple[Any, ...]) -> Holders:
-    """Count the references to a node's first gradient, or give none if they cannot be counted.
-
-    No variable names the gradient here, since a debugger could hold on to it.
-    """
-    if not _CAN_COUNT or type(given[0]) is not torch.Tensor:
-        return ()
-    if not given[0].is_cpu or given[0].layout != torch.strided:
+    """Count the references to a node's first gradient, or give none if they cannot be counted."""
+    if (type(given[0]), given[0].layout) != (torch.Tensor, torch.strided) or not given[0].is_cpu:
         return ()
     if not given[0].untyped_storage().resizable() or given[0].is_shared():
         return ()  # NumPy or another process may have its memory.
-    counts = (
-        sys.getrefcount(given[0]),
-        given[0]._use_count(),  # type: ignore[attr-defined]
-        sys.getrefcount(given[0].untyped_storage()),
-        torch._C._storage_Use_Count(given[0].untyped_storage()._cdata),
-    )
-    if given[0]._base is None:
-        return counts
-    return (*counts, sys.getrefcount(given[0]._base), given[0]._base._use_count())  # type: ignore[attr-defined]
+    return reference_counts(given)
 
 
 @functools.cache

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from ..torch_private import is_profiling
+
 _UNNAMED = contextlib.nullcontext()
 
 
 def phase(name: str) -> Any:
     """A context manager, which costs nothing unless a profiler is running."""
-    if torch.autograd.profiler._is_profiler_enabled:
-        return torch.profiler.record_function(f"rowbank::{name}")
-    return _UNNAMED
+    return torch.profiler.record_function(f"rowbank::{name}") if is_profiling() else _UNNAMED

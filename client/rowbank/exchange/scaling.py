@@ -9,9 +9,10 @@ import functools
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from rowbank_proto.errors import InvalidInput
+
+from ..torch_private import backward_pass_id, not_compiled, tree_leaves
 
 _scaled_passes: collections.deque[int] = collections.deque(maxlen=64)
 
@@ -34,7 +35,7 @@ def watch_scalers(kind: Any = torch.amp.GradScaler) -> None:
         watch_scalers(subclass)
 
 
-@torch._disable_dynamo
+@not_compiled
 def _mark(scaled: Any) -> None:
     for tensor in tree_leaves(scaled):
         if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
@@ -42,7 +43,7 @@ def _mark(scaled: Any) -> None:
 
 
 def _note(gradient: torch.Tensor) -> None:
-    _scaled_passes.append(torch._C._current_graph_task_id())
+    _scaled_passes.append(backward_pass_id())
 
 
 def refuse_scaled(backward_pass: int, table_name: str) -> None:

@@ -24,7 +24,8 @@ from ..job.step import Overrides, Phase
 from ..net.workers import Task
 from ..tables.bound import BoundTable
 from ..tables.catalog import Catalog
-from .autograd import after_backward, attach
+from ..torch_private import after_backward, backward_pass_id
+from .autograd import attach
 from .gradients import Contribution, StepGradients, is_shared, kept
 from .holders import Holders, unshared_holders
 from .layout import Feature, Layout
@@ -132,7 +133,7 @@ class Trainer:
         self, module: Pending, order: int, route: Route, gradient: torch.Tensor, holders: Holders
     ) -> None:
         """Take a module call's gradient, during backward."""
-        task = torch._C._current_graph_task_id()
+        task = backward_pass_id()
         backward = self._backwards.get(task)
         if backward is None:
             backward = self._backwards[task] = _Backward(task)

@@ -19,6 +19,7 @@ from torch import nn
 
 from rowbank_proto.errors import InvalidInput
 
+from ..torch_private import not_compiled, remove_forward_hook
 from ..tracing import is_tracing
 from .lookups import Bagged, JointLookup, TableCall, bagged
 
@@ -188,11 +189,7 @@ def _inert() -> Any:
 
 def remove_copied_hooks(module: nn.Module) -> None:
     """Leave nothing of rowbank's in a copy of a module."""
-    for hooks in (module._forward_pre_hooks, module._forward_hooks):
-        for key in [key for key, hook in hooks.items() if hook is _ignore]:
-            del hooks[key]
-            module._forward_pre_hooks_with_kwargs.pop(key, None)
-            module._forward_hooks_always_called.pop(key, None)
+    remove_forward_hook(module, _ignore)
 
 
 class Foresight:
@@ -232,7 +229,7 @@ class _Hook:
     def __init__(self, method: Any) -> None:
         self._method = method
 
-    @torch._disable_dynamo
+    @not_compiled
     def __call__(self, *args: Any) -> None:
         self._method(*args)
 

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..direct.views import name_of
 from ..dtensors import gathered
+from ..torch_private import FOREACH_PREFIX, check_and_unscale, not_compiled
 from .ledger import SparseRows
 from .table import FollowedTable
-from .tensors import LazyView, Recipe, RemoteTensor, name_of
+from .tensors import LazyView, Recipe, RemoteTensor
 
 _ELEMENTWISE = {
     *("mul_", "div_", "__imul__", "__itruediv__", "__idiv__", "true_divide_", "neg_", "sign_"),
@@ -53,13 +55,13 @@ class RemoteGradient(LazyView):
         return self
 
     @classmethod
-    @torch._disable_dynamo
+    @not_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs, first = name_of(func), kwargs or {}, args[0] if args else None
-        if func is torch._amp_foreach_non_finite_check_and_unscale_:
+        if func is check_and_unscale:
             return _unscale(*args)
-        if name.startswith("_foreach_") and (name.endswith("_") or name == "_foreach_norm"):
-            return _each(name.removeprefix("_foreach_"), args, kwargs)
+        if name.startswith(FOREACH_PREFIX) and name.endswith(("_", "_norm")):
+            return _each(name.removeprefix(FOREACH_PREFIX), args, kwargs)
         if isinstance(first, RemoteGradient):
             source = first._recipe.source
             if name == "zero_":
@@ -99,7 +101,7 @@ def _changed_rows(func: Any, source: DenseGradient, args: Any, kwargs: dict[str,
 
 
 def _each(name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    """A `torch._foreach_` function, one tensor at a time."""
+    """One of torch's functions over lists of tensors, one tensor at a time."""
     method = torch.linalg.vector_norm if name == "norm" else getattr(torch.Tensor, name)
     return [
         method(tensor, *(v[at] if isinstance(v, list | tuple) else v for v in args[1:]), **kwargs)
@@ -110,7 +112,7 @@ def _each(name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 def _unscale(gradients: Any, found_inf: torch.Tensor, inverse_scale: torch.Tensor) -> None:
     """A GradScaler's check and division. All ranks find the same, since they share the rows."""
     if plain := [own for own in gradients if not isinstance(own, RemoteGradient)]:
-        torch._amp_foreach_non_finite_check_and_unscale_(plain, found_inf, inverse_scale)
+        check_and_unscale(plain, found_inf, inverse_scale)
     if torch.cuda.is_initialized():  # The scaler copied the scale here without waiting.
         torch.cuda.current_stream().synchronize()
     for own in gradients:

@@ -13,6 +13,7 @@ from ..checks import integer_array
 from ..exchange.gradients import Contribution, kept
 from ..exchange.inputs import Inputs, offsets_of
 from ..exchange.lookup import Request
+from ..torch_private import backward_pass_id
 from .graph import attach, attach_rows, trains
 from .ledger import Delivered
 from .table import FollowedTable, Wanted
@@ -115,7 +116,7 @@ class JointLookup:
 
     def _deliver(self, at: int, span: slice, padded: Any, gradient: torch.Tensor) -> None:
         """The calls' gradients in one backward pass fill one contribution."""
-        task, ledger = torch._C._current_graph_task_id(), self._follower.ledger
+        task, ledger = backward_pass_id(), self._follower.ledger
         route = self._lookup.gradient_route
         if self._delivered is None or self._delivered[0] != task:
             buffer = kept(self._out.new_zeros(route.shape.size))

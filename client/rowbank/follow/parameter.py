@@ -5,7 +5,6 @@ sees the change, while torch's compiled code, such as DDP's reducer, sees a tiny
 """
 
 import functools
-import importlib
 import inspect
 import sys
 from collections.abc import Container
@@ -19,6 +18,16 @@ from torch.autograd.graph import get_gradient_edge
 from rowbank_proto.errors import InvalidInput
 
 from ..checks import integer_array
+from ..direct.views import name_of
+from ..torch_private import (
+    PARAMETER_MARKERS,
+    PARAMETER_MOVERS,
+    hide_from_fully_shard,
+    native,
+    not_compiled,
+    swap_contents,
+    without_dispatch_modes,
+)
 from ..tracing import refuse_tracing
 from . import stepping
 from .foresight import served
@@ -26,21 +35,21 @@ from .gradient import DenseGradient, RemoteGradient
 from .ledger import Ledger
 from .lookups import JointLookup, TableCall, bagged, host_ids, on_own_rows
 from .table import REAL_SHAPE, FollowedTable
-from .tensors import Recipe, RemoteTensor, TableRows, is_metadata, name_of, native, operate
+from .tensors import Recipe, RemoteTensor, TableRows, is_metadata, operate
 
 _SHAPES = {
     *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "nbytes", "stride"),
     *("__len__", "names"),
 }
 _OWN = {"requires_grad_", "register_post_accumulate_grad_hook", "retain_grad"}
-# These functions of torch's move or copy the real element, and must not fetch the table.
-_PLUMBING = {"_apply", "_sync_module_states", "_has_compatible_shallow_copy_type"}
-_MARKING = {"_apply_optimizer_in_backward_to_param"}
 _SIGNATURES = {func: inspect.signature(func) for func in (F.embedding, F.embedding_bag)}
 
 
-def _torch_caller(names: Container[str] = _PLUMBING) -> bool:
-    """Whether one of torch's functions with those names is making this call."""
+def _torch_caller(names: Container[str] = PARAMETER_MOVERS) -> bool:
+    """Whether one of torch's functions with those names is making this call.
+
+    Those that move or copy a parameter get its real element, and must not fetch the table.
+    """
     frame: Any = sys._getframe(2)
     for _ in range(7):
         if frame.f_code.co_name in names and frame.f_globals["__name__"].startswith("torch."):
@@ -63,12 +72,8 @@ class RemoteParameter(RemoteTensor, nn.Parameter):
             return None
         if _torch_caller():
             return real
-        own = vars(self).get("_gradient")
-        if own is None or (own.shape, own.dtype, own.device) != (
-            self.shape,
-            self.dtype,
-            self.device,
-        ):
+        own, form = vars(self).get("_gradient"), (self.shape, self.dtype, self.device)
+        if own is None or (own.shape, own.dtype, own.device) != form:
             own = self._gradient = RemoteGradient.of(self._table)
         return own
 
@@ -115,7 +120,7 @@ class RemoteParameter(RemoteTensor, nn.Parameter):
         return nn.Parameter(self.detach().clone(), self.requires_grad)
 
     @classmethod
-    @torch._disable_dynamo
+    @not_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs, first = name_of(func), kwargs or {}, args[0] if args else None
         if func in _SIGNATURES and isinstance(args[1], RemoteParameter):
@@ -123,7 +128,7 @@ class RemoteParameter(RemoteTensor, nn.Parameter):
         if isinstance(first, RemoteParameter):
             if name in _SHAPES:
                 return func(_shaped(first._table.shape, first.dtype), *args[1:], **kwargs)
-            if name == "view_as" and _torch_caller(_MARKING):
+            if name == "view_as" and _torch_caller(PARAMETER_MARKERS):
                 # torch hangs its hook on this, and would step the table a second time.
                 return torch.zeros((), device="cpu", requires_grad=True).view(())
             if name in _OWN or is_metadata(func, name) or _torch_caller():
@@ -141,7 +146,7 @@ class RemoteParameter(RemoteTensor, nn.Parameter):
 
 @functools.lru_cache(1024)
 def _shaped(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
-    with torch._C._DisableTorchDispatch():
+    with without_dispatch_modes():
         return torch.empty(shape, dtype=dtype, device="meta")
 
 
@@ -211,7 +216,7 @@ def make_remote(table: FollowedTable) -> None:
     device = "cpu" if parameter.is_meta else parameter.device
     real = torch.full(REAL_SHAPE, torch.nan, dtype=parameter.dtype, device=device)
     if parameter.is_meta:
-        torch._C._swap_tensor_impl(parameter, nn.Parameter(real, parameter.requires_grad))
+        swap_contents(parameter, nn.Parameter(real, parameter.requires_grad))
     else:
         parameter.data = real.double()  # A change of type makes autograd forget the old shape.
         parameter.data = real
@@ -226,17 +231,4 @@ def _install() -> None:
     """Tell torch what it cannot learn from the parameter itself."""
     stepping.install()
     if torch.distributed.is_available():
-        # FSDP2 would shard the table, unless the user's program passed `ignored_params`.
-        fsdp: Any = importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_init")
-        managed = fsdp._get_managed_states
-
-        def without_tables(*args: Any, **kwargs: Any) -> Any:
-            parameters, buffers = managed(*args, **kwargs)
-            return [own for own in parameters if not isinstance(own, RemoteParameter)], buffers
-
-        for name, module in list(sys.modules.items()):
-            if (
-                name.startswith("torch.distributed")
-                and vars(module).get("_get_managed_states") is managed
-            ):
-                module._get_managed_states = without_tables  # type: ignore[attr-defined]
+        hide_from_fully_shard(RemoteParameter)

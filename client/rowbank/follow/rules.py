@@ -39,8 +39,8 @@ def _adagrad(group: Group, rule: Rule = Rule.ADAGRAD) -> Setting:
     return _setting(rule, group, False, l2=group["weight_decay"], **own)
 
 
-def _adam(group: Group, decoupled: bool = False) -> Setting:
-    decay = "decay" if group.get("decoupled_weight_decay", decoupled) else "l2"
+def _adam(group: Group) -> Setting:
+    decay = "decay" if group["decoupled_weight_decay"] else "l2"
     own = {"beta1": group["betas"][0], "beta2": group["betas"][1], decay: group["weight_decay"]}
     return _setting(Rule.AMSGRAD if group["amsgrad"] else Rule.ADAM, group, True, **own)
 
@@ -59,8 +59,7 @@ def _rmsprop(group: Group) -> Setting:
 _READERS: dict[type, Callable[[Group], Setting]] = {
     torch.optim.SGD: _sgd,
     torch.optim.Adagrad: _adagrad,
-    torch.optim.AdamW: lambda group: _adam(group, decoupled=True),
-    torch.optim.Adam: _adam,
+    torch.optim.Adam: _adam,  # And AdamW, its subclass.
     torch.optim.SparseAdam: _sparse_adam,
     torch.optim.RMSprop: _rmsprop,
 }

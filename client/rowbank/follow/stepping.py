@@ -15,9 +15,9 @@ from rowbank_proto.errors import InvalidInput
 
 from ..direct.table_array import TableArray
 from ..direct.views import TableView
-from ..exchange.autograd import after_backward
 from ..optim.marks import marked_optimizer
 from ..optim.remote_state import restore_state
+from ..torch_private import after_backward, marked_instances, not_compiled, optimizer_marks
 from ..update_rules import BY_RULE
 from .rules import Setting, reader_for
 from .table import FollowedTable, Follower
@@ -39,14 +39,9 @@ def install() -> None:
     register_optimizer_step_pre_hook(_before_step)
 
 
-def is_marked(table: FollowedTable) -> bool:
-    """Whether `apply_optimizer_in_backward` has given the table an optimizer."""
-    return bool(vars(table.parameter).get("_optimizer_classes"))
-
-
 def note_gradient(table: FollowedTable) -> None:
-    """Called during backward. A marked table is stepped as that ends."""
-    if is_marked(table):
+    """Called during backward. A table marked with an optimizer is stepped as that ends."""
+    if optimizer_marks(table.parameter):
         table.follower.marked[table] = None
         after_backward(functools.partial(_step_marked, table.follower))
 
@@ -55,9 +50,7 @@ def _step_marked(follower: Follower) -> None:
     tables, follower.marked = sorted(follower.marked, key=lambda table: table.name), {}
     for table in tables:
         rule: Any = marked_optimizer(table.parameter)
-        for live in vars(table.parameter).get(
-            "_in_backward_optimizers", ()
-        ):  # It may have a schedule.
+        for live in marked_instances(table.parameter):  # It may have a schedule.
             if "lr" in live.param_groups[0]:
                 rule = type(rule)(**rule.settings() | {"lr": live.param_groups[0]["lr"]})
         if table.ready().spec.optimizer.rule != rule.rule:
@@ -78,7 +71,7 @@ def _is_wrapper(optimizer: Any) -> bool:
     return not partitions and any(isinstance(value, Optimizer) for value in inner)
 
 
-@torch._disable_dynamo
+@not_compiled
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Hand `step` a closure, which runs the caller's own and then steps the shards."""
     held: _Held = [
@@ -95,7 +88,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 
     def closure() -> Any:
         loss = given() if given else None
-        _step(optimizer, [pair for pair in held if not is_marked(pair[0])], reader)
+        _step(optimizer, [pair for pair in held if not optimizer_marks(pair[0].parameter)], reader)
         for table, _ in held:
             table.stepping = sys._getframe(1)
         return loss
@@ -103,7 +96,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     return args[:1], kwargs | {"closure": closure}
 
 
-@torch._disable_dynamo
+@not_compiled
 def _step(optimizer: Optimizer, held: _Held, reader: Callable[[Any], Setting]) -> None:
     # A GradScaler leaves it to a fused optimizer to unscale, and to skip an overflow.
     found_inf, scale = (getattr(optimizer, name, None) for name in ("found_inf", "grad_scale"))

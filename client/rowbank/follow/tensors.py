@@ -11,37 +11,39 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from rowbank_proto.errors import InvalidInput
 
 from ..checks import integer_array
 from ..direct.table_array import MAX_WHOLE_BYTES
+from ..direct.views import is_view_of, name_of
+from ..torch_private import (
+    TENSOR_MEMORY,
+    TENSOR_METADATA,
+    is_mutating,
+    native,
+    not_compiled,
+    tensor_without_storage,
+    tree_flatten,
+    tree_map_only,
+    tree_unflatten,
+    version_of,
+)
 from ..tracing import refuse_tracing
 from .graph import attach_rows, trains
 from .table import FollowedTable
 
-native = torch._C.DisableTorchFunctionSubclass  # Inside it, operations see the real tensor.
-
-_COMPUTED = {
-    "T",
-    "mT",
-    "H",
-    "mH",
-    "real",
-    "imag",
-    "data",
-    "__cuda_array_interface__",
-}  # Properties.
+# These properties need a tensor's values.
+_COMPUTED = {"T", "mT", "H", "mH", "real", "imag", "data", "__cuda_array_interface__"}
 _METADATA = {
     *("size", "dim", "ndimension", "numel", "nelement", "stride", "storage_offset", "__len__"),
     *("is_contiguous", "element_size", "is_floating_point", "is_complex", "is_signed", "is_conj"),
     *("is_neg", "is_inference", "is_pinned", "is_shared", "has_names", "get_device", "__hash__"),
-    *("new", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "__dir__", "_is_view"),
+    *("new", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "__dir__"),
+    *TENSOR_METADATA,
 }
 _CONVERSIONS = {"to", "cpu", "cuda", "float", "half", "bfloat16", "double", "type_as", "contiguous"}
 _LIKES = {"empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"}
-_ADDRESSES = {"data_ptr", "untyped_storage", "storage", "_typed_storage"}
 
 
 class TableRows(NamedTuple):
@@ -73,11 +75,6 @@ class Recipe(NamedTuple):
     @property
     def is_table(self) -> bool:
         return self.view is None and isinstance(self.source, TableRows) and self.source.ids is None
-
-
-def name_of(func: Any) -> str:
-    name = getattr(func, "__name__", "")
-    return getattr(func.__self__, "__name__", name) if name in ("__get__", "__set__") else name
 
 
 def is_metadata(func: Any, name: str) -> bool:
@@ -125,7 +122,7 @@ class LazyView(RemoteTensor):
 
     def __new__(cls, recipe: Recipe, like: torch.Tensor) -> Any:
         with torch.inference_mode(False):
-            view = torch.Tensor._make_wrapper_subclass(
+            view = tensor_without_storage(
                 cls,
                 like.shape,
                 like.stride(),
@@ -136,11 +133,8 @@ class LazyView(RemoteTensor):
         view._recipe = recipe
         return view
 
-    def __init__(self, recipe: Recipe, like: torch.Tensor) -> None:
-        super().__init__()
-
     @classmethod
-    @torch._disable_dynamo
+    @not_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, first = name_of(func), args[0] if args else None
         setting = name == "requires_grad_" or (name, func.__name__) == ("requires_grad", "__set__")
@@ -162,7 +156,7 @@ class LazyView(RemoteTensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached by operations that pass over `__torch_function__`, such as `torch.tensor`."""
         view = next(leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, LazyView))
-        if func._schema.is_mutable and isinstance(args[0], LazyView):
+        if is_mutating(func) and isinstance(args[0], LazyView):
             raise InvalidInput(f"{func} cannot write to {view!r}; use copy_")
         args, kwargs = tree_map_only(
             LazyView, lambda own: own.detach().clone(), (args, kwargs or {})
@@ -257,10 +251,10 @@ def _on_values(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     for at, tensor in lazy.items():
         source, view, tracked = tensor._recipe
         refuse_tracing(source.table.name)
-        values = source.fetch(tracked, name in _ADDRESSES)
-        if name in _ADDRESSES:  # The address must stay good for as long as the tensor lives.
+        values = source.fetch(tracked, name in TENSOR_MEMORY)
+        if name in TENSOR_MEMORY:  # The address must stay good for as long as the tensor lives.
             vars(tensor)["_pinned"] = values
-        fetched[at], leaves[at] = (values, values._version), view(values) if view else values
+        fetched[at], leaves[at] = (values, version_of(values)), view(values) if view else values
 
     def call(given: list[Any]) -> Any:
         own_args, own_kwargs = tree_unflatten(given, structure)
@@ -275,7 +269,7 @@ def _on_values(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     changed = {
         values.data_ptr(): at
         for at, (values, version) in reversed(fetched.items())
-        if values._version != version
+        if version_of(values) != version
     }
     for at in changed.values():
         lazy[at]._recipe.source.store(fetched[at][0].detach())
@@ -287,7 +281,7 @@ def _on_values(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         for at, tensor in lazy.items() if type(one) is torch.Tensor else ():
             if one is leaves[at]:
                 results[place] = tensor
-            elif one.layout == torch.strided and torch._C._is_alias_of(one, fetched[at][0]):  # type: ignore[attr-defined]
+            elif is_view_of(one, fetched[at][0]):
                 others = [*leaves[:at], None, *leaves[at + 1 :]]
                 results[place] = LazyView(
                     tensor._recipe.then(_viewer(call, others, at, place)), one

@@ -13,6 +13,7 @@ from ..checks import integer_array
 from ..exchange.gradients import Contribution, is_shared, kept
 from ..exchange.inputs import read_batch
 from ..exchange.lookup import Request
+from ..torch_private import has_call_hooks, not_compiled, parameters_of
 from ..tracing import is_tracing
 from .foresight import Foresight
 from .graph import attach, trains
@@ -22,7 +23,7 @@ from .table import FollowedTable, Wanted
 
 
 def _table_of(holder: Any) -> FollowedTable | None:
-    weight = holder._parameters.get("weight")
+    weight = parameters_of(holder).get("weight")
     return None if weight is None else vars(weight).get("_table")
 
 
@@ -45,9 +46,7 @@ def _wanted(bags: Any, batch: Any) -> tuple[Wanted, ...] | None:
         if (
             table is None
             or type(holder) is not nn.EmbeddingBag
-            or holder._forward_hooks
-            or holder._forward_pre_hooks
-            or holder._backward_hooks
+            or has_call_hooks(holder)
             or holder.mode not in (("sum",) if bags.is_weighted() else ("sum", "mean"))
             or (holder.max_norm, holder.padding_idx, holder.scale_grad_by_freq)
             != (None, None, False)
@@ -57,7 +56,7 @@ def _wanted(bags: Any, batch: Any) -> tuple[Wanted, ...] | None:
     return tuple(wanted) if len({one.table.follower for one in wanted}) == 1 else None
 
 
-@torch._disable_dynamo
+@not_compiled
 def forward(self: Any, features: Any) -> Any:
     """A bag collection's forward as one lookup. A pickle finds the class's own by this name."""
     wanted = _wanted(self, features)

@@ -36,6 +36,12 @@ def awaits_group() -> bool:
     return any(os.environ.get(name, "0") != "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK"))
 
 
+def default_store() -> "dist.Store":
+    """The key-value store of torch's default process group."""
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD.get_group_store()
+
+
 def find_team(namespace: str, expects_group: bool) -> Team:
     """Every rank's nth writing connection to a namespace gets the same job name.
 
@@ -50,7 +56,7 @@ def find_team(namespace: str, expects_group: bool) -> Team:
                 namespace,
             )
         return Team(name)
-    store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
+    store, rank = default_store(), dist.get_rank()
     # torchrun may keep its store when it restarts the ranks.
     prefix = f"rowbank/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{namespace}"
     nth = store.add(f"{prefix}/rank/{rank}", 1)

@@ -16,18 +16,18 @@ from ..follow.foresight import remove_copied_hooks
 from ..follow.parameter import RemoteParameter
 from ..modules.base import RemoteModule
 from ..modules.position import PositionWeighted
-from ..offloading.refusals import FORWARD_HOOKS, HARMLESS
+from ..offloading.refusals import HARMLESS
 from ..optim import SparseOptimizer
 from ..portable.rows import LocalRows
 from ..quantising import PACKINGS
 from ..tables.bound import BoundTable
 from ..tables.catalog import Catalog
+from ..torch_private import FORWARD_HOOKS, MODULE_REGISTRIES, unwrapped
 from .fetching import fetch
 from .replacing import Replacer, is_replaceable
 
 log = logging.getLogger("rowbank")
 
-_HELD = ("_buffers", "_parameters", "_modules")
 _REPLACED = {"weight", "pending", "_embedding_bag_collection", "_feature_processors"}
 _CONNECTED = (Cluster, TableHandle, SparseOptimizer)  # An attribute of these kinds becomes None.
 
@@ -41,8 +41,7 @@ def localize(model: nn.Module, dtype: str | torch.dtype | None = None) -> Any:
     if not isinstance(model, nn.Module):
         raise InvalidInput(f"localize takes an nn.Module, not {type(model).__name__}")
     kind = None if dtype is None else type_name(dtype, *PACKINGS)
-    while isinstance(model, nn.parallel.DistributedDataParallel) or "_orig_mod" in model._modules:
-        model = model.get_submodule("_orig_mod" if "_orig_mod" in model._modules else "module")
+    model = unwrapped(model)
     modules = list(model.modules())
     for module in modules:
         _check_subclass(module)
@@ -64,7 +63,7 @@ def localize(model: nn.Module, dtype: str | torch.dtype | None = None) -> Any:
 
 
 def _followed(module: nn.Module) -> list[RemoteParameter]:
-    return [own for own in module._parameters.values() if isinstance(own, RemoteParameter)]
+    return [own for own in module.parameters(recurse=False) if isinstance(own, RemoteParameter)]
 
 
 def _needed_whole(modules: list[nn.Module]) -> list[RemoteParameter]:
@@ -111,7 +110,8 @@ def _carry_over(old: nn.Module, new: nn.Module, memo: dict[int, Any]) -> None:
     for name in FORWARD_HOOKS:
         setattr(new, name, copy.deepcopy(getattr(old, name), memo))
     public = {name: value for name, value in vars(old).items() if not name.startswith("_")}
-    for source, target in [(public, vars(new))] + [(vars(old)[k], vars(new)[k]) for k in _HELD]:
+    registries = [(vars(old)[name], vars(new)[name]) for name in MODULE_REGISTRIES]
+    for source, target in [(public, vars(new)), *registries]:
         for name, value in source.items():
             if name not in _REPLACED and name not in target and not hasattr(type(new), name):
                 target[name] = copy.deepcopy(value, memo)

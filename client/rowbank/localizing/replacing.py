@@ -19,7 +19,7 @@ from ..portable.collections import (
     LocalProcessed,
     LocalSequences,
     LocalTables,
-    Output,
+    outputs_of,
 )
 from ..portable.embeddings import LocalEmbedding, LocalEmbeddingBag
 from ..portable.rows import LocalRows
@@ -95,7 +95,7 @@ class Replacer:
             return LocalProcessed(local, self._copy(processors))
         if is_followed and kind_of(old) in (BAGS, SEQUENCES):
             holders = {config.name: self._copy(holder) for config, holder in tables_in(old)}
-            outputs = _outputs([config for config, _ in tables_in(old)])
+            outputs = outputs_of([config for config, _ in tables_in(old)])
             if kind_of(old) == BAGS:
                 return LocalBags(LocalTables(holders), outputs, old.is_weighted())
             return LocalSequences(LocalTables(holders), outputs, old.need_indices())
@@ -131,11 +131,11 @@ class Replacer:
             holders[name] = self._single(table, *place, settings)
         for config in configs:
             if config.name not in holders:
-                holders[config.name] = self._copy(old._modules[old._HOLDERS][config.name])
+                holders[config.name] = self._copy(getattr(old, old._HOLDERS)[config.name])
         tables = LocalTables({config.name: holders[config.name] for config in configs})
         if is_bags:
-            return LocalBags(tables, _outputs(configs), old._is_weighted)
-        return LocalSequences(tables, _outputs(configs), old._need_indices)
+            return LocalBags(tables, outputs_of(configs), old._is_weighted)
+        return LocalSequences(tables, outputs_of(configs), old._need_indices)
 
     def _positions(self, bags: nn.Module, weights: dict[str, Any]) -> nn.Module:
         return LocalPositions(self._copy(bags), copy.deepcopy(weights, self._memo))
@@ -144,9 +144,3 @@ class Replacer:
 def _settings(module: Any, is_bag: bool) -> dict[str, Any]:
     names = ("padding_idx", "mode", "include_last_offset") if is_bag else ("padding_idx",)
     return {name: getattr(module, name) for name in names}
-
-
-def _outputs(configs: list[Any]) -> list[Output]:
-    uses = [(key, config.name) for config in configs for key in config.feature_names]
-    keys = [key for key, _ in uses]
-    return [(f"{key}@{table}" if keys.count(key) > 1 else key, key, table) for key, table in uses]

@@ -23,11 +23,13 @@ from ..exchange.layout import Feature, Layout
 from ..exchange.lookup import Lookup, Request
 from ..exchange.scaling import watch_scalers
 from ..exchange.trainer import Connected, Pending
+from ..portable.collections import outputs_of
 from ..tables.bound import BoundTable
 from ..tables.catalog import Catalog
 from ..tables.config import Table, from_spec
 from ..tables.opening import Opening, open_tables
 from ..tables.placement import Plan
+from ..torch_private import ModuleWithOutsideState, children_of, not_compiled
 from ..tracing import refuse_export, refuse_tracing
 from ..update_rules import Optimizer, check_optimizer
 from .callers import calling_frame, in_strict_export, in_torch_optimizer
@@ -70,7 +72,7 @@ class _Bag:
         return self
 
 
-class RemoteModule(nn.Module):
+class RemoteModule(ModuleWithOutsideState):
     """The base of rowbank's modules. It has no parameters: its rows are on the shards.
 
     A subclass turns its arguments into a Request (`_request`), and the result into its output.
@@ -92,17 +94,10 @@ class RemoteModule(nn.Module):
         self._trainer = trainer = cluster._trainer
         self._configs = [opening.table for opening in openings]
         self._tables = list(bound or open_tables(trainer.catalog, openings, if_exists))
-        writable = not trainer.job.connection.options.read_only
-        keys = [key for config in self._configs for key in config.feature_names]
-        shared = {key for key in set(keys) if keys.count(key) > 1}
+        trains = not trainer.job.connection.options.read_only
+        names = (name for name, _, _ in outputs_of(self._configs))
         self._features = [
-            Feature(
-                key,
-                f"{key}@{config.name}" if key in shared else key,
-                table,
-                config.pooling == "mean",
-                writable and not config.frozen,
-            )
+            Feature(key, next(names), table, config.pooling == "mean", trains and not config.frozen)
             for config, table in zip(self._configs, self._tables)
             for key in config.feature_names
         ]
@@ -160,10 +155,9 @@ class RemoteModule(nn.Module):
     def __prepare_scriptable__(self) -> NoReturn:
         refuse_export(self._tables[0].name, "torch.jit.script")
 
-    def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
-        device = fn(torch.empty(0, device=self._moved_to or "cpu")).device
+    def _convert(self, convert: Any) -> None:
+        device = convert(torch.empty(0, device=self._moved_to or "cpu")).device
         self._moved_to = None if device.type in ("cpu", "meta") else device
-        return super()._apply(fn, *args, **kwargs)
 
     def _placed(self, inputs: Inputs) -> Inputs:
         """The inputs, with the device on which their output belongs."""
@@ -242,7 +236,7 @@ class RemoteModule(nn.Module):
         if tables := self._tables_under(name):
             if name == "weight":
                 return self._weight(tables[0])
-            if name not in self._modules:  # A partly offloaded collection has a real one.
+            if name not in children_of(self):  # A partly offloaded collection has a real one.
                 inner = slice(len(name) + 1, -len(".weight"))
                 return {self._weight_key(t)[inner]: _Bag(self._weight(t)) for t in tables}
         return super().__getattr__(name)
@@ -259,52 +253,32 @@ class RemoteModule(nn.Module):
         tables = vars(self).get("_tables", ()) if name == "weight" or name in _COLLECTIONS else ()
         return [table for table in tables if self._weight_key(table).split(".")[0] == name]
 
-    @torch._disable_dynamo
+    @not_compiled
     def _weight(self, table: BoundTable) -> TableView:
         return TableView(TableArray(self._trainer, table), self)
 
-    def _views(self, prefix: str) -> dict[str, TableView]:
+    def _outside_state(self, prefix: str) -> dict[str, TableView]:
         return {
             prefix + self._weight_key(table): TableView(TableArray(self._trainer, table))
             for table in self._tables
         }
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update(self._views(prefix))
-
-    def _load_from_state_dict(
-        self,
-        state_dict: Any,
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
-        views, writes = self._views(prefix), []
-        unexpected_keys[:] = [key for key in unexpected_keys if key not in views]
-        for key, view in views.items():
-            # torch hands each module a copy, from which it then takes the children's entries.
-            if (given := state_dict.pop(key, None)) is None:
-                missing_keys.append(key)
-            elif not isinstance(given, torch.Tensor):
-                error_msgs.append(f"{key} must be a tensor, not {type(given).__name__}")
+    def _load_outside(self, entries: list[tuple[str, Any, Any]], errors: list[str]) -> None:
+        writes = []
+        for key, view, given in entries:
+            if not isinstance(given, torch.Tensor):
+                errors.append(f"{key} must be a tensor, not {type(given).__name__}")
             elif isinstance(given, TableView) and view._array.is_same(given._array):
                 continue
             elif given.shape != view.shape:
-                error_msgs.append(
+                errors.append(
                     f"size mismatch for {key}: the state_dict has {tuple(given.shape)}, and the"
                     f" table {tuple(view.shape)}"
                 )
             else:
                 writes.append((view, given))
         # torch is about to raise those errors, and a table is not easily put back.
-        for view, given in () if error_msgs else writes:
+        for view, given in () if errors else writes:
             view.copy_(given)
 
     def _weight_key(self, table: BoundTable) -> str:

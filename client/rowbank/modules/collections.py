@@ -17,6 +17,7 @@ from ..portable.outputs import jagged_output, pooled_output
 from ..tables.bound import BoundTable
 from ..tables.config import Table, from_spec
 from ..tables.opening import Opening
+from ..torch_private import not_compiled
 from ..update_rules import Optimizer
 from .base import RemoteModule, with_optimizer
 
@@ -84,7 +85,7 @@ class EmbeddingBagCollection(_Collection):
     def is_weighted(self) -> bool:
         return bool(self._is_weighted)
 
-    @torch._disable_dynamo
+    @not_compiled
     def forward(self, batch: Any, features: Sequence[str] | None = None) -> Any:
         self._refuse_tracing()
         return self._pool(batch, self._request(batch, features))
@@ -143,7 +144,7 @@ class EmbeddingCollection(_Collection):
     def need_indices(self) -> bool:
         return self._need_indices
 
-    @torch._disable_dynamo
+    @not_compiled
     def forward(self, batch: Any, features: Sequence[str] | None = None) -> dict[str, Any]:
         self._refuse_tracing()
         selection = selection_of(features)

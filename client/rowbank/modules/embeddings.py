@@ -16,6 +16,7 @@ from ..exchange.trainer import Connected
 from ..tables.bound import BoundTable
 from ..tables.config import Table
 from ..tables.opening import Opening
+from ..torch_private import not_compiled
 from ..update_rules import Optimizer
 from .base import RemoteModule
 from .posing import apply_as
@@ -63,9 +64,9 @@ class _Single(RemoteModule):
         apply_as(self, self._replaces, self.weight._array, fn)
         return self
 
-    def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
-        self._output_dtype = fn(torch.empty(0, dtype=self._output_dtype, device="cpu")).dtype
-        return super()._apply(fn, *args, **kwargs)
+    def _convert(self, convert: Any) -> None:
+        super()._convert(convert)
+        self._output_dtype = convert(torch.empty(0, dtype=self._output_dtype, device="cpu")).dtype
 
     def _ids(self, input: Any) -> np.ndarray[Any, np.dtype[np.int64]]:
         if not isinstance(input, torch.Tensor) or input.is_nested:
@@ -81,7 +82,7 @@ class _Single(RemoteModule):
 class Embedding(_Single):
     """Like `nn.Embedding`. Takes the settings of `rb.Table`, and `padding_idx`."""
 
-    @torch._disable_dynamo
+    @not_compiled
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         self._refuse_tracing()
         out = self._look_up(self._request(input))[2]
@@ -113,7 +114,7 @@ class EmbeddingBag(_Single):
         super().__init__(cluster, name, *shape, pooling=mode, optimizer=optimizer, **settings)
         self.mode, self.include_last_offset = mode, include_last_offset
 
-    @torch._disable_dynamo
+    @not_compiled
     def forward(
         self,
         input: torch.Tensor,

@@ -14,6 +14,7 @@ from ..batch import UnknownKey
 from ..checks import integer
 from ..exchange.inputs import Inputs, offsets_of, positions_in_bags, read_batch
 from ..exchange.lookup import Request
+from ..torch_private import not_compiled, parameters_of
 from .collections import EmbeddingBagCollection, selection_of
 
 
@@ -33,14 +34,14 @@ class _ByFeature(nn.Module):
     def __init__(self, lengths: Mapping[str, int]) -> None:
         super().__init__()
         for key, length in lengths.items():
-            self._parameters[self._escaped(key)] = nn.Parameter(torch.ones(length))
+            parameters_of(self)[self._escaped(key)] = nn.Parameter(torch.ones(length))
 
     @staticmethod
     def _escaped(key: str) -> str:
         return key.replace("%", "%25").replace(".", "%2E")
 
     def __getitem__(self, key: str) -> torch.Tensor:
-        weights = self._parameters.get(self._escaped(key))
+        weights = parameters_of(self).get(self._escaped(key))
         if weights is None:
             raise UnknownKey(f"feature {key!r} has no position weights")
         return weights
@@ -80,7 +81,7 @@ class PositionWeighted(nn.Module):
         for weights in self.position_weights.parameters():
             nn.init.ones_(weights)
 
-    @torch._disable_dynamo
+    @not_compiled
     def forward(self, batch: Any, features: Sequence[str] | None = None) -> Any:
         self.bags._refuse_tracing()
         return self.bags._pool(batch, self._request(batch, features))

@@ -10,6 +10,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..exchange.trainer import Pending
+from ..torch_private import not_compiled
 
 log = logging.getLogger("rowbank")
 
@@ -60,7 +61,7 @@ def _watch_optimizers() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-@torch._disable_dynamo
+@not_compiled
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     for watch in list(_watched):
         watch.after_step(optimizer)

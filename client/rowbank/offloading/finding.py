@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
 from torch import nn
 
 from rowbank_proto.errors import InvalidInput
 
 from ..checks import names_in
 from ..modules.base import RemoteModule
+from ..torch_private import COMPILED_CHILD, children_of, parameters_of
 
 BAGS, SEQUENCES = "EmbeddingBagCollection", "EmbeddingCollection"
 PROCESSED = "FeatureProcessedEmbeddingBagCollection"
@@ -49,11 +51,20 @@ def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Every path to every module, but for those inside collections."""
     yield path, module
     if kind_of(module) not in (BAGS, SEQUENCES) and not isinstance(module, RemoteModule):
-        for name, child in module._modules.items():
+        for name, child in children_of(module).items():
             if child is not None:
                 # A table has the same name whether or not the model is compiled.
-                steps = (path, "" if name == "_orig_mod" else name)
+                steps = (path, "" if name == COMPILED_CHILD else name)
                 yield from walk(child, ".".join(filter(None, steps)))
+
+
+def memory_of(tensor: torch.Tensor) -> int:
+    """A number that a plain tensor shares with its views, for as long as one of them lives."""
+    return id(tensor.untyped_storage() if is_plain(tensor) else tensor)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (nn.Parameter, torch.Tensor) and tensor.layout == torch.strided
 
 
 @dataclass(eq=False)
@@ -82,7 +93,7 @@ def find_uses(model: nn.Module) -> list[Use]:
             uses.append(Use(module, module, None, own[0], own))
     weights = collections.defaultdict(set)
     for use in uses:
-        weights[use.name].add(id(use.holder._parameters.get("weight", use.holder)))
+        weights[use.name].add(id(parameters_of(use.holder).get("weight", use.holder)))
     for use in uses:
         if use.config and len(weights[use.name]) > 1:
             use.name = f"{paths[use.owner][0]}.{use.name}"

@@ -12,7 +12,7 @@ from torch import nn
 from rowbank_proto.errors import Error, InvalidInput
 
 from ..cluster import Cluster
-from ..follow import torchrec
+from ..follow import is_remote, torchrec
 from ..follow.foresight import Foresight
 from ..follow.parameter import make_remote
 from ..follow.table import FollowedTable, Follower
@@ -20,10 +20,11 @@ from ..job.team import awaits_group
 from ..tables.bound import BoundTable
 from ..tables.catalog import Catalog
 from ..tables.opening import Opening, open_tables
+from ..torch_private import MODULE_REGISTRIES, gradient_hooks, parameters_of
 from .describing import describe, settings_by_weight
-from .finding import Use
+from .finding import Use, memory_of
 from .initial import upload
-from .refusals import refusing
+from .refusals import plain_weight, refusing
 
 
 def follow(
@@ -31,13 +32,10 @@ def follow(
 ) -> None:
     """If it raises, the model is as it was."""
     trainer, connection = cluster._trainer, cluster._connection
-    for link in connection.links:
-        if link.info.revision < 1:
-            raise Error(f'shard {link.address} is too old for optimizer="follow"; upgrade it')
     by_weight: dict[int, list[Use]] = {}
     for use in chosen:
         with refusing(use.name):
-            _check_weight(use.holder._parameters.get("weight"))
+            _check_weight(use.holder)
         by_weight.setdefault(id(use.holder.weight), []).append(use)
     _check_aliases(model, [own[0] for own in by_weight.values()])
     settings, openings = settings_by_weight(chosen, overrides), []
@@ -72,12 +70,10 @@ def follow(
             Foresight(module)
 
 
-def _check_weight(weight: Any) -> None:
-    if hasattr(weight, "_table"):
+def _check_weight(holder: nn.Module) -> None:
+    if is_remote(parameters_of(holder).get("weight")):
         raise InvalidInput("it is on the shards already")
-    if type(weight) is not nn.Parameter or weight.dim() != 2 or weight.layout != torch.strided:
-        raise InvalidInput("its weight is not a plain 2-D parameter")
-    if weight._backward_hooks:
+    if gradient_hooks(plain_weight(holder)):
         raise InvalidInput(
             "its weight has a gradient hook; change weight.grad after backward instead"
         )
@@ -93,20 +89,15 @@ def _tensors(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, torch
     elif isinstance(value, nn.Module | dict | list | tuple):
         held = vars(value) if isinstance(value, nn.Module) else value
         for key, item in held.items() if isinstance(held, dict) else enumerate(held):
-            hidden = key in ("_modules", "_parameters", "_buffers")
+            hidden = key in MODULE_REGISTRIES
             yield from _tensors(item, path if hidden else f"{path}.{key}".lstrip("."), seen)
 
 
 def _check_aliases(model: nn.Module, uses: Sequence[Use]) -> None:
     """Another tensor on a weight's memory would go on with the old values."""
-
-    def memory(tensor: torch.Tensor) -> int:
-        plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
-        return tensor.untyped_storage()._cdata if plain else id(tensor)
-
-    owners = {memory(use.holder.weight): use for use in uses}
+    owners = {memory_of(use.holder.weight): use for use in uses}
     for path, tensor in _tensors(model, "", set()):
-        if (use := owners.get(memory(tensor))) and tensor is not use.holder.weight:
+        if (use := owners.get(memory_of(tensor))) and tensor is not use.holder.weight:
             with refusing(use.name):
                 raise InvalidInput(
                     f"{path!r} is another tensor on its memory; tie the parameter itself, or take"

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from rowbank_proto.v1 import table_pb2
 
@@ -14,12 +13,13 @@ from ..checks import ROW_TYPES
 from ..init import Constant, Initialiser, Normal, Uniform
 from ..net.connection import Connection
 from ..tables.rows import RowBlock, check_finite, write_rows
+from ..torch_private import DispatchMode, is_mutating, version_of
 from .finding import Use, base_of
 
 _CHUNK_BYTES = 32 << 20
 
 
-class _Watch(TorchDispatchMode):
+class _Watch(DispatchMode):
     """Works out the distribution that some code leaves in a tensor on the meta device."""
 
     def __init__(self, weight: torch.Tensor) -> None:
@@ -28,7 +28,7 @@ class _Watch(TorchDispatchMode):
         self.found: Initialiser | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func._schema.is_mutable:
+        if is_mutating(func):
             aten, values = torch.ops.aten, args[1:]
             whole = getattr(args[0] if args else None, "shape", None) == self._weight.shape
             self.found = None
@@ -65,7 +65,7 @@ def initialiser_of(use: Use) -> Initialiser | None:
         return _distribution_of(use.config.init_fn, weight)
     if weight.is_meta:  # It forgets what was drawn, but not that something more was.
         padding = None if use.holder.padding_idx is None else 0
-        if weight._version > nn.Embedding(1, 1, padding, device="meta").weight._version:
+        if version_of(weight) > version_of(nn.Embedding(1, 1, padding, device="meta").weight):
             return None
     return Normal()
 

@@ -12,6 +12,7 @@ from rowbank_proto.errors import Error
 from ..exchange.inputs import read_batch
 from ..exchange.lookup import Request
 from ..modules.position import check_lengths
+from ..torch_private import not_compiled
 from .torchrec_collections import OffloadedBags
 
 
@@ -29,7 +30,7 @@ class ProcessedBags(nn.Module):
     def is_weighted(self) -> bool:
         return True
 
-    @torch._disable_dynamo
+    @not_compiled
     def forward(self, features: Any) -> Any:
         self._wrapped._refuse_tracing()
         return self._embedding_bag_collection(self._processed(features))

@@ -10,7 +10,14 @@ from torch import nn
 
 from rowbank_proto.errors import InvalidInput
 
-from .finding import Use, base_of, walk
+from ..torch_private import (
+    FORWARD_HOOKS,
+    MODULE_HOOKS,
+    MODULE_REGISTRIES,
+    gradient_hooks,
+    parameters_of,
+)
+from .finding import Use, base_of, is_plain, walk
 from .stale import StaleGradient
 
 # They keep their own references to parameters, or have scattered them already.
@@ -23,9 +30,6 @@ _WRAPPERS = (
     "ShardedModule",
 )
 HARMLESS = ("__init__", "__repr__", "extra_repr", "reset_parameters", "__dict__", "__weakref__")
-# A swapped module's forward hooks move to its replacement. The others concern local tensors.
-FORWARD_HOOKS = tuple(name for name in vars(nn.Module()) if name.startswith("_forward_"))
-_ALL_HOOKS = tuple(name for name in vars(nn.Module()) if name.endswith("_hooks"))
 
 
 @contextlib.contextmanager
@@ -59,7 +63,7 @@ def check_module(module: nn.Module, parts: set[str], swapped: bool = True) -> No
     base, label = base_of(module), type(module).__name__
     if base is None:
         raise InvalidInput(f"{label} is not an embedding module")
-    if extra := {*module._parameters, *module._buffers, *module._modules} - parts:
+    if extra := {name for kind in MODULE_REGISTRIES for name in vars(module)[kind]} - parts:
         raise InvalidInput(f"{label} also holds {min(extra)!r}")
     added = [vars(kind) for kind in type(module).__mro__ if kind not in base.__mro__]
     for name, value in (entry for entries in added for entry in entries.items()):
@@ -67,9 +71,16 @@ def check_module(module: nn.Module, parts: set[str], swapped: bool = True) -> No
             raise InvalidInput(f"{label} defines {name}, which its replacement would lack")
     if "forward" in vars(module):
         raise InvalidInput(f"the forward of {label} has been replaced")
-    for name in _ALL_HOOKS:
+    for name in MODULE_HOOKS:  # A swapped module's forward hooks move to its replacement.
         if getattr(module, name) and not (swapped and name in FORWARD_HOOKS):
             raise InvalidInput(f"{label} has {name.strip('_').replace('_', ' ')}")
+
+
+def plain_weight(holder: nn.Module) -> nn.Parameter:
+    weight = parameters_of(holder).get("weight")
+    if type(weight) is not nn.Parameter or weight.dim() != 2 or weight.layout != torch.strided:
+        raise InvalidInput("its weight is not a plain 2-D parameter")
+    return weight
 
 
 def check_use(use: Use) -> None:
@@ -77,11 +88,9 @@ def check_use(use: Use) -> None:
     check_module(holder, {"weight"}, swapped=holder is use.owner)
     if holder is not use.owner:
         check_module(use.owner, {"embedding_bags", "embeddings"})
-    weight = holder._parameters.get("weight")
-    if type(weight) is not nn.Parameter or weight.dim() != 2 or weight.layout != torch.strided:
-        raise InvalidInput("its weight is not a plain 2-D parameter")
-    hooks = [h for h in (weight._backward_hooks or {}).values() if not isinstance(h, StaleGradient)]
-    if hooks or weight._post_accumulate_grad_hooks:
+    weight = plain_weight(holder)
+    hooks = [hook for hook in gradient_hooks(weight) if not isinstance(hook, StaleGradient)]
+    if hooks or gradient_hooks(weight, accumulated=True):
         raise InvalidInput("its weight has gradient hooks, and its gradient is never local")
     if getattr(holder, "mode", "sum") not in ("sum", "mean"):
         raise InvalidInput(f"mode={holder.mode!r} is not supported, only 'sum' and 'mean'")
@@ -121,15 +130,16 @@ def check_sharing(model: nn.Module, uses: Sequence[Use], chosen: Sequence[Use]) 
 
 
 def _memory(tensor: torch.Tensor) -> Any:
-    plain = type(tensor) in (nn.Parameter, torch.Tensor) and tensor.layout == torch.strided
-    return (tensor.device, tensor.data_ptr()) if plain and tensor.data_ptr() else id(tensor)
+    has_address = is_plain(tensor) and tensor.data_ptr()
+    return (tensor.device, tensor.data_ptr()) if has_address else id(tensor)
 
 
 def _attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
     """All that a module holds but its children, looking one level into containers."""
-    yield from (module._parameters | module._buffers).items()
+    yield from module.named_parameters(recurse=False)
+    yield from module.named_buffers(recurse=False)
     for name, value in vars(module).items():
-        if name not in ("_modules", "_parameters", "_buffers"):
+        if name not in MODULE_REGISTRIES:
             value = list(value.values()) if isinstance(value, dict) else value
             for item in value if isinstance(value, list | tuple) else [value]:
                 if isinstance(item, torch.Tensor | nn.Module) or inspect.ismethod(item):

@@ -13,7 +13,8 @@ from torch import nn
 
 from rowbank_proto.errors import InvalidInput
 
-from .finding import Use
+from ..torch_private import optimizer_marks
+from .finding import Use, memory_of
 
 log = logging.getLogger("rowbank")
 
@@ -44,17 +45,17 @@ class StaleGradient:
 
 def watch(model: nn.Module, uses: Sequence[Use], in_place: bool) -> "functools.partial[None]":
     """Guard the old weights of a swapped model, and return a check for its first lookup."""
-    held = {_memory(tensor) for tensor in _tensors_in(model)} if in_place else set()
+    held = {memory_of(tensor) for tensor in _tensors_in(model)} if in_place else set()
     outside = {}
     for use in {id(use.holder.weight): use for use in reversed(uses)}.values():
         weight = use.holder.weight
         if not weight.requires_grad:
             continue
-        in_model = _memory(weight) in held
+        in_model = memory_of(weight) in held
         weight.register_hook(StaleGradient(use.name, in_model))
         if in_model:
             _warn([use.name], "the model")
-        elif in_place and not hasattr(weight, "_optimizer_classes"):  # Torch keeps a marked one.
+        elif in_place and not optimizer_marks(weight):  # Torch keeps a marked one.
             outside[use.name] = weakref.ref(weight)
     return functools.partial(_check_released, outside)
 
@@ -73,11 +74,6 @@ def _warn(names: list[str], holder: str) -> None:
         " writing or optimizing those does not touch the tables. %s",
         *(holder, sorted(names), _WAY_OUT),
     )
-
-
-def _memory(tensor: torch.Tensor) -> int:
-    plain = type(tensor) in (nn.Parameter, torch.Tensor) and tensor.layout == torch.strided
-    return tensor.untyped_storage()._cdata if plain else id(tensor)
 
 
 def _tensors_in(model: nn.Module) -> Iterator[torch.Tensor]:

@@ -18,6 +18,7 @@ from ..modules.embeddings import Embedding, EmbeddingBag
 from ..tables.bound import BoundTable
 from ..tables.config import Table
 from ..tables.opening import Opening, open_tables
+from ..torch_private import FORWARD_HOOKS, children_of
 from ..update_rules import Optimizer, check_optimizer
 from . import refusals, stale
 from .describing import describe, settings_by_weight
@@ -157,7 +158,7 @@ def _single(cluster: Cluster, old: Any, table: Table, bound: BoundTable, fused: 
 def _carry_over(old: nn.Module, new: nn.Module) -> None:
     """Copy the mode, the forward hooks, and the plain attributes that other code may read."""
     new.training = old.training
-    for name in refusals.FORWARD_HOOKS:
+    for name in FORWARD_HOOKS:
         setattr(new, name, getattr(old, name))  # The same dicts, so that handles still work.
     for name, value in vars(old).items():
         if name not in vars(new) and not hasattr(type(new), name):
@@ -167,7 +168,7 @@ def _carry_over(old: nn.Module, new: nn.Module) -> None:
 def _swapped(module: Any, swaps: dict[nn.Module, Any]) -> Any:
     if module in swaps:
         return swaps[module]
-    for name, child in module._modules.items():
+    for name, child in children_of(module).items():
         if child is not None:
-            module._modules[name] = _swapped(child, swaps)
+            children_of(module)[name] = _swapped(child, swaps)
     return module

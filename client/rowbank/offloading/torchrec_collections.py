@@ -15,9 +15,11 @@ from ..modules.base import RemoteModule
 from ..modules.callers import calling_frame
 from ..modules.collections import EmbeddingBagCollection, EmbeddingCollection
 from ..modules.posing import apply_as
-from ..portable.outputs import pooled_output
+from ..portable.collections import joined_output, outputs_of
+from ..portable.embeddings import pool
 from ..tables.bound import BoundTable
 from ..tables.config import Table
+from ..torch_private import children_of
 from .finding import base_of, tables_in
 
 Selection = tuple[str, ...] | None
@@ -43,9 +45,6 @@ class _RemoteEntry(nn.Module):
             self.weight.requires_grad_(frame.f_locals["requires_grad"])
         return super().named_modules(*args, **kwargs)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        """Do nothing, as the collection has loaded this table's key already."""
-
 
 class _Offloaded(RemoteModule):
     """Keeps the original's configs, names and order, and any of its tables that stay local."""
@@ -60,15 +59,12 @@ class _Offloaded(RemoteModule):
         self._device = torch.device(original.device)
         if self._device.type == "meta":
             self._device = torch.device("cpu")
-        keys = [key for config, _ in tables for key in config.feature_names]
-        self._outputs: list[_Output] = []
-        for config, holder in tables:
-            for key in config.feature_names:
-                name = f"{key}@{config.name}" if keys.count(key) > 1 else key
-                self._outputs.append((name, key, None if config.name in remote else holder))
+        local = {config.name: holder for config, holder in tables if config.name not in remote}
+        outputs = outputs_of(self._original_configs)
+        self._outputs: list[_Output] = [(name, key, local.get(t)) for name, key, t in outputs]
         names = [name for name, _, holder in self._outputs if holder is None]
         self._features = [f._replace(name=name) for f, name in zip(self._features, names)]
-        self._partly_local = len(remote) < len(tables)
+        self._partly_local = bool(local)
         stored, holders = super().__getattr__(self._HOLDERS), nn.ModuleDict()
         for config, holder in tables:
             if config.name in remote:
@@ -77,18 +73,18 @@ class _Offloaded(RemoteModule):
                 with torch.no_grad():
                     config.init_fn(holder.to_empty(device=self._device).weight)
             holders[config.name] = holder
-        self._modules[self._HOLDERS] = holders
+        children_of(self)[self._HOLDERS] = holders
 
     def __getattr__(self, name: str) -> Any:
-        return self._modules[name] if name == self._HOLDERS else super().__getattr__(name)
+        return children_of(self)[name] if name == self._HOLDERS else super().__getattr__(name)
 
     @property
     def device(self) -> torch.device:
         return self._device
 
-    def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
-        self._device = fn(torch.empty(0, device=self._device)).device
-        return super()._apply(fn, *args, **kwargs)
+    def _convert(self, convert: Any) -> None:
+        super()._convert(convert)
+        self._device = convert(torch.empty(0, device=self._device)).device
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # TorchRec's name for the batch is our name for a choice of features.
@@ -149,12 +145,7 @@ class OffloadedBags(_Offloaded, EmbeddingBagCollection):
             remote[name] if holder is None else _pool_locally(request.inputs, key, holder)
             for name, key, holder in outputs
         ]
-        bags, widths = ([part.shape[axis] for part in parts] for axis in (0, 1))
-        if len(set(bags)) == 1:
-            values = torch.cat(parts, 1)
-        else:
-            values = torch.cat([part.reshape(-1) for part in parts])
-        return pooled_output(batch, [output[0] for output in outputs], widths, values, bags)
+        return joined_output(batch, [output[0] for output in outputs], parts)
 
 
 def _pool_locally(inputs: Inputs, key: str, holder: Any) -> torch.Tensor:
@@ -164,15 +155,7 @@ def _pool_locally(inputs: Inputs, key: str, holder: Any) -> torch.Tensor:
     elif holder.mode == "sum":
         out = holder(ids, offsets, inputs.weights[span].to(holder.weight)).float()
     else:  # Torch has no weighted mean.
-        lengths = offsets.diff()
-        weights = inputs.weights[span].to(ids.device) / lengths.repeat_interleave(lengths)
-        out = nn.functional.embedding_bag(
-            ids,
-            holder.weight,
-            offsets[:-1],
-            mode="sum",
-            per_sample_weights=weights.to(holder.weight),
-        ).float()
+        out = pool(holder.weight[ids].float(), offsets[:-1], True, inputs.weights[span])
     if inputs.inverse:
         out = out.index_select(0, torch.tensor(inputs.inverse_of(key), device=out.device))
     return out.to(inputs.device)

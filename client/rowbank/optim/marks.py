@@ -8,6 +8,7 @@ import torch
 from rowbank_proto.errors import InvalidInput
 
 from .. import update_rules as rules
+from ..torch_private import marked_instances, optimizer_marks
 
 log = logging.getLogger("rowbank")
 
@@ -31,17 +32,16 @@ _IMMATERIAL = ("foreach", "fused", "capturable", "stochastic_rounding")
 
 
 def marked_optimizer(weight: torch.Tensor) -> rules.Optimizer | None:
-    classes = getattr(weight, "_optimizer_classes", ())
-    if not classes:
+    if not (marks := optimizer_marks(weight)):
         return None
-    if len(classes) > 1:
-        raise InvalidInput(f"it is marked with {len(classes)} optimizers, and can have only one")
-    label = f"{classes[0].__module__.partition('.')[0]}.{classes[0].__name__}"
+    if len(marks) > 1:
+        raise InvalidInput(f"it is marked with {len(marks)} optimizers, and can have only one")
+    kind, arguments = marks[0]
+    label = f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
     if label not in _KINDS:
         raise InvalidInput(f"it is marked with {label}, which the shards cannot apply")
-    marked: Any = weight
-    instances = getattr(marked, "_in_backward_optimizers", None) or [None]
-    settings = _translated(getattr(instances[0], "defaults", {}) | marked._optimizer_kwargs[0])
+    instances = marked_instances(weight)
+    settings = _translated((instances[0].defaults if instances else {}) | arguments)
     decoupled = settings.pop("decoupled_weight_decay", False)
     known = _KINDS[label]().settings()
     if label == "torch.Adam" and not decoupled:

@@ -29,7 +29,7 @@ class OptimizerWithRemoteState(torch.optim.Optimizer):
     """An optimizer whose state is on the shards. Parameter number i stands for table i."""
 
     tables: list[BoundTable]
-    _modules: list[Any]  # Those that train the tables.
+    _remote: list[Any]  # Those that train the tables.
 
     def state_dict(self) -> dict[str, Any]:
         """Each table's "step" and lazy views of its state, under the names that torch uses."""
@@ -66,7 +66,7 @@ class OptimizerWithRemoteState(torch.optim.Optimizer):
             table.group.update({k: v for k, v in groups[table.name].items() if k != "optimizer"})
 
     def _trainer_of(self, table: BoundTable) -> Trainer:
-        return next(module._trainer for module in self._modules if table in module._tables)
+        return next(module._trainer for module in self._remote if table in module._tables)
 
     def _arrays(self, table: BoundTable) -> dict[str, TableArray]:
         names = state_widths(table.spec, column_slices(table.record))

@@ -15,6 +15,7 @@ from ..checks import number
 from ..exchange.trainer import Pending, Trainer, non_finite
 from ..modules.base import RemoteModule, remote_modules
 from ..tables.bound import BoundTable
+from ..torch_private import check_and_unscale, native
 from .remote_state import OptimizerWithRemoteState
 
 
@@ -55,7 +56,7 @@ class _Sentinel(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch._amp_foreach_non_finite_check_and_unscale_:
+        if func is check_and_unscale:
             sentinels, found_inf, inverse_scale = args
             if torch.cuda.is_initialized():  # The scaler copied those two here without waiting.
                 torch.cuda.current_stream().synchronize()
@@ -68,7 +69,7 @@ class _Sentinel(torch.Tensor):
             if not optimizer._unscale(float(inverse_scale)):
                 found_inf.fill_(1)
             return None
-        with torch._C.DisableTorchFunctionSubclass():
+        with native():
             return func(*args, **kwargs or {})
 
 
@@ -91,10 +92,10 @@ class SparseOptimizer(OptimizerWithRemoteState):
     """
 
     def __init__(self, model: nn.Module | list[nn.Module]) -> None:
-        self._modules = _trained(model)
-        self._stepped = [module for module in self._modules if not module.fused]
+        self._remote = _trained(model)
+        self._stepped = [module for module in self._remote if not module.fused]
         self.tables: list[BoundTable] = list(
-            dict.fromkeys(table for module in self._modules for table in module._trained_tables())
+            dict.fromkeys(table for module in self._remote for table in module._trained_tables())
         )
         if not self.tables:
             raise InvalidInput("the model has no rowbank table to train")
@@ -119,13 +120,13 @@ class SparseOptimizer(OptimizerWithRemoteState):
 
     def _unscale(self, factor: float) -> bool:
         """Unscale the gradients, and return whether every rank's are finite."""
-        _require_stepped(self._modules, "a GradScaler", ", before its gradient can be unscaled")
+        _require_stepped(self._remote, "a GradScaler", ", before its gradient can be unscaled")
         for module in self._stepped:  # The scaler may skip the first steps.
             module._unapplied.settle()
-        for trainer, modules in _by_trainer(self._modules).items():
+        for trainer, modules in _by_trainer(self._remote).items():
             trainer.unscale(modules, factor)
             if trainer.inspect(modules).non_finite:
-                _drop_overflow(self._modules)
+                _drop_overflow(self._remote)
                 return False
         return True
 

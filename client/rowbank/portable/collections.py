@@ -4,6 +4,7 @@ A batch is an rb.JaggedBatch, a KeyedJaggedTensor or, where there is neither lib
 has `(ids, lengths)` or `(ids, lengths, weights)` for each feature.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -62,6 +63,23 @@ def _features(batch: Any) -> dict[str, FeatureBags]:
     }
 
 
+def joined_output(batch: Any, names: list[str], parts: list[torch.Tensor]) -> Any:
+    """A bag collection's output, from the pooled rows of each feature."""
+    bags, widths = ([part.shape[axis] for part in parts] for axis in (0, 1))
+    if is_being_exported() or len(set(bags)) == 1:
+        values = torch.cat(parts, 1)
+    else:
+        values = torch.cat([part.reshape(-1) for part in parts])
+    return pooled_output(batch, names, widths, values, bags)
+
+
+def outputs_of(configs: Sequence[Any]) -> list[Output]:
+    """A feature of several tables has an output for each, named as in TorchRec."""
+    uses = [(key, config.name) for config in configs for key in config.feature_names]
+    counts = Counter(key for key, _ in uses)
+    return [(f"{key}@{table}" if counts[key] > 1 else key, key, table) for key, table in uses]
+
+
 class _LocalCollection(Portable):
     def __init__(self, outputs: list[Output]) -> None:
         super().__init__()
@@ -82,10 +100,11 @@ class LocalTables(Portable):
 
     def __init__(self, tables: dict[str, nn.Module]) -> None:
         super().__init__()
-        self._modules.update({name.replace(".", "%2E"): own for name, own in tables.items()})
+        for name, table in tables.items():
+            setattr(self, name.replace(".", "%2E"), table)
 
     def __getitem__(self, name: str) -> Any:
-        return self._modules[name.replace(".", "%2E")]
+        return self.__getattr__(name.replace(".", "%2E"))  # `getattr` would find a method first.
 
 
 class LocalBags(_LocalCollection):
@@ -102,12 +121,7 @@ class LocalBags(_LocalCollection):
 
     def pooled(self, batch: Any, features: dict[str, FeatureBags], outputs: list[Output]) -> Any:
         parts = [self._pool(self.embedding_bags[table], features[key]) for _, key, table in outputs]
-        bags, widths = ([part.shape[axis] for part in parts] for axis in (0, 1))
-        if is_being_exported() or len(set(bags)) == 1:
-            values = torch.cat(parts, 1)
-        else:
-            values = torch.cat([part.reshape(-1) for part in parts])
-        return pooled_output(batch, [own[0] for own in outputs], widths, values, bags)
+        return joined_output(batch, [own[0] for own in outputs], parts)
 
     def _pool(self, table: Any, own: FeatureBags) -> torch.Tensor:
         weights = None if self.weighted is False else own.weights
