@@ -1,4 +1,4 @@
-# Build from the repository's root: docker build -f deploy/Dockerfile -t rowbank:0.1.0 .
+# Build from the repository's root: docker build -f deploy/Dockerfile -t rowbank:0.3.0 .
 # The base is any Debian or Ubuntu image whose python3 has venv and its C headers.
 ARG BASE_IMAGE=python:3.11-slim
 

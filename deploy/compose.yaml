@@ -33,8 +33,6 @@ x-shard: &shard
   init: true  # Passes on a signal that comes while Python is still starting.
   restart: unless-stopped
   stop_grace_period: 5m  # A stopping shard writes its memory tiers to disk.
-  ulimits:
-    nofile: 65536  # RocksDB keeps its files open.
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 

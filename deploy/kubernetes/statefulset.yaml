@@ -32,7 +32,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: shard
-          image: rowbank:0.1.0  # Replace with the name under which you pushed it.
+          image: rowbank:0.3.0  # Replace with the name under which you pushed it.
           command: [rowbank-server]
           env:
             - {name: ROWBANK_DEVICE, value: cpu}
