@@ -8,6 +8,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import random
 import shutil
 import socket
 import threading
@@ -105,18 +106,24 @@ def look(addresses, namespace):
         return persist(lambda: (contents(reader), reader.stats()["shards"][0]), [])
 
 
-@pytest.mark.faults
 @pytest.mark.timeout(1500)
-@pytest.mark.parametrize("first", [1, 2], ids=["odd", "even"])  # Halves, to share among workers.
+@pytest.mark.parametrize(
+    ("first", "stride"),
+    [
+        pytest.param(1, 2, id="odd", marks=pytest.mark.faults),  # Halves, to share among workers.
+        pytest.param(2, 2, id="even", marks=pytest.mark.faults),
+        pytest.param(random.Random(5).randint(1, 19), 19, id="sample", marks=pytest.mark.sample),
+    ],
+)
 @pytest.mark.parametrize("kind", injection.KINDS)
-def test_no_failure_changes_the_result(kind, first, tmp_path, servers):
+def test_no_failure_changes_the_result(kind, first, stride, tmp_path, servers):
     (steady,), marker = servers(), tmp_path / "fired"
     server = ForkedServer(tmp_path / "faulty", **TIERS)
     with socket.create_server(("127.0.0.1", 0)) as probe:  # Its first start may fail.
         server.port = probe.getsockname()[1]
     addresses, outcomes, expected = [server.address, steady.address], collections.Counter(), None
     # There is no operation 0, so that run is undisturbed.
-    for nth in itertools.chain([0], itertools.count(first, 2)):
+    for nth in itertools.chain([0], itertools.count(first, stride)):
         namespace = uuid.uuid4().hex
         shutil.rmtree(server.data_dir, ignore_errors=True)
         server.log_path.write_text("")
@@ -144,4 +151,4 @@ def test_no_failure_changes_the_result(kind, first, tmp_path, servers):
             break
         outcomes["stopped and recovered" if exits else "carried on"] += nth > 0
     print(f"\n{kind}: {outcomes.total()} failures; {dict(outcomes)}")
-    assert len(+outcomes) == 2
+    assert len(+outcomes) >= (2 if stride == 2 else 1)  # A sample may miss the rarer outcome.

@@ -7,8 +7,7 @@ import pytest
 import yaml
 
 from rowbank_proto.network import SERVICE
-from tests.operations.containers import compose, stateful_set
-from tests.operations.image import final_stage, image_environment
+from tests.operations.deploy_files import compose, final_stage, image_environment, stateful_set
 from tests.operations.support import DASHBOARD, ROOT, run
 
 pytestmark = pytest.mark.deploy
@@ -33,7 +32,7 @@ def test_the_image_is_not_root_and_has_a_compiler_and_writable_caches():
 
 
 def test_compose_starts_two_durable_cpu_shards():
-    services = compose()["services"]
+    services, image_check = compose()["services"], final_stage()["HEALTHCHECK"]
     assert sorted(services) == SHARDS
     for name, service in services.items():
         (volume,) = service["volumes"]
@@ -41,6 +40,8 @@ def test_compose_starts_two_durable_cpu_shards():
         assert volume["target"] == final_stage()["VOLUME"]
         assert service["environment"]["ROWBANK_DEVICE"] == "cpu"
         assert (service["restart"], service["stop_grace_period"]) == ("unless-stopped", "5m0s")
+        assert "ulimits" not in service  # An engine refuses a limit above its own.
+        assert service["healthcheck"]["test"][1:] == json.loads(image_check.partition("CMD")[2])
         assert (ROOT / service["build"]["dockerfile"]).is_file()
 
 

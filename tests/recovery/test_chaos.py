@@ -97,6 +97,7 @@ class Chaos:
 
 
 @pytest.mark.long
+@pytest.mark.sample
 @pytest.mark.timeout(600 + 10 * FAULTS)
 def test_faults_change_nothing(tmp_path, connect):
     shards = [ForkedServer(tmp_path / str(i), hot_memory="8KiB", log_size="48KiB") for i in (0, 1)]
