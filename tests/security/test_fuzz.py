@@ -242,7 +242,11 @@ class Fuzzer(Wire):
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
     "each",
-    [pytest.param(5_000, marks=pytest.mark.faults), pytest.param(20_000, marks=pytest.mark.long)],
+    [
+        pytest.param(1_000, marks=pytest.mark.sample),
+        pytest.param(5_000, marks=pytest.mark.faults),
+        pytest.param(20_000, marks=pytest.mark.long),
+    ],
 )
 def test_malformed_requests_do_no_harm(servers, connect, each):
     (server,) = servers(env={"NUMBA_BOUNDSCHECK": "1"}, hot_memory="16KiB")
@@ -259,7 +263,8 @@ def test_malformed_requests_do_no_harm(servers, connect, each):
         found = each_of(lambda fuzzer: fuzzer.fuzz(method, wanted[method] / CLIENTS), fuzzers)
         reasons = [reason for own in found for reason in own]
         text = "\n".join(set(reasons))
-        assert [check for check in DEEP.get(method, []) if check not in text] == [], method
+        missed = [check for check in DEEP.get(method, []) if check not in text]
+        assert missed == [] or each < 5_000, method  # A sample may not reach the rarest checks.
         refusals[method] = len(reasons)
 
     with ThreadPoolExecutor(CLIENTS) as pool:
