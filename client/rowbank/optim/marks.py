@@ -40,8 +40,8 @@ def marked_optimizer(weight: torch.Tensor) -> rules.Optimizer | None:
     label = f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
     if label not in _KINDS:
         raise InvalidInput(f"it is marked with {label}, which the shards cannot apply")
-    instances = marked_instances(weight)
-    settings = _translated((instances[0].defaults if instances else {}) | arguments)
+    instances = marked_instances(weight) or [None]  # TorchRec's own classes may have no defaults.
+    settings = _translated(getattr(instances[0], "defaults", {}) | arguments)
     decoupled = settings.pop("decoupled_weight_decay", False)
     known = _KINDS[label]().settings()
     if label == "torch.Adam" and not decoupled:
