@@ -94,7 +94,7 @@ def optimizer_marks(weight: Any) -> list[tuple[type, dict[str, Any]]]:
     return list(zip(own.get("_optimizer_classes", ()), own.get("_optimizer_kwargs", ())))
 
 
-def marked_instances(weight: Any) -> list[torch.optim.Optimizer]:
+def marked_instances(weight: Any) -> list[Any]:
     """Those optimizers themselves, if they were made."""
     return vars(weight).get("_in_backward_optimizers", [])
 
