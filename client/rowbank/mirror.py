@@ -137,7 +137,7 @@ class Mirror:
             if snapshot.incomplete or not snapshot.tables:
                 self._whole |= snapshot.incomplete
                 return False
-            snapshot.check_even("mirrored")
+            snapshot.check_sound("mirrored")
             copies = {name: copy_of(found.table) for name, found in snapshot.tables.items()}
             kept = {copy.record.generation for copy in copies.values() if copy}
             target.alter(drop=sorted(hidden - kept))

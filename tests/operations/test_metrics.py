@@ -14,7 +14,11 @@ def test_the_metrics_tell_what_the_shard_did(watched, connect):
     stats = connect([watched.address], namespace="default").stats()
     (shard,), table = stats["shards"], stats["tables"]["items"]
 
-    assert metric("rowbank_table_step", namespace="default", table="items") == table["step"] == 7
+    assert (
+        metric("rowbank_table_step", rowbank_namespace="default", table="items")
+        == table["step"]
+        == 7
+    )
     assert metric("rowbank_table_rows", table="items") == table["rows"] == 3000
     for tier in TIERS:
         assert metric("rowbank_tier_rows", tier=tier) == shard[f"{tier}_rows"] > 0
@@ -82,7 +86,7 @@ def test_names_stay_text_in_metrics_and_never_become_paths(watched, connect):
     assert sum(len(ids) for ids, _ in cluster.table(name).scan()) == 5
     cluster.drop_table(name)
 
-    assert metric("rowbank_table_rows", namespace=namespace, table=name) == 5
+    assert metric("rowbank_table_rows", rowbank_namespace=namespace, table=name) == 5
     assert not any("forged" in sample.name for sample in metric.samples)
     assert not list(watched.data_dir.parent.rglob("*escaped*"))
     assert not list(watched.data_dir.parents[1].glob("*escaped*"))

@@ -1,4 +1,4 @@
-"""What a shard needs of its machine: signals, open files, Triton, memory and RocksDB's format."""
+"""What a shard needs of its machine: signals, open files, memory and RocksDB's format."""
 
 import fcntl
 import os
@@ -16,8 +16,7 @@ import pytest
 import torch
 
 import rowbank as rb
-from rowbank_server.process import devices
-from tests.operations.support import Scrape, clean_environment, refusal, run, train
+from tests.operations.support import Scrape, clean_environment, run, train
 from tests.servers import Server
 
 MODULE = [sys.executable, "-m", "rowbank_server"]
@@ -72,32 +71,10 @@ def test_a_signal_during_the_imports_stops_it(tmp_path, command, number, importi
             process.kill()
 
 
-def install_triton(folder, version):
-    """Only the record of it, which is what a server reads."""
-    record = folder / f"triton-{version}.dist-info"
-    record.mkdir()
-    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: triton\nVersion: {version}\n")
-
-
-def test_triton_3_2_gets_one_line(tmp_path):
-    install_triton(tmp_path, "3.2.0")
-    line = refusal(tmp_path, "--kernels=triton", PYTHONPATH=str(tmp_path))
-    assert "need Triton 3.3 or later, and this is 3.2.0; install torch 2.7" in line
-    assert not any(segment.read_bytes() for segment in tmp_path.rglob("*.log"))
-
-
-@pytest.mark.parametrize("version", ["3.3.0", "3.10.0+git1234", "4.0"])
-def test_a_later_triton_is_accepted(tmp_path, monkeypatch, version):
-    install_triton(tmp_path, version)
-    monkeypatch.syspath_prepend(tmp_path)
-    assert devices.choose_device("cpu", "triton") == ("cpu", "triton")
-
-
 @pytest.fixture(scope="module")
 def modest(tmp_path_factory):
-    """A CPU shard beside Triton 3.2, started with few open files, whose rows mostly spill."""
+    """A CPU shard started with few open files, whose rows mostly spill."""
     folder = tmp_path_factory.mktemp("modest")
-    install_triton(folder, "3.2.0")
     variables = at_start(folder, "import resource as r; r.setrlimit(r.RLIMIT_NOFILE, (128, 512))")
     server = Server(folder / "shard", variables, device="cpu", hot_memory="4k", log_size=1)
     try:

@@ -147,6 +147,7 @@ def test_a_table_that_may_have_rolled_back_is_only_read(servers, connect, roomy,
                 action()
         with torch.no_grad():
             assert counter(cluster)(IDS).unique().tolist() == [2]
+            assert rb.localize(counter(cluster))(IDS).unique().tolist() == [2]
         assert len(next(table.scan())[0]) == 16 and table.topk([1.0], 1)[1].item() == 2
 
 

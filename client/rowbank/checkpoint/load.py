@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 import logging
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -237,7 +238,7 @@ class _Loading:
             saved, old = self._manifest.tables[name], olds[name]
             if old and same_rows(old.spec, record.spec):
                 record.lineage = old.lineage
-            record.hash_version = saved.hash_version
+            record.hash_version, record.confirmed = saved.hash_version, time.time()
             record.optimizer_start = saved.step if self._weights_only else saved.optimizer_start
             record.origin = "" if self._weights_only else self._manifest.id
             lifetime = record.spec.expire_after_steps

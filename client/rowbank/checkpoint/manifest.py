@@ -77,6 +77,7 @@ class Manifest:
     tables: dict[str, SavedTable]
 
     kind: str = CHECKPOINT
+    time: float = 0.0  # Of its snapshot, in seconds since 1970, if the manifest says.
 
     def since(self, record: table_pb2.Table, shard: str) -> pb.Position | None:
         """The position at which a shard had just these rows of the table, if it ever had."""
@@ -96,6 +97,7 @@ class Manifest:
             # The highest, so that a reader which lacks any table's hashes refuses the checkpoint.
             "hash_version": max(table.hash_version for table in tables),
             "positions": {shard: [at.boot, at.sequence] for shard, at in self.positions.items()},
+            "time": self.time,
             "extra": self.extra,
             "tables": list(map(_entry, tables)),
         }
@@ -184,7 +186,9 @@ def _decode(folder: Folder, body: dict[str, Any]) -> Manifest:
     extra = body["extra"] and _file(body["extra"])
     if not DATA_FOLDER.fullmatch(f"data-{body['id']}"):
         raise ValueError(f"{body['id']!r} is not the id of a save")
-    return Manifest(folder, body["id"], base, positions, extra, tables, kind)
+    return Manifest(
+        folder, body["id"], base, positions, extra, tables, kind, float(body.get("time", 0))
+    )
 
 
 def _without_positions(export: dict[str, Any]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from ..net.workers import Task
 from ..progress import progress
 from ..tables.catalog import Catalog
 from ..tables.pages import SnapshotReader, Span, TornRow
+from ..tables.rollbacks import check_replacing, descends_from
 from ..tables.rows import RowBlock, column_slices
 from ..tables.snapshot import ATTEMPTS, Since, Snapshot
 from ..tables.survey import Found
@@ -95,6 +96,7 @@ class Saving:
             if whole := self._incomplete(snapshot) - self._whole:
                 self._whole |= whole
                 raise SnapshotLost(f"too many ids of table {min(whole)!r} were deleted")
+            self._check_newer_copy()
             self._check_room(snapshot)
             sliced = {n for n, own in snapshot.tables.items() if len(column_slices(own.table)) > 1}
             try:
@@ -107,6 +109,14 @@ class Saving:
             except TornRow:
                 self._whole |= sliced
                 raise
+
+    def _check_newer_copy(self) -> None:
+        try:
+            old = read_manifest(self._folder)
+        except CheckpointError:  # Nothing that could be loaded is at stake.
+            return
+        if not descends_from(self._catalog, old.positions):
+            check_replacing(self._catalog, old.tables, str(self._folder), old.time, "saved")
 
     def _check_room(self, snapshot: Snapshot) -> None:
         """Refuse what surely cannot fit. How many rows have changed is not known beforehand."""
@@ -198,7 +208,16 @@ class Saving:
             if self._base and snapshot.incremental
             else None
         )
-        return Manifest(self._folder, draft.id, base, snapshot.positions, extra, tables, self.kind)
+        return Manifest(
+            self._folder,
+            draft.id,
+            base,
+            snapshot.positions,
+            extra,
+            tables,
+            self.kind,
+            snapshot.time,
+        )
 
     @contextlib.contextmanager
     def _writing(self, plan: _Round) -> Iterator[Work | None]:
@@ -230,7 +249,7 @@ def _snapshot(catalog: Catalog, names: Sequence[str] | None, since: Since) -> Sn
                 f"a newer job has taken over namespace {namespace!r}, so its tables no longer"
                 " match this job's state; to save them anyway, connect again"
             )
-        snapshot.check_even()
+        snapshot.check_sound()
     except BaseException:
         snapshot.close()
         raise

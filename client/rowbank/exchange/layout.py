@@ -36,7 +36,7 @@ class Layout:
             table.check()
         self.switches = min((table.switches for table in self.tables), default=0)
         self.records = {table: table.record for table in self.tables}
-        self.uneven = [table for table in self.tables if table.uneven]
+        self.in_doubt = [table for table in self.tables if table.in_doubt]
         self.widths = [feature.table.spec.dim for feature in features]
         self.dims = np.array(self.widths, np.int64)
         self.columns, self.width = starts_of(self.dims), sum(self.widths)

@@ -28,7 +28,6 @@ def fetch(catalog: Catalog, kinds: dict[BoundTable, str | None]) -> dict[BoundTa
     """`kinds` has each table's type, or None for the one that it is stored in."""
 
     def read(snapshot: Snapshot) -> dict[BoundTable, LocalRows]:
-        snapshot.check_even("localized")
         copies = {t: _LocalCopy(snapshot.tables[t.name], kind) for t, kind in kinds.items()}
         _check_memory(copies.values())
         return {table: copy.read(snapshot) for table, copy in copies.items()}

@@ -334,7 +334,7 @@ class RemoteModule(ModuleWithOutsideState):
             raise _reentrant()
         if grad_mode:
             job.claim("train")
-            for table in layout.uneven:
+            for table in layout.in_doubt:
                 table.check(training=True)
         return grad_mode
 

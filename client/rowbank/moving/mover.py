@@ -279,7 +279,7 @@ class Mover:
 
         try:
             with Snapshot(catalog, list(arrivals), since, for_move=True) as snapshot:
-                snapshot.check_even("moved")
+                snapshot.check_sound("moved")
                 for name, arrival in arrivals.items():
                     source = snapshot.tables[name].table
                     if name in snapshot.incomplete:

@@ -27,7 +27,7 @@ class BoundTable:
         self.gone = False
         self.switches = 0  # Of the connection's view in which the record was found.
         self.ask_shards: Callable[[], object] = lambda: None  # Brings `record` up to date.
-        self.uneven = False  # It may have lost steps.
+        self.in_doubt = False  # It may have lost steps.
         self.check_sound: Callable[[], None] = lambda: None  # Asks the shards whether it has.
         # The optimizer's settings. SparseOptimizer makes this very dict a parameter group.
         self.group: dict[str, Any] = {}
@@ -70,7 +70,7 @@ class BoundTable:
     def check(self, training: bool = False) -> None:
         if self.gone:
             raise TableNotFound(f"table {self.name!r} was dropped or reset after it was opened")
-        if training and self.uneven:
+        if training and self.in_doubt:
             self.check_sound()
 
     def check_ids(self, ids: NDArray[np.int64]) -> None:

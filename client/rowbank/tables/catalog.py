@@ -66,7 +66,7 @@ def _version_of(record: table_pb2.Table) -> tuple[int, float]:
 
 def _traits(bound: BoundTable) -> tuple[int, ...]:
     """What a layout depends on."""
-    return bound.record.generation, bound.spec.num_embeddings, bound.uneven, bound.switches
+    return bound.record.generation, bound.spec.num_embeddings, bound.in_doubt, bound.switches
 
 
 class Catalog:
@@ -116,9 +116,9 @@ class Catalog:
                 bound.check_sound = functools.partial(self._check_sound, bound.name)
             if bound.spec.optimizer.rule != record.spec.optimizer.rule:
                 bound.use(stored_optimizer(record.spec))
-            uneven = found.rolled_back or _version_of(record) in self._uneven
+            in_doubt = found.rolled_back or _version_of(record) in self._uneven
             before = _traits(bound)
-            bound.record, bound.uneven, bound.switches = record, uneven, found.switches
+            bound.record, bound.in_doubt, bound.switches = record, in_doubt, found.switches
             self.version += before != _traits(bound)
             return bound
 
@@ -309,7 +309,7 @@ class Catalog:
 
     def _check_sound(self, name: str) -> None:
         bound = self.bind(found := self.find([name])[0])
-        found.check_sound(self.connection.options.namespace, "trained", at_rest=bound.uneven)
+        found.check_sound(self.connection.options.namespace, "trained", at_rest=bound.in_doubt)
 
     def _forget(self, name: str) -> None:
         with self._lock:
@@ -337,4 +337,4 @@ class Catalog:
             if len({state.step for state in held}) > 1:
                 self._uneven.add(_version_of(record))
                 if bound := self.bound.get(record.spec.name):
-                    bound.uneven, self.version = True, self.version + 1
+                    bound.in_doubt, self.version = True, self.version + 1

@@ -23,7 +23,7 @@ def rebuilding(
     """
     action = f"change the optimizer of table {name!r}"
     with catalog.job.changing(action), Snapshot(catalog, [name]) as snapshot:
-        snapshot.check_even("given another optimizer")
+        snapshot.check_sound("given another optimizer")
         found = snapshot.tables[name]
         shift = max(updates - found.step, 0)
         record = catalog.renew(found.table)

@@ -137,7 +137,7 @@ class Snapshot(SnapshotReader):
             self._renewals.append(Pulse(_RENEW_SECONDS, renew))
         return connection.each(take, every)
 
-    def check_even(self, action: str = "saved") -> None:
+    def check_sound(self, action: str = "saved") -> None:
         """Refuse a table that has lost steps, or may have."""
         for found in self.tables.values():
             found.check_sound(self._connection.options.namespace, action, self._synchronous)

@@ -4,15 +4,12 @@ import ctypes
 import logging
 import os
 import re
-from importlib import metadata
 from importlib.util import find_spec
 
 from rowbank_kernels.interface import Kernels
 from rowbank_proto.errors import InvalidInput
 
 log = logging.getLogger(__name__)
-
-_OLDEST_TRITON = (3, 3)  # The first that takes a function as a `constexpr` argument.
 
 
 def _count_gpus() -> int:
@@ -23,22 +20,6 @@ def _count_gpus() -> int:
     import torch
 
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
-
-
-def _check_triton() -> None:
-    """Refuse now, since no table could be created."""
-    if not find_spec("triton"):
-        raise InvalidInput("the Triton kernels need the triton package; pip install triton")
-    # Triton is not imported to ask it, since TRITON_INTERPRET must be set first.
-    for name in ("triton", "pytorch-triton"):
-        for package in metadata.distributions(name=name):
-            if tuple(map(int, re.findall(r"\d+", package.version)[:2])) < _OLDEST_TRITON:
-                raise InvalidInput(
-                    f"the Triton kernels need Triton 3.3 or later, and this is {package.version};"
-                    " install torch 2.7 or later, which brings it, or use --device cpu with the"
-                    " Numba kernels"
-                )
-            return
 
 
 def choose_device(device: str, kernels: str) -> tuple[str, str]:
@@ -63,8 +44,8 @@ def choose_device(device: str, kernels: str) -> tuple[str, str]:
         device = f"cuda:{index}"
     if kernels == "auto":
         kernels = "numba" if device == "cpu" else "triton"
-    if kernels == "triton":
-        _check_triton()
+    if kernels == "triton" and not find_spec("triton"):
+        raise InvalidInput("the Triton kernels need the triton package; pip install triton")
     if why:
         log.info("--device auto chose %s: %s", device, why)
     return device, kernels
