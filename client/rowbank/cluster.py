@@ -27,6 +27,7 @@ from .net.tls import TLS
 from .stats import collect_stats
 from .tables.catalog import Catalog
 from .tables.rollbacks import accept_loss
+from .torch_private import COMPILED_CHILD
 
 
 def connect(
@@ -234,7 +235,7 @@ class Cluster:
 
         Enters the `join` of a DistributedDataParallel `model`, with `options`.
         """
-        model = getattr(model, "_orig_mod", model)  # Under torch.compile.
+        model = getattr(model, COMPILED_CHILD, model)
         is_ddp = isinstance(model, torch.nn.parallel.DistributedDataParallel)
         with model.join(**options) if is_ddp else contextlib.nullcontext():
             yield

@@ -120,7 +120,7 @@ def test_grpcurl_needs_no_proto_files(servers):
     assert SERVICE in grpcurl(call="list").split()
     assert "rpc Lookup" in grpcurl(call=f"describe {SERVICE}")
     assert json.loads(grpcurl(call="grpc.health.v1.Health/Check")) == {"status": "SERVING"}
-    options = ("-H", "authorization: Bearer hush", "-d", '{"protocol": 1}')
+    options = ("-H", "authorization: Bearer hush", "-d", '{"protocol": 2}')
     assert json.loads(grpcurl(*options, call=f"{SERVICE}/Hello"))["durability"] == "log"
 
 

@@ -16,8 +16,9 @@ from typing import Any
 from rowbank_proto.errors import RankLost, by_name
 
 from ..job.job import Job
+from ..job.team import default_store
 from ..net.workers import Later, Pulse, Task, Workers, results
-from .together import default_store, wait_until
+from .together import wait_until
 
 log = logging.getLogger("rowbank")
 

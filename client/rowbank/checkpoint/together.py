@@ -2,18 +2,11 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
-
-import torch.distributed as dist
 
 from rowbank_proto.errors import RankLost
 
 from ..job.job import EVERY_RANK, Job
-
-
-def default_store() -> Any:
-    assert dist.group.WORLD
-    return dist.group.WORLD.get_group_store()
+from ..job.team import default_store
 
 
 def meet(job: Job) -> None:
