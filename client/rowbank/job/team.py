@@ -6,6 +6,7 @@ import os
 import threading
 import uuid
 from dataclasses import dataclass
+from typing import Any
 
 import torch.distributed as dist
 
@@ -36,7 +37,7 @@ def awaits_group() -> bool:
     return any(os.environ.get(name, "0") != "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK"))
 
 
-def default_store() -> "dist.Store":
+def default_store() -> Any:
     """The key-value store of torch's default process group."""
     assert dist.group.WORLD is not None
     return dist.group.WORLD.get_group_store()
