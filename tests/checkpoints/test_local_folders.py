@@ -42,8 +42,9 @@ def test_a_save_says_that_it_waits_for_a_lock_and_gives_up(cluster, connect, tmp
         connect(cluster.addresses, read_only=True, timeout=2).save(tmp_path)
     assert f"waiting up to 2 s for another save in {tmp_path}" in caplog.text
 
-    caplog.handler.addFilter(lambda record: os.close(holder) or True)  # It is freed meanwhile.
-    cluster.save(tmp_path, extra=1)
+    with pytest.MonkeyPatch.context() as patch:  # The lock is freed once the wait is logged.
+        patch.setattr(caplog.handler, "filters", [lambda record: os.close(holder) or True])
+        cluster.save(tmp_path, extra=1)
     assert "waiting up to 60 s" in caplog.text and rb.read_extra(tmp_path) == 1
 
 
