@@ -196,9 +196,9 @@ def test_a_damaged_identity(folder, text):
 
 
 def test_a_newer_format_is_refused_untouched(folder):
-    (folder / "shard.json").write_text(json.dumps({"format": 3}))
+    (folder / "shard.json").write_text(json.dumps({"format": 99}))
     before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-    assert_refused(folder, folder, "format version 3.*upgrade")
+    assert_refused(folder, folder, "format version 99.*upgrade")
     assert {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()} == before
 
 

@@ -320,12 +320,12 @@ def test_a_server_with_unusable_credentials_does_not_start(tmp_path, pki):
 def test_listening_beyond_loopback_needs_credentials_or_consent(host, pki):
     # Only the rule is asked; nothing listens.
     tls = {"cert": pki.shard[0], "key": pki.shard[1]}
-    for access in (Access(), Access(**tls)):
+    for settings in ({}, tls):
         with pytest.raises(rb.InvalidInput, match="--insecure"):
-            access.check_exposure(host, insecure=False)
-        access.check_exposure(host, insecure=True)
+            Access(**settings).check_exposure(host)
+        Access(**settings, insecure=True).check_exposure(host)
     for access in (Access(WRITER), Access(read_token=READER), Access(client_ca=pki.ca, **tls)):
-        access.check_exposure(host, insecure=False)
+        access.check_exposure(host)
 
 
 @pytest.mark.parametrize("variables", [{}, {"ROWBANK_INSECURE": "false", "ROWBANK_TOKEN": ""}])

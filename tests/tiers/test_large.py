@@ -272,7 +272,7 @@ def test_the_log_leaves_the_page_cache_behind_its_end(tmp_path, monkeypatch):
         log._behind._writing.result()
     assert freed == [(0, size << 20, os.POSIX_FADV_DONTNEED) for size in (16, 32, 48)]
     records = read_records(shard.directory.log_file(log.number))
-    assert [record.data[-1] for record in records if record.data] == [1, 2, 3, 4]
+    assert [record.data[-1] for record in records if record.kind == Kind.WRITE] == [1, 2, 3, 4]
     shard.close()
 
 

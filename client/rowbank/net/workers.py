@@ -83,15 +83,19 @@ class Workers:
         self._closed = False
 
     def submit(self, work: Callable[..., T], *args: Any) -> Task[T]:
+        """Where no thread can start, as at exit on Python 3.12.0 to 3.12.2, the caller works."""
         task: Task[T] = Task()
-        with self._lock:
-            self._busy += 1
-            if self._closed:
-                _thread.start_new_thread(lambda: task.run(work, *args), ())
-                return task
-            if self._threads < min(self._busy, self._most):
-                _thread.start_new_thread(self._grow, ())
-            self._tasks.put((task, work, args))
+        try:
+            with self._lock:
+                if self._closed:
+                    _thread.start_new_thread(lambda: task.run(work, *args), ())
+                    return task
+                if self._threads < min(self._busy + 1, self._most):
+                    _thread.start_new_thread(self._grow, ())
+                self._busy += 1
+                self._tasks.put((task, work, args))
+        except RuntimeError:
+            task.run(work, *args)
         return task
 
     def spread(self, work: Callable[[Any], T], parts: Sequence[Any], values: int) -> list[T]:
@@ -109,9 +113,14 @@ class Workers:
 
     def _grow(self) -> None:
         with self._lock:
-            while self._threads < min(self._busy, self._most):
-                threading.Thread(target=self._work, name=self._name, daemon=True).start()
+            try:
+                while self._threads < min(self._busy, self._most):
+                    threading.Thread(target=self._work, name=self._name, daemon=True).start()
+                    self._threads += 1
+                return
+            except RuntimeError:  # No other thread can start, so this one stays.
                 self._threads += 1
+        self._work()
 
     def _work(self) -> None:
         while item := self._tasks.get():
