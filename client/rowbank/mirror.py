@@ -187,7 +187,8 @@ class Mirror:
         for record in records:
             by_time.setdefault(record.bookmark.time, []).append(record)
         for made, copies in list(by_time.items()):
-            if not descends_from(self._source, positions_of(copies[0].bookmark)):
+            steps = {copy.bookmark.generation: copy.bookmark.latest_step for copy in copies}
+            if not descends_from(self._source, positions_of(copies[0].bookmark), steps):
                 names = [copy.spec.name for copy in copies if copy.generation not in hidden]
                 check_replacing(self._source, names, "the mirror", made, "mirrored")
                 del by_time[made]

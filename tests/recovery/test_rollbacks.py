@@ -111,6 +111,24 @@ def test_a_restored_shard_that_has_trained_past_its_copies_does_not_continue_the
     assert_same(contents(setback.target), contents(cluster))
 
 
+def test_newer_copies_stay_after_the_restored_shard_is_retired(
+    servers, connect, elsewhere, roomy, tmp_path
+):
+    server, spare = servers(2)
+    setback = Setback("restored", server, elsewhere(roomy[:1]), connect, tmp_path)
+    (cluster := setback.cluster).reshard(spare.address)
+    for copy in setback.copying():
+        with pytest.raises(rb.DataLost, match=f"'counter' cannot be .*{WAY_OUT}"):
+            copy()
+    with pytest.raises(rb.DataLost, match="rolled back after the base was saved"):
+        cluster.save(tmp_path / "more", base=tmp_path / "latest")
+    assert setback.copies() == [5, 5, 5]
+    cluster.accept_loss()
+    for copy in setback.copying():
+        copy()
+    assert setback.copies() == [2, 2, 2]
+
+
 def test_a_client_notices_a_restored_shard_that_has_overtaken_it(servers, connect, tmp_path):
     (server,) = servers()
     server.stop()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rowbank_proto.errors import CheckpointError, Fenced, SnapshotLost, TableNotFound
+from rowbank_proto.errors import CheckpointError, Fenced, PositionLost, SnapshotLost, TableNotFound
 from rowbank_proto.sizes import format_size
 from rowbank_proto.specs import covers
 from rowbank_proto.v1 import shard_pb2 as pb
@@ -96,6 +96,7 @@ class Saving:
             if whole := self._incomplete(snapshot) - self._whole:
                 self._whole |= whole
                 raise SnapshotLost(f"too many ids of table {min(whole)!r} were deleted")
+            self._check_base_steps(snapshot)
             self._check_newer_copy()
             self._check_room(snapshot)
             sliced = {n for n, own in snapshot.tables.items() if len(column_slices(own.table)) > 1}
@@ -110,12 +111,21 @@ class Saving:
                 self._whole |= sliced
                 raise
 
+    def _check_base_steps(self, snapshot: Snapshot) -> None:
+        """The shards check the base's positions, but not those of a shard that has been retired."""
+        for name in snapshot.incremental:
+            if self._base and snapshot.tables[name].step < self._base.tables[name].step:
+                raise PositionLost(
+                    f"table {name!r} rolled back after the base was saved; save it in full"
+                )
+
     def _check_newer_copy(self) -> None:
         try:
             old = read_manifest(self._folder)
         except CheckpointError:  # Nothing that could be loaded is at stake.
             return
-        if not descends_from(self._catalog, old.positions):
+        steps = {table.generation: table.step for table in old.tables.values()}
+        if not descends_from(self._catalog, old.positions, steps):
             check_replacing(self._catalog, old.tables, str(self._folder), old.time, "saved")
 
     def _check_room(self, snapshot: Snapshot) -> None:

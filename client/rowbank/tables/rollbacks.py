@@ -10,10 +10,13 @@ from ..net.link import Link
 from .catalog import Catalog
 
 
-def descends_from(catalog: Catalog, positions: Mapping[str, pb.Position]) -> bool:
-    """Whether the shards still have every change that they had at those positions.
+def descends_from(
+    catalog: Catalog, positions: Mapping[str, pb.Position], steps: Mapping[int, int]
+) -> bool:
+    """Whether the shards still have every change of a copy with those positions and table steps.
 
-    A shard that was restored from a copy of its directory shows it in no other way.
+    A shard that was restored from a copy of its directory shows it in no other way. Once it has
+    been retired nobody knows its positions, and only the `steps`, by generation, are left.
     """
 
     def ask(link: Link) -> bool:
@@ -25,7 +28,13 @@ def descends_from(catalog: Catalog, positions: Mapping[str, pb.Position]) -> boo
             return False
         return True
 
-    return all(catalog.connection.following(lambda: catalog.connection.each(ask)))
+    if not all(catalog.connection.following(lambda: catalog.connection.each(ask))):
+        return False
+    survey = catalog.survey()
+    names = [name for name, known in survey.published.items() if steps.keys() & known]
+    return all(
+        found.step >= steps.get(found.table.generation, 0) for found in catalog.find(names, survey)
+    )
 
 
 def check_replacing(
