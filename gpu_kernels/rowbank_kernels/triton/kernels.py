@@ -20,7 +20,7 @@ INTERPRETED = not isinstance(copy_kernel, triton.JITFunction)
 _WIRE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-class TritonKernels:
+class TritonKernels(DeviceMemory):
     """See `rowbank_kernels.interface.Kernels`. Buffers are tensors on `device`.
 
     `device` is a CUDA device, or "cpu" if TRITON_INTERPRET=1 was set before Triton was imported.
@@ -38,34 +38,13 @@ class TritonKernels:
                 f"Triton kernels cannot run on {device!r}; choose a CUDA device, "
                 "or set TRITON_INTERPRET=1 before Triton is imported"
             )
+        super().__init__(device)
         self.device = device
-        self._memory = DeviceMemory(device)
         default_size = INTERPRETER_TILE_SIZE if INTERPRETED else GPU_TILE_SIZE
-        self.plan = LaunchPlanner(self._memory, tile_size or default_size)
-
-    def free_bytes(self) -> int:
-        return self._memory.free_bytes()
-
-    def reserve(self, words: int) -> None:
-        self._memory.reserve(words)
-
-    def check(self) -> None:
-        self._memory.check()
-
-    def pin(self, memory: memoryview) -> None:
-        self._memory.pin(memory)
-
-    def empty(self, words: int) -> Tensor:
-        return self._memory.empty(words)
-
-    def host_empty(self, words: int) -> NDArray[np.float32]:
-        return self._memory.host_empty(words)
-
-    def upload(self, array: NDArray[np.float32]) -> Tensor:
-        return self._memory.upload(array)
+        self.plan = LaunchPlanner(self, tile_size or default_size)
 
     def send(self, array: NDArray[np.float32]) -> Tensor:
-        return self._memory.upload(array)
+        return self.upload(array)
 
     def join(self, buffers: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(buffers), out=self.empty(sum(map(len, buffers))))
@@ -75,7 +54,7 @@ class TritonKernels:
 
     def download_all(self, buffers: Sequence[Tensor]) -> list[NDArray[np.float32]]:
         outs = [self.host_empty(len(buffer)) for buffer in buffers]
-        self._memory.fetch(buffers, outs)
+        self.fetch(buffers, outs)
         return outs
 
     def prepare(self, dim: int, row_type: int, rule: int) -> None:
@@ -111,7 +90,7 @@ class TritonKernels:
         if wire_type:
             narrow = self.empty((len(out) + 1) // 2).view(_WIRE_TYPES[wire_type])[: len(out)]
             results, out = narrow.copy_(results).view(torch.int16), out.view(np.int16)
-        self._memory.fetch([results], [out])
+        self.fetch([results], [out])
 
     def score(
         self,
@@ -141,6 +120,6 @@ class TritonKernels:
     def run(self, launches: Iterable[Launch]) -> None:
         """Queue launches on the device, without waiting for them."""
         # The interpreter computes with NumPy, which would warn about elements that are discarded.
-        with self._memory.current(), np.errstate(all="ignore"):
+        with self.current(), np.errstate(all="ignore"):
             for kernel, programs, arguments, constants in launches:
                 kernel[(programs,)](*arguments, **constants)
