@@ -69,6 +69,11 @@ class ShardSession:
         ready = self.verdict is not None
         return pb.SessionState(name=self.name, step=self.step, ready=ready, last=self.last)
 
+    def lasting(self) -> dict[str, Any]:
+        """The fields that a recovery point stores, and that a move hands over."""
+        names = ("name", "epoch", "step", "world", "last", "last_verdict")
+        return {name: getattr(self, name) for name in names} | {"left": sorted(self.left)}
+
 
 @dataclass
 class Writers:
@@ -110,16 +115,8 @@ class Writers:
     def dump(self, name: str) -> StoredNamespace:
         """The stored form of everything here but the staged messages."""
         stored = StoredNamespace(name=name, epoch=self.epoch, job=self.job, fenced=self.fenced)
-        for s in self.sessions.values():
-            stored.sessions.add(
-                name=s.name,
-                epoch=s.epoch,
-                step=s.step,
-                world=s.world,
-                left=sorted(s.left),
-                last=s.last,
-                last_verdict=s.last_verdict,
-            )
+        for session in self.sessions.values():
+            stored.sessions.add(**session.lasting())
         for client, number in self.writes.items():
             stored.writers.add(client=client, number=number)
         return stored
@@ -127,11 +124,8 @@ class Writers:
     def hand_over(self, namespace: str) -> pb.Handover:
         handover = pb.Handover(namespace=namespace, fenced=self.fenced)
         handover.sessions.epoch, handover.sessions.job = self.epoch, self.job
-        for s in self.sessions.values():
-            more = pb.SessionState(last_verdict=s.last_verdict, epoch=s.epoch, world=s.world)
-            more.left[:] = sorted(s.left)
-            more.MergeFrom(s.describe())
-            handover.sessions.sessions.append(more)
+        for session in self.sessions.values():
+            handover.sessions.sessions.add(ready=session.verdict is not None, **session.lasting())
         return handover
 
     @classmethod
