@@ -37,11 +37,10 @@ class Commits:
         if _events(stream) == select.POLLOUT:  # Otherwise the client is not reading its replies.
             self._expected[stream] = _Expected()
 
-    def is_expected(self, stream: socket.socket) -> bool:
-        return stream in self._expected
-
     def look_at_next_call(self, stream: socket.socket) -> None:
-        """Wait for the stream's next call without reading it, and note if it is a whole Finish."""
+        """If a commit is expected, wait for the next call, and note if it is a whole Finish."""
+        if stream not in self._expected:
+            return
         data = stream.recv(REQUEST.size + MOST_UNAWAITED_BYTES, socket.MSG_PEEK)
         finish = STEP_CALLS.index("Finish")
         if len(data) >= REQUEST.size:

@@ -94,9 +94,7 @@ class Service:
         shard = self.shard
         if shard is None or shard.kernels.is_host or not _LEAST_PINNED <= size <= _MOST_PINNED:
             return None
-        with contextlib.suppress(
-            MemoryError, RuntimeError
-        ):  # The call itself will meet that error.
+        with contextlib.suppress(MemoryError, RuntimeError):  # The call itself will meet it.
             return shard.kernels.host_empty((size + 3) // 4).view("u1")[:size].data
         return None
 

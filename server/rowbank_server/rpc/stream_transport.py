@@ -79,10 +79,13 @@ class Streams:
 
     def _serve(self, stream: socket.socket) -> None:
         try:
-            with stream, contextlib.suppress(OSError, MemoryError, errors.Error):
-                caller = _Caller(self._service, stream, self.offer.key)
-                while True:
-                    caller.serve_one()
+            with stream, contextlib.suppress(OSError, MemoryError):
+                try:
+                    caller = _Caller(self._service, stream, self.offer.key)
+                    while True:
+                        caller.serve_one()
+                except errors.Error as error:
+                    _send_error(stream, error)
         finally:
             self._service.commits.forget(stream)
             self._places.release()
@@ -105,20 +108,12 @@ class _Caller:
         send(stream, streams.proof(key, _receive_by(stream, streams.NONCE_BYTES, deadline)))
         (size,) = streams.LENGTH.unpack(_receive_by(stream, streams.LENGTH.size, deadline))
         self._authorization = _receive_by(stream, size, deadline).decode(errors="replace") or None
-        try:
-            service.access.may_write(self._authorization)
-        except errors.Error as error:
-            self._send_error(error)
-            raise
+        service.access.may_write(self._authorization)
         send(stream, REPLY.pack(False, INLINE, 0))
         stream.settimeout(_STALL_SECONDS)
 
     def serve_one(self) -> None:
-        try:
-            method, data, slot = self._read()
-        except errors.Error as error:
-            self._send_error(error)
-            raise
+        method, data, slot = self._read()
         room, lent, commits = self._buffers.get(slot, memoryview(b"")), [], self._service.commits
 
         def allocate(size: int) -> memoryview | None:
@@ -135,7 +130,7 @@ class _Caller:
             )
         except Exception as error:
             commits.forget(self._stream)
-            self._send_error(error)
+            _send_error(self._stream, error)
         else:
             commits.forget(self._stream)
             if method == "Stage" and self._transport == "shm":
@@ -148,8 +143,11 @@ class _Caller:
         self._service.tidy()
 
     def _read(self) -> tuple[str, Frame, int]:
-        head, files = self._read_head()
+        head, files, flags = self._await_head()
         try:
+            if flags & socket.MSG_CTRUNC:  # The client sends them again, on a new connection.
+                raise OSError(errno.EMFILE, "Linux has dropped the files of a request")
+            head = receive(self._stream, REQUEST.size, head)
             call, slot, reply_slot, attached, size = REQUEST.unpack(head)
             if attached or files:
                 slots = [own for at, own in enumerate((slot, reply_slot)) if attached >> at & 1]
@@ -169,30 +167,20 @@ class _Caller:
             return STEP_CALLS[call], data, reply_slot
         return STEP_CALLS[call], self._buffers.get(slot, b"")[:size], reply_slot
 
-    def _read_head(self) -> tuple[bytes, list[int]]:
+    def _await_head(self) -> tuple[bytes, list[int], int]:
+        """The first bytes of the next request, the files that came with them, and the flags."""
         while True:
             try:
-                if self._service.commits.is_expected(self._stream):
-                    self._service.commits.look_at_next_call(self._stream)
-                head, files, flags, _ = socket.recv_fds(self._stream, REQUEST.size, 2)
-                break
+                self._service.commits.look_at_next_call(self._stream)
+                return socket.recv_fds(self._stream, REQUEST.size, 2)[:3]
             except TimeoutError as error:
                 if error.errno:  # TCP has given up on the client, which is not merely idle.
                     raise
-        try:
-            if flags & socket.MSG_CTRUNC:  # The client sends them again, on a new connection.
-                raise OSError(errno.EMFILE, "Linux has dropped the files of a request")
-            if len(head) < REQUEST.size:
-                head += receive(self._stream, REQUEST.size - len(head))
-        except OSError:
-            for file in files:
-                os.close(file)
-            raise
-        return head, files
 
-    def _send_error(self, error: Exception) -> None:
-        body = streams.encode_error(error)
-        send(self._stream, REPLY.pack(True, INLINE, len(body)), body)
+
+def _send_error(stream: socket.socket, error: Exception) -> None:
+    body = streams.encode_error(error)
+    send(stream, REPLY.pack(True, INLINE, len(body)), body)
 
 
 def _receive_by(stream: socket.socket, size: int, deadline: float) -> bytes:
