@@ -243,10 +243,8 @@ class Mirror:
         spec, slices = TableSpec(), len(column_slices(source))
         spec.CopyFrom(source.spec)
         # The slices stay, since per-row statistics depend on them. The target plans the rest.
-        spec.resident, spec.sharding = (
-            False,
-            sharding_text(ColumnWise(slices) if slices > 1 else None),
-        )
+        spec.resident = False
+        spec.sharding = sharding_text(ColumnWise(slices) if slices > 1 else None)
         if self._row_type is not None and spec.row_type == RowType.FP32:
             spec.row_type = self._row_type  # type: ignore[assignment]
         if not self._with_state:

@@ -59,7 +59,7 @@ def _tensor(block: RowBlock, name: str) -> torch.Tensor:
 
 
 class PartWriter:
-    """Writes parts in the background. Leaving its `with` block waits for every write."""
+    """Writes parts in the background. Closing it waits for every write."""
 
     def __init__(self, draft: Draft, advance: Callable[[int], None]) -> None:
         self._draft, self._advance = draft, advance
@@ -89,10 +89,7 @@ class PartWriter:
         blocks.clear()  # This frees the rows while the file is being written.
         return self._draft.write(name, safetensors.torch.save(tensors), rows)
 
-    def __enter__(self) -> "PartWriter":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._workers.close()
         for task in self._running:
             task.exception()

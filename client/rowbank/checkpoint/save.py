@@ -137,11 +137,9 @@ class Saving:
             for name, found in snapshot.tables.items()
             if name not in snapshot.incremental
         }
-        disk, largest = (
-            shutil.disk_usage(self._folder),
-            max(sizes, key=sizes.__getitem__, default=""),
-        )
+        disk = shutil.disk_usage(self._folder)
         if disk.total and sum(sizes.values()) > disk.free:  # Some mounts report no sizes.
+            largest = max(sizes, key=sizes.__getitem__)
             raise CheckpointError(
                 f"{self.activity} needs {format_size(sum(sizes.values()))} in {self._folder}, and"
                 f" its disk has {format_size(disk.free)} free. Table {largest!r} takes"
@@ -240,7 +238,7 @@ class Saving:
             table = plan.tables[name]
             return writer.add(table, number, place, self._blocks(reader, table, span))
 
-        with PartWriter(draft, self._advance) as writer:
+        with contextlib.closing(PartWriter(draft, self._advance)) as writer:
             yield write if not self._helpers.is_helper or draft.is_there() else None
 
 

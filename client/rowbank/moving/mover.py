@@ -5,6 +5,7 @@ All progress is in the arrivals' bookmarks, so a mover that starts anew carries 
 
 import collections
 import contextlib
+import copy
 import logging
 import math
 import time
@@ -24,7 +25,7 @@ from rowbank_proto.limits import RESIDENT_FRACTION
 from rowbank_proto.sizes import format_size
 from rowbank_proto.specs import extent_of
 from rowbank_proto.v1 import shard_pb2 as pb
-from rowbank_proto.v1.table_pb2 import Cell, Table, TableSpec
+from rowbank_proto.v1.table_pb2 import Cell, Table
 
 from ..net.fleet import IDLE_WATCH_SECONDS
 from ..net.link import Link
@@ -132,9 +133,7 @@ class Mover:
             for namespace in sorted({own.namespace for own in self.transfers()}):
                 while _has_strays(party.catalog(namespace).survey()):
                     time.sleep(0.05)
-        if (
-            party.joining == party.new
-        ):  # Idle clients have yet to ask a shard that is about to stop.
+        if party.joining == party.new:  # Idle clients have yet to ask a shard that will stop.
             time.sleep(max(switched + _NOTICE_SECONDS - time.monotonic(), 0))
 
     def _copy_and_switch(self) -> pb.Roster:
@@ -194,8 +193,7 @@ class Mover:
             )
         if record.spec.name != self._party.goal.table:
             return staying(record)
-        spec = TableSpec()
-        spec.CopyFrom(record.spec)
+        spec = copy.deepcopy(record.spec)
         spec.sharding = self._party.goal.sharding
         return laid_out(record, spec, survey.loads({spec.name}))
 
@@ -262,9 +260,8 @@ class Mover:
     def _copy(self, catalog: Catalog, arrivals: dict[str, ArrivalCopy], is_last: bool) -> None:
         def since(source: Table, shard: str) -> pb.Position | None:
             arrival = arrivals[source.spec.name]
-            return (
-                arrival.since(source, shard) if arrival.record.moves == source.generation else None
-            )
+            is_its_own = arrival.record.moves == source.generation
+            return arrival.since(source, shard) if is_its_own else None
 
         is_first = any(arrival.is_in_first_pass for arrival in arrivals.values())
 
@@ -288,16 +285,12 @@ class Mover:
                         raise SnapshotLost(f"table {name!r} must be copied anew")
                     arrival.follow(source)
                 make_pass(snapshot, catalog, list(arrivals.values()), count)
-        except TornRow:
-            self._spoiled |= {own.record.moves for own in arrivals.values()}
-            raise
-        except PositionLost as error:
+        except (TornRow, PositionLost) as error:
             self._spoiled |= {own.record.moves for own in arrivals.values()}
             raise SnapshotLost(str(error)) from None
 
     def _record(self, source: Table, arrival: ArrivalCopy | None) -> Table:
-        record, goal = Table(), self._party.goal
-        record.CopyFrom(source)
+        record, goal = copy.deepcopy(source), self._party.goal
         record.shards[:] = [link.identity for link in self._party.new]
         del record.cells[:]
         record.cells.extend(

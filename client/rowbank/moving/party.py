@@ -44,7 +44,8 @@ def _reachable(connection: Connection, addresses: Iterable[str]) -> list[Link]:
 def _settle(connection: Connection, addresses: Iterable[str]) -> None:
     """End any switch that an earlier mover left half done on these shards."""
     links = _reachable(connection, addresses)
-    connection.fleet.standing.mover = "settling"  # So that it need not wait for the pause to end.
+    standing = connection.fleet.standing
+    mover, standing.mover = standing.mover, "settling"  # So that it need not wait out the pause.
     for link in links:
         if attempt := (found := link.info.whereabouts).attempt:
             leader = next((own for own in links if own.identity == found.leader.identity), None)
@@ -53,7 +54,7 @@ def _settle(connection: Connection, addresses: Iterable[str]) -> None:
             if leader.identity != found.leader.identity:
                 raise Error(f"{leader.address} is not the shard that knows how the last move ended")
             settle_attempt(attempt, leader, [link], patient=True)
-    connection.fleet.standing.mover = ""
+    standing.mover = mover
 
 
 @contextlib.contextmanager
@@ -165,13 +166,8 @@ class Party:
 
     def settle(self) -> None:
         """End any switch that is left from an attempt that failed."""
-        mover = self.connection.fleet.standing.mover
-        found = self.connection.each(Link.ask, self._every)
-        _settle(
-            self.connection,
-            [x.address for x, own in zip(self._every, found) if own and own.attempt],
-        )
-        self.connection.fleet.standing.mover = mover
+        found = zip(self._every, self.connection.each(Link.ask, self._every))
+        _settle(self.connection, [link.address for link, own in found if own and own.attempt])
 
     def tell(self, phase: Any, links: list[Link] | None = None, **fields: Any) -> list[Any]:
         return self.connection.each(

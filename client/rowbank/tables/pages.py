@@ -55,13 +55,9 @@ class SnapshotReader:
         incremental: Collection[str],
     ) -> None:
         """Of the `incremental` tables, the snapshot has only what changed."""
-        self._connection, self._name = connection, name
+        self._connection = connection
+        self.name = name  # What the shards know it by.
         self.tables, self.incremental = tables, incremental
-
-    @property
-    def name(self) -> str:
-        """What the shards know it by."""
-        return self._name
 
     def spans(self, name: str, count: int) -> list[Span]:
         """Divide a table's ids into about that many spans of equal rows, judging by samples."""
@@ -70,8 +66,7 @@ class SnapshotReader:
         cell = max(range(len(record.cells)), key=lambda at: bucket_count(record.cells[at]))
         wanted = found.rows * bucket_count(record.cells[cell]) // BUCKETS // count
         while count > 1 and len(edges) < 4 * count:
-            after = None if edges[-1] < 0 else edges[-1]
-            stream = _Stream(self._connection, self._name, record, cell, _SAMPLE_ROWS, after, b"")
+            stream = _Stream(self._connection, self.name, record, cell, _SAMPLE_ROWS, edges[-1])
             ids = stream.take(reach := stream.fill(-1))[0]
             first = int(ids[0]) if len(ids) else reach
             edge = max(first + (reach - first) * wanted // max(len(ids), 1), reach)
@@ -92,11 +87,10 @@ class SnapshotReader:
         `part` may stand for some of its cells, and `buckets` is as in a ScanRequest.
         """
         record, (last, end) = part or self.tables[name].table, span
-        after = None if last < 0 else last
         parts = max(len(record.cells) // len(column_slices(record)), 1)
         limit = max(_PAGE_BYTES // (_row_bytes(record) * parts), 16)
         streams = [
-            _Stream(self._connection, self._name, record, index, limit, after, buckets)
+            _Stream(self._connection, self.name, record, index, limit, last, buckets)
             for index in range(len(record.cells))
         ]
         while last < end:
@@ -158,8 +152,8 @@ class _Stream:
         record: table_pb2.Table,
         index: int,
         limit: int,
-        after: int | None,
-        buckets: bytes,
+        after: int,
+        buckets: bytes = b"",
     ) -> None:
         cell = record.cells[index]
         self.columns = (cell.column_start, cell.column_end)
@@ -169,7 +163,7 @@ class _Stream:
         self._fields["buckets"] = buckets
         self._reach = -1  # Every id up to this has arrived.
         self._page: list[NDArray[Any]] = []
-        self._next = self._fetch(after)
+        self._next = self._fetch(None if after < 0 else after)
 
     def _fetch(self, after: int | None) -> Task[tuple[Any, memoryview]]:
         request = pb.ScanRequest(after=after, **self._fields)  # type: ignore[arg-type]

@@ -98,7 +98,7 @@ class Snapshot(SnapshotReader):
     def _take(self, view: View, records: list[table_pb2.Table], overdue: bool) -> list[pb.Listing]:
         """Unless it is lenient, hold every shard, and take the snapshot only if they agree."""
         connection = self._connection
-        self._name = name = uuid.uuid4().hex
+        self.name = name = uuid.uuid4().hex
         # A shard that joined the list after the tables were placed has nothing to hold.
         placed = {identity for record in records for identity in record.shards}
         self._links = every = view.links
@@ -143,7 +143,7 @@ class Snapshot(SnapshotReader):
             found.check_sound(self._connection.options.namespace, action, self._synchronous)
 
     def close(self) -> None:
-        name, self._name = self._name, ""
+        name, self.name = self.name, ""
         _stop(self._renewals)
         if name and not self._connection.closed:
             self._connection.each(
