@@ -7,6 +7,7 @@ import pytest
 
 import rowbank as rb
 from rowbank.net import link
+from rowbank_proto.errors import SnapshotLost
 from rowbank_server import faults
 from tests.recovery.forked import ForkedServer
 from tests.training.pushes import counter, push, value
@@ -46,3 +47,20 @@ def test_a_recovery_that_is_stuck_is_not_awaited(killed):
     server.launch(prepare=functools.partial(slow_replay, [0, 0, 600]))
     with pytest.raises(rb.ShardUnavailable, match="within 5 s: the shard is recovering"):
         push(rows)
+
+
+def test_a_save_outlasts_a_recovery_and_then_another_readers_turn(killed, tmp_path, monkeypatch):
+    server, cluster, _ = killed
+    (shard,) = cluster._connection.links
+    call, refusals = shard.call, [SnapshotLost("another reader is taking a snapshot")]
+
+    def refusing(method, *args):
+        if method == "Hold" and refusals:
+            raise refusals.pop()
+        return call(method, *args)
+
+    monkeypatch.setattr(shard, "call", refusing)
+    server.launch(prepare=functools.partial(slow_replay, [0.25] * 40))
+    cluster.save(tmp_path / "saved")
+    cluster.load(tmp_path / "saved")
+    assert not refusals and value(cluster) == 20

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import time
 import uuid
 import weakref
@@ -57,12 +58,12 @@ class Snapshot(SnapshotReader):
         self._renewals: list[Pulse] = []
         weakref.finalize(self, _stop, self._renewals)  # In case `close` is interrupted.
         catalog.job.drain()
-        started = time.monotonic()
+        failed = math.inf  # When it first did. A recovery before that may take any time.
         while True:
             survey = catalog.survey(names or ())
             wanted = sorted(survey.published) if names is None else names
             records = [found.table for found in catalog.find(wanted, survey)]
-            waited, self.time = time.monotonic() - started, time.time()
+            waited, self.time = max(time.monotonic() - failed, 0), time.time()
             try:
                 listings = self._take(survey.view, records, waited > _PATIENCE_SECONDS)
                 survey = Survey(connection, answers=(survey.view, listings))
@@ -82,6 +83,7 @@ class Snapshot(SnapshotReader):
                 passing = isinstance(error, SnapshotLost | TableNotFound | LimitExceeded)
                 if not passing or waited > connection.options.timeout:
                     raise
+                failed = min(failed, time.monotonic())
                 # Other readers try at once, so one that has waited long must not try less often.
                 time.sleep(min(0.01 + waited / 4, 0.05))
         self.incremental = {
