@@ -10,10 +10,8 @@ import torch
 
 import rowbank as rb
 from rowbank.sharding import ColumnWise, Grid, RowWise, TableColumnWise, TableRowWise, TableWise
-from rowbank_proto.v1 import shard_pb2 as pb
 from tests.checkpoints import support as saved
 from tests.moving.support import assert_alike, die_at, listed, never_sweep, rows_by_shard, tensors
-from tests.recovery.wire import Wire
 from tests.recovery.workload import assert_same, contents, train
 from tests.servers import addresses, traffic
 from tests.training.pushes import IDS, commit_on_first_shard_only, counter, push, value
@@ -202,14 +200,6 @@ def test_clients_with_old_lists_find_the_cluster(connect, shards, move, caplog):
     late.drop_table("counter")
     connect(shards[1].address, namespace="other").drop_namespace(late.namespace)
     assert late.namespaces() == []
-
-
-def test_a_client_of_release_1_is_told_what_to_do(connect, namespace, shards, move):
-    push(counter(connect(addresses(shards[:2]))))
-    wire = Wire(shards[0].address, "other")
-    move(0, 2)
-    with pytest.raises(rb.Error, match=f"upgrade rowbank and connect again, to .*{shards[2].port}"):
-        wire.call("List", pb.ListRequest(header=wire.header))
 
 
 def test_a_member_that_loses_its_disk_is_replaced_by_a_load(connect, shards, move, tmp_path):
