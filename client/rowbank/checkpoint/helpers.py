@@ -38,7 +38,8 @@ class Helpers:
         alone = job.connection.options.read_only or job.team.world == 1
         self.ranks, self.is_helper = (1, False) if alone else (job.team.world, job.team.rank > 0)
         if not alone:
-            self._store, prefix = default_store(), f"rowbank/{job.team.job}/helpers"
+            self._store: Any = default_store()  # Its stubs lack that it takes bytes.
+            prefix = f"rowbank/{job.team.job}/helpers"
             self._key = f"{prefix}/{self._store.add(f'{prefix}/count/{job.team.rank}', 1)}"
 
     def share(self, start: Start, plan: Any, tasks: Sequence[Any]) -> list[list[Any]]:

@@ -18,7 +18,8 @@ def meet(job: Job) -> None:
         return job.drain()
     store, team = default_store(), job.team
     nth = store.add(f"rowbank/{team.job}/meetings/{team.rank}", 1)
-    key, patience = f"rowbank/{team.job}/meeting/{nth}", store.timeout.total_seconds()
+    key = f"rowbank/{team.job}/meeting/{nth}"
+    patience = store.timeout.total_seconds()  # type: ignore[attr-defined]
 
     def count(name: str, more: int = 0) -> int:
         return store.add(f"{key}/{name}", more)

@@ -240,6 +240,6 @@ def _in_order(connection: Connection, task: Callable[[Link], None], links: Itera
     connection.each(locked, links)
 
 
-def _request(connection: Connection, link: Link, handle: int, **kind: bool) -> pb.WriteRequest:
+def _request(connection: Connection, link: Link, handle: int, **kind: Any) -> pb.WriteRequest:
     client, number = connection.client, next(connection.write_numbers)
     return pb.WriteRequest(header=link.header(), client=client, number=number, cell=handle, **kind)
