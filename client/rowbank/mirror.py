@@ -187,7 +187,8 @@ class Mirror:
         for record in records:
             by_time.setdefault(record.bookmark.time, []).append(record)
         for made, copies in list(by_time.items()):
-            if not descends_from(self._source, positions_of(copies[0].bookmark)):
+            steps = {copy.bookmark.generation: copy.bookmark.latest_step for copy in copies}
+            if not descends_from(self._source, positions_of(copies[0].bookmark), steps):
                 names = [copy.spec.name for copy in copies if copy.generation not in hidden]
                 check_replacing(self._source, names, "the mirror", made, "mirrored")
                 del by_time[made]
@@ -242,10 +243,8 @@ class Mirror:
         spec, slices = TableSpec(), len(column_slices(source))
         spec.CopyFrom(source.spec)
         # The slices stay, since per-row statistics depend on them. The target plans the rest.
-        spec.resident, spec.sharding = (
-            False,
-            sharding_text(ColumnWise(slices) if slices > 1 else None),
-        )
+        spec.resident = False
+        spec.sharding = sharding_text(ColumnWise(slices) if slices > 1 else None)
         if self._row_type is not None and spec.row_type == RowType.FP32:
             spec.row_type = self._row_type  # type: ignore[assignment]
         if not self._with_state:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rowbank_proto.errors import CheckpointError, Fenced, SnapshotLost, TableNotFound
+from rowbank_proto.errors import CheckpointError, Fenced, PositionLost, SnapshotLost, TableNotFound
 from rowbank_proto.sizes import format_size
 from rowbank_proto.specs import covers
 from rowbank_proto.v1 import shard_pb2 as pb
@@ -96,6 +96,7 @@ class Saving:
             if whole := self._incomplete(snapshot) - self._whole:
                 self._whole |= whole
                 raise SnapshotLost(f"too many ids of table {min(whole)!r} were deleted")
+            self._check_base_steps(snapshot)
             self._check_newer_copy()
             self._check_room(snapshot)
             sliced = {n for n, own in snapshot.tables.items() if len(column_slices(own.table)) > 1}
@@ -110,12 +111,21 @@ class Saving:
                 self._whole |= sliced
                 raise
 
+    def _check_base_steps(self, snapshot: Snapshot) -> None:
+        """The shards check the base's positions, but not those of a shard that has been retired."""
+        for name in snapshot.incremental:
+            if self._base and snapshot.tables[name].step < self._base.tables[name].step:
+                raise PositionLost(
+                    f"table {name!r} rolled back after the base was saved; save it in full"
+                )
+
     def _check_newer_copy(self) -> None:
         try:
             old = read_manifest(self._folder)
         except CheckpointError:  # Nothing that could be loaded is at stake.
             return
-        if not descends_from(self._catalog, old.positions):
+        steps = {table.generation: table.step for table in old.tables.values()}
+        if not descends_from(self._catalog, old.positions, steps):
             check_replacing(self._catalog, old.tables, str(self._folder), old.time, "saved")
 
     def _check_room(self, snapshot: Snapshot) -> None:
@@ -127,11 +137,9 @@ class Saving:
             for name, found in snapshot.tables.items()
             if name not in snapshot.incremental
         }
-        disk, largest = (
-            shutil.disk_usage(self._folder),
-            max(sizes, key=sizes.__getitem__, default=""),
-        )
+        disk = shutil.disk_usage(self._folder)
         if disk.total and sum(sizes.values()) > disk.free:  # Some mounts report no sizes.
+            largest = max(sizes, key=sizes.__getitem__)
             raise CheckpointError(
                 f"{self.activity} needs {format_size(sum(sizes.values()))} in {self._folder}, and"
                 f" its disk has {format_size(disk.free)} free. Table {largest!r} takes"
@@ -230,7 +238,7 @@ class Saving:
             table = plan.tables[name]
             return writer.add(table, number, place, self._blocks(reader, table, span))
 
-        with PartWriter(draft, self._advance) as writer:
+        with contextlib.closing(PartWriter(draft, self._advance)) as writer:
             yield write if not self._helpers.is_helper or draft.is_there() else None
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import time
 import uuid
 import weakref
@@ -57,12 +58,12 @@ class Snapshot(SnapshotReader):
         self._renewals: list[Pulse] = []
         weakref.finalize(self, _stop, self._renewals)  # In case `close` is interrupted.
         catalog.job.drain()
-        started = time.monotonic()
+        failed = math.inf  # When it first did. A recovery before that may take any time.
         while True:
             survey = catalog.survey(names or ())
             wanted = sorted(survey.published) if names is None else names
             records = [found.table for found in catalog.find(wanted, survey)]
-            waited, self.time = time.monotonic() - started, time.time()
+            waited, self.time = max(time.monotonic() - failed, 0), time.time()
             try:
                 listings = self._take(survey.view, records, waited > _PATIENCE_SECONDS)
                 survey = Survey(connection, answers=(survey.view, listings))
@@ -82,6 +83,7 @@ class Snapshot(SnapshotReader):
                 passing = isinstance(error, SnapshotLost | TableNotFound | LimitExceeded)
                 if not passing or waited > connection.options.timeout:
                     raise
+                failed = min(failed, time.monotonic())
                 # Other readers try at once, so one that has waited long must not try less often.
                 time.sleep(min(0.01 + waited / 4, 0.05))
         self.incremental = {
@@ -98,7 +100,7 @@ class Snapshot(SnapshotReader):
     def _take(self, view: View, records: list[table_pb2.Table], overdue: bool) -> list[pb.Listing]:
         """Unless it is lenient, hold every shard, and take the snapshot only if they agree."""
         connection = self._connection
-        self._name = name = uuid.uuid4().hex
+        self.name = name = uuid.uuid4().hex
         # A shard that joined the list after the tables were placed has nothing to hold.
         placed = {identity for record in records for identity in record.shards}
         self._links = every = view.links
@@ -143,7 +145,7 @@ class Snapshot(SnapshotReader):
             found.check_sound(self._connection.options.namespace, action, self._synchronous)
 
     def close(self) -> None:
-        name, self._name = self._name, ""
+        name, self.name = self.name, ""
         _stop(self._renewals)
         if name and not self._connection.closed:
             self._connection.each(
