@@ -112,6 +112,13 @@ def frame(
     return data, views
 
 
+def joined(message: Any, arrays: Sequence[bytes]) -> bytes:
+    """The same bytes as `frame` gives. It is quicker for small arrays that are ready."""
+    message.sizes[:] = map(len, arrays)
+    payload = b"".join([array + bytes(-len(array) % 16) for array in arrays])
+    return _start(len(payload)) + payload + message.SerializeToString()
+
+
 def finish(data: Frame, message: Any) -> Frame:
     """Add a message's fields to an unfinished frame, in place. Padding takes the rest."""
     fields = message.SerializeToString()

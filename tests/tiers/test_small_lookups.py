@@ -6,7 +6,7 @@ import pytest
 from rowbank_kernels.cpu.backend import CpuKernels
 from rowbank_proto import errors
 from rowbank_proto.arrays import ROWS_FORM, WIRE_SEGMENT
-from rowbank_proto.framing import frame
+from rowbank_proto.framing import frame, joined
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_server.calls.small_lookup import SmallLookups
 from tests.direct import Direct, finished
@@ -110,8 +110,9 @@ def test_a_bad_request_is_refused(shard, share, text):
 
 
 @pytest.mark.parametrize("size", [0, 1, 16, 127, 128, 2**14, 2**15 + 1, 2**21 + 3])
-def test_a_frame_is_valid_protobuf(size):
+def test_both_ways_of_framing_give_valid_protobuf(size):
     arrays = [np.arange(size).astype(np.uint8), np.float32([1, 2, 3])]
-    data = frame(pb.LookupRequest(presence=True), arrays)[0]
+    data = joined(pb.LookupRequest(presence=True), [array.tobytes() for array in arrays])
+    assert data == frame(pb.LookupRequest(presence=True), arrays)[0]
     parsed = pb.LookupRequest.FromString(data)
     assert parsed.sizes == [size, 12] and parsed.payload[:size] == arrays[0].tobytes()

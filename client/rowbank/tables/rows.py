@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import struct
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,9 +13,9 @@ import torch
 from numpy.typing import NDArray
 
 from rowbank_kernels.layout import STATE, Rule, record_words, state_columns, weight_words
-from rowbank_proto.arrays import ROWS_FORM, WIRE_SEGMENT
+from rowbank_proto.arrays import ROWS_FORM
 from rowbank_proto.errors import InvalidInput, ShardUnavailable
-from rowbank_proto.framing import Blank, frame, reply_bytes, unpack
+from rowbank_proto.framing import Blank, frame, joined, reply_bytes, unpack
 from rowbank_proto.routing import table_key
 from rowbank_proto.specs import handle_of
 from rowbank_proto.v1 import shard_pb2 as pb
@@ -27,6 +28,8 @@ from ..net.workers import Task, results
 from .bound import partition
 
 _MESSAGE_BYTES = 16 << 20
+_FEW_VALUES = 1 << 16  # These surely fit one message.
+_SEGMENT = struct.Struct("<3q")  # As `WIRE_SEGMENT`.
 
 Columns = tuple[int, int]
 
@@ -64,9 +67,13 @@ def slice_of(record: table_pb2.Table, columns: Columns) -> table_pb2.Table:
     part.spec.dim = columns[1] - columns[0]
     for index, cell in enumerate(record.cells):
         if (cell.column_start, cell.column_end) == columns:
-            own = part.cells.add(shard=cell.shard, handle=handle_of(record, index))
-            own.bucket_start, own.bucket_end = cell.bucket_start, cell.bucket_end
-            own.column_end = part.spec.dim
+            own = part.cells.add()
+            own.CopyFrom(cell)
+            own.column_start, own.column_end, own.handle = (
+                0,
+                part.spec.dim,
+                handle_of(record, index),
+            )
     return part
 
 
@@ -161,7 +168,7 @@ def _calls(
 
 def _ask(link: Link, handle: int, ids: NDArray[np.int64], width: int) -> Task[Reply]:
     request = pb.LookupRequest(header=link.header(), presence=True)
-    data = frame(request, [np.array([(handle, len(ids), ROWS_FORM)], WIRE_SEGMENT), ids])[0]
+    data = joined(request, [_SEGMENT.pack(handle, len(ids), ROWS_FORM), ids.tobytes()])
     return link.start("Lookup", data, reply_size=reply_bytes(len(ids) * (4 * width + 1)))
 
 
@@ -170,7 +177,13 @@ def read_rows(
 ) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
     """Each id's weights, which are its initial ones if it has no row, and whether it has one."""
     connection.check()
-    weights, present = np.empty((len(ids), record.spec.dim), np.float32), np.zeros(len(ids), bool)
+    dim = record.spec.dim
+    if len(record.cells) == 1 and 0 < len(ids) * dim <= _FEW_VALUES:
+        link = connection.by_identity[record.cells[0].shard]
+        reply = _ask(link, handle_of(record, 0), ids, dim).result()
+        values, _, stored = unpack(*reply, np.float32, np.int32, np.bool_)
+        return values.reshape(len(ids), dim).copy(), stored.copy()
+    weights, present = np.empty((len(ids), dim), np.float32), np.zeros(len(ids), bool)
     calls = _calls(connection, record, ids)
     for turn in itertools.zip_longest(*calls.values()):  # One call at a time to each shard.
         own = [(link, call) for link, call in zip(calls, turn) if call]
@@ -204,7 +217,8 @@ def write_rows(
                 words = weight_words(columns[1] - columns[0], spec.row_type)
             arrays: list[Any] = [block.ids[positions], Blank(np.float32, len(positions) * words)]
             arrays += [] if block.history is None else [block.history[positions]]
-            request = _request(connection, link, handle, weights_only=weights_only)
+            request = _request(connection, link, handle)
+            request.weights_only = weights_only
             data, views = frame(request, arrays)
             records = views[0].reshape(-1, words)
             records[:] = 0
@@ -223,7 +237,8 @@ def delete_rows(connection: Connection, record: table_pb2.Table, ids: NDArray[np
 
     def delete(link: Link) -> None:
         for handle, _, positions in calls[link]:
-            request = _request(connection, link, handle, delete=True)
+            request = _request(connection, link, handle)
+            request.delete = True
             link.call("Write", frame(request, [ids[positions]])[0])
 
     _in_order(connection, delete, calls)

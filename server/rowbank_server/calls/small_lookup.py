@@ -14,7 +14,7 @@ from rowbank_kernels.cpu.grouping import CHECKED_SEGMENT
 from rowbank_kernels.cpu.jit import F32, I32, I64, OutF32, OutI32, OutI64, inline, kernel
 from rowbank_kernels.cpu.rows import read_row, sum_rows
 from rowbank_proto.arrays import ROWS_FORM, STORED
-from rowbank_proto.framing import frame
+from rowbank_proto.framing import joined
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..state.catalog import number_of
@@ -24,7 +24,6 @@ from ..tiers.entries import Cells, OutEntries
 from ..tiers.index import OutFlags, count_use, probe
 
 _MOST_IDS, _MOST_VALUES = 512, 1 << 15
-_NONE_CHANGED = np.empty(0, np.int32)
 
 
 class SmallLookups:
@@ -49,10 +48,10 @@ class SmallLookups:
         if values < 0:
             return None
         state.store.count_lookup(rows, 0)
-        present = self._present[: len(share[1]) if request.presence else 0]
+        present = self._present[: len(share[1])].tobytes() if request.presence else b""
         reply = pb.LookupReply()
         state.position(reply.position)
-        return frame(reply, [self._out[:values], _NONE_CHANGED, present])[0]
+        return joined(reply, [self._out[:values].tobytes(), b"", present])
 
 
 @inline
