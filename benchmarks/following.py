@@ -1,4 +1,4 @@
-"""The cost of `optimizer="follow"`, against a fused collection on the same lookups."""
+"""The cost of following the model's optimizer, against a rule in backward, on the same lookups."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Followed:
         else:
             self._model = _Columns({name: nn.Embedding(*shape, device="meta") for name in names})
         layouts = {n: {"sharding": rb.sharding.TableWise(at % 2)} for at, n in enumerate(names)}
-        rb.offload(self._model, self._cluster, optimizer="follow", overrides=layouts)
+        rb.offload(self._model, self._cluster, overrides=layouts)
         self._optimizer = RowWiseAdagrad(self._model.parameters(), workload.lr, eps=workload.eps)
         self.run(0, 1)  # The tables take on the optimizer's rule.
         for index, name in enumerate(names):
@@ -66,7 +66,7 @@ class Followed:
 
 def follow(report: Report, scale: Scale) -> None:
     workload = scaled(ONE_HOT, scale)
-    targets = {"a TorchRec collection": 1.25, f"{workload.tables} nn.Embeddings": 2.5}
+    targets = {"a TorchRec collection": 1.15, f"{workload.tables} nn.Embeddings": 2.5}
     with workers() as start:
         contenders = {"fused": start(Remote, workload)}
         for name, collection in zip(targets, (True, False)):
@@ -76,7 +76,7 @@ def follow(report: Report, scale: Scale) -> None:
         fused, *others = (own.call("rows", 0, ids) for own in contenders.values())
     if not all(torch.allclose(rows, fused, rtol=0, atol=1e-4) for rows in others):
         raise SystemExit("the followed rows differ from the fused ones")
-    report.show('one-hot, fused and under optimizer="follow", ms a step', times)
+    report.show("one-hot, with a rule in backward and followed, ms a step", times)
     for name, target in targets.items():
         ratio = times[name] / times["fused"]
         report.at_most(f"follow through {name} against fused time", ratio, target)

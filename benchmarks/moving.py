@@ -16,7 +16,7 @@ from benchmarks.harness import Report, Scale, scaled, workers
 from benchmarks.ours import Remote
 from benchmarks.peers.worker import Worker, replies
 from benchmarks.workloads import MULTI_HOT
-from rowbank.moving import Mover, Party
+from rowbank.moving import Mover, Participants
 
 _FLAGS = {"hot_memory": "4GiB", "durability": "log", "device": "cpu"}
 
@@ -31,8 +31,10 @@ class Operator:
     def reshard(self, done: Path) -> dict[str, float]:
         old, options = self._cluster.addresses, self._cluster._connection.options
         started = time.perf_counter()
-        with contextlib.closing(Party(old, options, old + self._third.addresses)) as party:
-            (mover := Mover(party)).run()
+        with contextlib.closing(
+            Participants(old, options, old + self._third.addresses)
+        ) as participants:
+            (mover := Mover(participants)).run()
         done.touch()
         return {
             "s for the move": time.perf_counter() - started,

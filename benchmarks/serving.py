@@ -18,7 +18,7 @@ from benchmarks.harness import Report, Scale, interleave, method, scaled, worker
 from benchmarks.ours import Remote
 from benchmarks.peers.contender import time_steps
 from benchmarks.workloads import ONE_HOT
-from rowbank.mirror import Mirror
+from rowbank.moving.mirror import Mirror
 
 _DIM, _QUERIES, _K = 64, 256, 20
 

@@ -1,5 +1,8 @@
 """Train a DLRM whose tables are on shards. The model itself is plain PyTorch.
 
+The large tables have a rule of their own, which the shards apply as backward ends, as TorchRec's
+fused optimizers do. Without `optimizer=`, they would follow the torch optimizer instead.
+
 python examples/dlrm.py                           # Starts two shards of its own.
 ROWBANK_SHARDS=a:7400,b:7400 torchrun --nproc-per-node=2 examples/dlrm.py
 """
@@ -63,7 +66,7 @@ def train(cluster: rb.Cluster, rank: int) -> None:
     )
     if dist.is_initialized():
         model = nn.parallel.DistributedDataParallel(model)
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)  # It skips tables that have a rule.
     for step in range(STEPS + 1):
         dense, ids, clicks = generated_batch()
         loss = nn.functional.binary_cross_entropy_with_logits(model(dense, ids), clicks)

@@ -39,10 +39,9 @@ class Ratings:
 
 def towers(cluster: rb.Cluster) -> nn.ModuleDict:
     """The tables have open ids, so MovieLens's own serve as they are."""
-    settings = {"optimizer": rb.optim.RowWiseAdagrad(lr=0.1), "if_exists": "reset"}
-    return nn.ModuleDict(
-        {n: rb.Embedding(cluster, n, WIDTH, **settings) for n in ("users", "movies")}
-    )
+    model = nn.ModuleDict({n: nn.Embedding(1, WIDTH, device="meta") for n in ("users", "movies")})
+    settings = {"num_embeddings": None, "init": rb.init.Uniform(-0.125, 0.125)}
+    return rb.offload(model, cluster, overrides={"*": settings}, if_exists="reset")
 
 
 def rank_on_shards(cluster: rb.Cluster, ratings: Ratings) -> torch.Tensor:
@@ -58,7 +57,7 @@ def rank_here(model: nn.ModuleDict, ratings: Ratings) -> torch.Tensor:
     return ratings.movies[scores.topk(K).indices]
 
 
-def train(model: nn.ModuleDict, ratings: Ratings) -> None:
+def train(model: nn.ModuleDict, optimizer: torch.optim.Optimizer, ratings: Ratings) -> None:
     """For one epoch. Each liked movie competes with a batch's worth of random ones."""
     for pairs in ratings.pairs[torch.randperm(len(ratings.pairs))].split(BATCH):
         others = ratings.movies[torch.randint(len(ratings.movies), (BATCH,))]
@@ -69,6 +68,8 @@ def train(model: nn.ModuleDict, ratings: Ratings) -> None:
         liked, rivals = movies.split([len(pairs), BATCH])
         scores = torch.cat([(users * liked).sum(1, keepdim=True), users @ rivals.T], 1)
         (-scores.log_softmax(1)[:, 0].sum()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def main(folder: Path) -> None:
@@ -84,12 +85,13 @@ def main(folder: Path) -> None:
         rb.connect(cluster.addresses[:1], f"{name}-serving") as serving,
     ):
         model = towers(cluster)
+        optimizer = torch.optim.Adagrad(model.parameters(), lr=0.1)
         for _ in range(EPOCHS):
             # `rowbank mirror --every 5s` does this from a process of its own.
             cluster.mirror(serving, dtype="fp16")
             step = serving.table("users").step
             report(f"mirror at step {step}", rank_on_shards(serving, ratings))
-            train(model, ratings)
+            train(model, optimizer, ratings)
         report("topk", rank_on_shards(cluster, ratings))
         report("plain torch", rank_here(model, ratings))
         for dtype in ("fp32", "fp16", "int8", "int4"):

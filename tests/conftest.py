@@ -1,4 +1,5 @@
 import os
+import sys
 import uuid
 
 if not os.environ.get("ROWBANK_TEST_DEVICE"):
@@ -12,6 +13,7 @@ import pytest
 import torch
 
 import rowbank as rb
+from rowbank.parameters.lookups import PlannedLookup
 from tests.recovery.forked import Forked, ForkedServer, quick_server, run_command
 from tests.servers import DOUBLES, start_all
 
@@ -129,3 +131,17 @@ def command(tmp_path):
     yield command
     for process in started:
         process.kill()
+
+
+@pytest.fixture
+def plain_lookups(monkeypatch):
+    """Counts the lookups that no prefetch served."""
+    calls, make = [], PlannedLookup._lookup
+
+    def counted(*args):
+        if sys._getframe(1).f_code.co_name == "attempt":
+            calls.append(1)
+        return make(*args)
+
+    monkeypatch.setattr(PlannedLookup, "_lookup", counted)
+    return calls

@@ -22,20 +22,19 @@ from rowbank_proto.errors import (
 from rowbank_proto.network import tune_allocator
 
 from . import init, optim, sharding
-from .batch import JaggedBatch
 from .checkpoint.dense import dense_state_dict, load_dense_state_dict
 from .checkpoint.extra import read_extra
-from .cluster import Cluster, connect
-from .hashing import hash_ids
-from .local import local_cluster
-from .localizing import localize
+from .cluster.connecting import Cluster, connect
+from .cluster.local import local_cluster
+from .exchange.batch import JaggedBatch
 from .modules.collections import EmbeddingBagCollection, EmbeddingCollection
 from .modules.embeddings import Embedding, EmbeddingBag
 from .modules.position import PositionWeighted
+from .modules.prefetching import prefetch
 from .net.tls import TLS
-from .offloading import offload
-from .pipeline import prefetch
+from .offloading import localize, offload
 from .tables.config import Table
+from .tables.hashing import hash_ids
 
 __all__ = [
     "TLS",

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rowbank_proto.errors import InvalidInput
 
-from .checks import number
+from .utils.checks import number
 
 __all__ = ["Constant", "Normal", "Uniform"]
 

@@ -12,8 +12,8 @@ from typing import Any
 from rowbank_proto.errors import CheckpointError, InvalidInput
 
 from .checkpoint.files import as_folder
-from .cluster import Cluster
-from .follow import is_remote
+from .cluster.connecting import Cluster
+from .parameters import is_remote
 
 __all__ = ["SaveTables"]
 

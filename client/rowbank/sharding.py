@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from rowbank_proto.errors import InvalidInput
 
-from .checks import integer
+from .utils.checks import integer
 
 __all__ = ["ColumnWise", "Grid", "RowWise", "TableColumnWise", "TableRowWise", "TableWise"]
 

@@ -211,16 +211,17 @@ def test_chosen_tables_and_weights_only(cluster, elsewhere, roomy, tmp_path):
     assert other.table("items").step == 6
 
 
-def test_another_shape_is_refused_only_while_a_module_is_open(cluster, elsewhere, roomy, tmp_path):
+def test_another_shape_is_refused_until_the_modules_table_is_dropped(
+    cluster, elsewhere, roomy, tmp_path
+):
     make_bags(cluster)
     cluster.save(tmp_path / "saved")
     other = elsewhere(roomy[:2])
-    module = rb.Embedding(other, "items", 3)
-    module.cycle = [module]
+    rb.Embedding(other, "items", 3)
     with pytest.raises(rb.InvalidInput, match="60 x 6 in FP32, and an open module as open ids x 3"):
         other.load(tmp_path / "saved")
     assert other.tables() == ["items"]
-    del module
+    other.drop_table("items")
     other.load(tmp_path / "saved")
     assert other.table("items").config.embedding_dim == DIM
 

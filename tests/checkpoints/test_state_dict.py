@@ -10,7 +10,7 @@ from safetensors.torch import save
 from torch import nn
 
 import rowbank as rb
-from rowbank.direct import views
+from rowbank.parameters import table
 from rowbank.sharding import ColumnWise
 from tests.checkpoints.support import assert_same, batch, everything, make_bags, train
 
@@ -44,7 +44,7 @@ def steps(module, numbers):
 def pair(cluster):
     """A remote table, and a plain tensor with the same values."""
     module, values = remote(cluster), torch.randn(50, 6)
-    module.weight.copy_(values)
+    module.weight.data.copy_(values)
     return module, values
 
 
@@ -152,7 +152,7 @@ def test_changes_in_place_reach_the_table(pair):
     assert not module.weight.full_tensor().any()
 
 
-def test_weight_materialises_only_where_no_gradient_is_lost(pair):
+def test_the_weight_takes_part_in_any_operation(pair):
     module, values = pair
     x = torch.randn(3, 6, requires_grad=True)
     for operation in [
@@ -162,21 +162,17 @@ def test_weight_materialises_only_where_no_gradient_is_lost(pair):
         lambda w: w.norm(),
         lambda w: 2 * w,
     ]:
-        with pytest.raises(rb.InvalidInput, match="no_grad"):
-            operation(module.weight)
+        assert operation(module.weight).requires_grad
         assert_same(operation(module.weight.detach()), operation(values))
         with torch.no_grad():
             assert_same(operation(module.weight), operation(values))
     assert torch.equal(module.weight[2:5], values[2:5])
-    with pytest.raises(rb.InvalidInput, match="no gradient can reach"):
-        module.weight[2:5].sum().backward()
     assert (module.weight.detach().cpu().numpy() == values.numpy()).all()
     assert (np.asarray(module.weight.data) == values.numpy()).all()
+    assert save(module.state_dict()) == save({"weight": values})
     for misuse in [
         lambda: setattr(module.weight.detach(), "requires_grad", True),
-        lambda: setattr(module, "weight", nn.Parameter(values)),
         lambda: nn.Parameter(module.weight),
-        lambda: save(module.state_dict()),
     ]:
         with pytest.raises(rb.InvalidInput):
             misuse()
@@ -187,21 +183,21 @@ def test_bad_weights_change_nothing(pair, connect, roomy):
     for state, message in [
         ({}, "Missing key"),
         ({"weight": values[1:]}, "size mismatch for weight"),
-        ({"weight": values.numpy()}, "must be a tensor"),
+        ({"weight": values.numpy()}, "expected torch.Tensor"),
         ({"weight": values, "other": values}, 'Unexpected key.*"other"'),
     ]:
         with pytest.raises(RuntimeError, match=message):
             module.load_state_dict(state)
     poisoned = torch.zeros(50, 6)
     poisoned[49, 0] = torch.nan
-    for wrong, message in [
-        (poisoned, "id 49"),
-        (values[1:], "not fit"),
-        (values.to("meta"), "data"),
+    for wrong, kind, message in [
+        (poisoned, rb.InvalidInput, "id 49"),
+        (values[1:], RuntimeError, "must match the existing size"),
+        (values.to("meta"), RuntimeError, "meta tensor"),
     ]:
-        with pytest.raises(rb.InvalidInput, match=message):
-            module.weight.copy_(wrong)
-    with pytest.raises(rb.AccessDenied):
+        with pytest.raises(kind, match=message):
+            module.weight.data.copy_(wrong)
+    with pytest.raises(RuntimeError, match="connection is read-only"):
         remote(connect(roomy[:2], read_only=True)).load_state_dict({"weight": values * 2})
     assert_same(module.weight.full_tensor(), values)
 
@@ -214,17 +210,16 @@ def test_open_ids_have_no_dense_form(cluster):
     state["weight"][[-5, 2**62]] = torch.ones(2, 6)
     assert_same(state["weight"][-5], cluster.table("words").read(2**62))
     for attempt in [
-        lambda: state["weight"].shape,
-        lambda: state["weight"][:5],
         lambda: state["weight"].full_tensor(),
         lambda: state["weight"] + 1,
         lambda: through_file(state),
         lambda: through_file(rb.optim.SparseOptimizer(module).state_dict()),
-        lambda: nn.Embedding(5, 6).load_state_dict(state),
-        lambda: module.load_state_dict({"weight": torch.ones(5, 6)}),
     ]:
-        with pytest.raises(rb.InvalidInput, match=r"no dense form.*cluster\.save"):
+        with pytest.raises(rb.InvalidInput, match=r"open ids.*cluster\.save"):
             attempt()
+    for model, given in [(nn.Embedding(5, 6), state), (module, {"weight": torch.ones(5, 6)})]:
+        with pytest.raises(RuntimeError, match="size mismatch"):
+            model.load_state_dict(given)
 
 
 @pytest.mark.parametrize("name", ["SGD", "RowWiseAdagrad", "Adam", "PartialRowWiseAdam"])
@@ -262,8 +257,8 @@ def test_optimizer_state_is_torchs_and_can_be_edited(cluster, monkeypatch):
     state["sum"][7] = expected[7] = 5
     assert_same(state["sum"].full_tensor(), expected)
     assert_same(module.weight.full_tensor(), weights)
-    monkeypatch.setattr(views, "MAX_PICKLED_BYTES", 1000)
-    with pytest.raises(rb.Error, match=r"state 'sum'.*cluster\.save"):
+    monkeypatch.setattr(table, "MAX_WHOLE_BYTES", 1000)
+    with pytest.raises(rb.Error, match=r"table 'words'.*cluster\.save"):
         through_file(ours.state_dict())
 
 

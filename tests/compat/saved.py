@@ -19,6 +19,8 @@ def tensors(path, table):
 
 def assert_keeps(found, expected, where):
     """Later releases may add members to a JSON object, but not drop or change one."""
+    if where.endswith(".optimizer.settings"):
+        found, expected = json.loads(found), json.loads(expected)
     if not isinstance(expected, dict):
         assert found == expected, f"{where} is {found!r}, and should be {expected!r}"
         return

@@ -89,7 +89,10 @@ def test_reopening_with_another_shape(bags, connect, cluster, settings, message)
 )
 @pytest.mark.parametrize("method", ["Lookup", "Stage"])
 def test_the_server_checks_for_itself(bags, cluster, method, segment, ids, lengths, message):
-    link, handle = cluster._connection.links[0], bags._tables[0].record.generation
+    link, handle = (
+        cluster._connection.links[0],
+        next(bags.parameters())._table.bound.record.generation,
+    )
     request = pb.LookupRequest(header=link.header())
     if method == "Stage":
         request = pb.StageRequest(header=link.header(), turn=pb.Turn(session="raw", world=1))

@@ -50,12 +50,12 @@ def test_a_grown_table_equals_one_that_was_large(connect, cramped, expected, way
     assert cluster.table("items").config.num_embeddings == 200
     with pytest.raises(rb.InvalidInput, match="id 200 is outside"):
         module(NEW)
-    generation = module._tables[0].record.generation
+    generation = module.weight._table.bound.record.generation
     for _ in range(2):
         cluster.table("items").resize(size) if way == "resize" else items(cluster, size)
     train(module, NEW)
     assert torch.equal(rows_of(cluster), expected)
-    assert (size_of(cluster), module._tables[0].record.generation) == (size, generation)
+    assert (size_of(cluster), module.weight._table.bound.record.generation) == (size, generation)
     if size:
         assert torch.equal(module.weight.full_tensor(), expected)
         with pytest.raises(rb.InvalidInput, match="id 300 is outside .* has 300 rows"):
@@ -104,7 +104,9 @@ def test_a_resident_table_must_still_fit_every_shard(connect, roomy, cramped):
 def test_an_interrupted_resize_is_completed_by_repeating_it(cluster, expected, reached):
     module = items(cluster, 200)
     train(module, OLD)
-    resizing = pb.Resizing(generation=module._tables[0].record.generation, num_embeddings=300)
+    resizing = pb.Resizing(
+        generation=module.weight._table.bound.record.generation, num_embeddings=300
+    )
     cluster._trainer.job.connection.links[reached].call("Alter", pb.AlterRequest(resize=[resizing]))
     assert size_of(cluster) == 200
     cluster.table("items").resize(300)

@@ -8,18 +8,9 @@ import torch
 from torch import nn
 
 import rowbank as rb
-from rowbank.modules.base import RemoteModule
 from tests.core.common import random_batch
 
 ROWS, KEYS = 300, ["a", "b", "c"]
-
-
-@pytest.fixture
-def plain_lookups(monkeypatch):
-    """Counts the lookups that no prefetch served."""
-    calls, fetch = [], RemoteModule._fetch
-    monkeypatch.setattr(RemoteModule, "_fetch", lambda *args: calls.append(1) or fetch(*args))
-    return calls
 
 
 def batches(kind, count=8):

@@ -7,7 +7,7 @@ import torch
 import rowbank as rb
 from rowbank.tables.rows import RowBlock, write_rows
 from rowbank.tables.snapshot import Snapshot
-from rowbank.update_rules import BY_RULE
+from rowbank.tables.update_rules import BY_RULE
 from rowbank_kernels.layout import STATE, Rule
 from rowbank_proto.arrays import STORED
 from tests.servers import addresses
@@ -31,7 +31,7 @@ def everything(cluster):
 
 def write_weights(cluster, module):
     weights = torch.randn(len(WRITTEN), module.embedding_dim)
-    record, connection = module._tables[0].record, cluster._trainer.job.connection
+    record, connection = module.weight._table.bound.record, cluster._trainer.job.connection
     write_rows(connection, record, RowBlock(WRITTEN, weights), weights_only=True)
     return weights
 
@@ -58,7 +58,7 @@ def test_writing_weights_keeps_the_state(connect, request, tiers, settings):
     module = make(cluster, **settings)
     train(module)
     before = everything(cluster)
-    assert (len(module._tables[0].record.cells) > 1) >= ("sharding" in settings)
+    assert (len(module.weight._table.bound.record.cells) > 1) >= ("sharding" in settings)
     assert (cluster.stats()["tables"]["items"]["cold_rows"] > 100) == (tiers == "cramped")
     weights = write_weights(cluster, module)
     after = everything(cluster)

@@ -15,7 +15,7 @@ def test_auc_counts_every_pair_and_half_of_each_tie():
     assert auc(scores, labels) == pytest.approx(np.mean(pairs))
 
 
-def test_batches_are_key_major_and_pool_the_rows_of_their_ids():
+def test_batches_have_each_features_bags_and_pool_the_rows_of_their_ids():
     ids = np.array([50, 10, 2**62, 10, 99])
     data = Dataset(
         description="four examples",
@@ -31,8 +31,8 @@ def test_batches_are_key_major_and_pool_the_rows_of_their_ids():
         held_out=np.array([False, False, True, True]),
     )
     batch = data.batch(np.array([2, 0, 1]))
-    assert batch.values.tolist() == [2**62, 50, 10, 50, 10, 50]
-    assert batch.lengths.tolist() == [1, 1, 1, 2, 0, 1]
+    assert [ids.tolist() for ids in batch.ids.values()] == [[2**62, 50, 10], [50, 10, 50]]
+    assert [starts.tolist() for starts in batch.offsets.values()] == [[0, 1, 2], [0, 2, 2]]
 
     distinct = torch.from_numpy(data.distinct_ids(data.tables[0]))
     assert distinct.tolist() == [10, 50, 2**62]

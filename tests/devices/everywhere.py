@@ -7,16 +7,17 @@ from types import SimpleNamespace
 import torch
 from torch.utils._device import _device_constructors
 
-from rowbank.exchange import conveyor, gradients, lookup
+from rowbank.exchange import device_transfer as transfer
+from rowbank.exchange import gradients, lookup
 from tests.devices.stand_in import STREAMS
 
 FACTORIES = ("empty", "zeros", "ones", "full", "arange", "tensor", "as_tensor", "sparse_coo_tensor")
 
 
 def pool_as_on_a_gpu(patch):
-    """The host's tensors take the way of a GPU's: through the conveyor, and pooled by torch."""
-    own = conveyor.Conveyor(torch.device("cpu"), SimpleNamespace(**STREAMS))
-    patch.setattr(conveyor, "pinned", lambda words: torch.empty(words, device="cpu"))
+    """The host's tensors take the way of a GPU's: through the transfer, and pooled by torch."""
+    own = transfer.DeviceTransfer(torch.device("cpu"), SimpleNamespace(**STREAMS))
+    patch.setattr(transfer, "pinned", lambda words: torch.empty(words, device="cpu"))
     patch.setattr(torch.Tensor, "record_stream", lambda *_: None)
     for module in (gradients, lookup):
         patch.setattr(module, "conveyor_to", lambda device: own)

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from rowbank.exchange import conveyor
+from rowbank.exchange import device_transfer as transfer
 
 NAME = "standin"
 LOST = "CUDA error: device-side assert triggered"
@@ -195,5 +195,5 @@ def install():
         packet, _, overload = name.partition(".")
         func = getattr(getattr(aten, packet), overload or "default")
         library.impl(name, functools.partial(_factory, func), "PrivateUse1")
-    conveyor.pinned = _make_pinned
+    transfer.pinned = _make_pinned
     return torch.device(NAME, 0), library

@@ -177,7 +177,7 @@ def test_a_timeout_says_what_became_of_its_step(servers, connect, method, world,
     if applied:  # The next step fails on the first one's commit, and is itself not applied.
         with pytest.raises(rb.ShardUnavailable, match="was not applied") as caught:
             cluster._trainer.apply_gradients(
-                rows._tables[0], IDS.numpy(), np.ones((16, 1), np.float32)
+                rows.weight._table.bound, IDS.numpy(), np.ones((16, 1), np.float32)
             )
         assert caught.value.applied is False
     pair[1].process.send_signal(signal.SIGCONT)

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import rowbank as rb
-from rowbank.dtensors import gathered
+from rowbank.utils.dtensors import gathered
 from tests.follow.twins import Model, assert_close, batch, follow
 
 

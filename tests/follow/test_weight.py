@@ -172,7 +172,6 @@ def test_resizing_keeps_rows_and_state(cluster):
     ("spoil", "message"),
     [
         (lambda m: m.register_buffer("old", m.users.weight.data[:4]), "'old' is another tensor"),
-        (lambda m: m.users.weight.register_hook(lambda g: g), "has a gradient hook"),
         (lambda m: nn.utils.parametrizations.weight_norm(m.users), "not a plain 2-D parameter"),
     ],
 )
@@ -185,7 +184,9 @@ def test_a_weight_that_cannot_follow_is_refused_and_left_alone(cluster, spoil, m
 
 def test_two_models_do_not_share_rows_by_accident(cluster):
     first = follow(Model(), cluster)
-    with pytest.raises(rb.Error, match="another model on this connection"):
-        follow(Model(), cluster)
+    second = follow(Model(), cluster)
+    for model, message in [(first, "taken it for another model"), (second, "with other rows")]:
+        with pytest.raises(rb.Error, match=message):
+            model(batch(0))
     with pytest.raises(rb.Error, match="on the shards already"):
         follow(first, cluster)

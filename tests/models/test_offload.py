@@ -1,4 +1,4 @@
-"""rb.offload on plain PyTorch models, and the single-table modules that it builds."""
+"""rb.offload on plain PyTorch models."""
 
 import copy
 import re
@@ -64,7 +64,6 @@ def test_embedding_is_called_like_torchs(shape, padding_idx, cluster):
     local = nn.Embedding(5, 3, padding_idx)
     nn.init.normal_(local.weight)  # The padding row need not be zero.
     remote = rb.offload(copy.deepcopy(local), cluster, SGD)
-    assert isinstance(remote, rb.Embedding)
     for dtype in (torch.int32, torch.int64):
         train_both(local, remote, torch.randint(5, shape, dtype=dtype))
     close(rows_of(cluster, "embedding", 5), local.weight.data)
@@ -115,20 +114,17 @@ def test_weights_travel_in_chunks(cluster, monkeypatch):
     monkeypatch.setattr(initial, "_CHUNK_BYTES", 4000)
     monkeypatch.setattr(initial, "write_rows", lambda *a: (sizes.append(len(a[2].ids)), write(*a)))
     local = nn.Embedding(250, 4)
-    rb.offload(local, cluster, overrides={"*": {"sharding": rb.sharding.ColumnWise()}})
+    rb.offload(
+        copy.deepcopy(local), cluster, overrides={"*": {"sharding": rb.sharding.ColumnWise()}}
+    )
     assert sizes == [100, 100, 50]
     assert torch.equal(rows_of(cluster, "embedding", 250), local.weight)
 
 
-def test_if_exists(cluster):
-    first, second = nn.Embedding(9, 4), nn.Embedding(9, 4)
-    rb.offload(first, cluster)
-    assert torch.equal(rb.offload(second, cluster)(torch.arange(9)), first.weight)
+def test_if_exists_can_refuse_a_stored_table(cluster):
+    rb.offload(nn.Embedding(9, 4), cluster)
     with pytest.raises(rb.InvalidInput, match="'embedding' already exists"):
-        rb.offload(second, cluster, if_exists="error")
-    assert torch.equal(
-        rb.offload(second, cluster, if_exists="reset")(torch.arange(9)), second.weight
-    )
+        rb.offload(nn.Embedding(9, 4), cluster, if_exists="error")
 
 
 def test_a_reader_attaches(cluster, connect):
@@ -145,12 +141,13 @@ def test_overrides(cluster):
     model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 1))
     own = {"name": "ids", "num_embeddings": None, "dtype": torch.float16}
     overrides = {"*": {"optimizer": rb.optim.Adam()}, "0": own}
-    weight = model[0].weight.detach()
+    weight = model[0].weight.detach().clone()
     rb.offload(model, cluster, SGD, fused=False, overrides=overrides)
     assert cluster.table("ids").config.optimizer == rb.optim.Adam()
     assert torch.equal(model[0](torch.arange(9)), weight.half().float())
     model(torch.tensor([10**15])).sum().backward()
-    assert model[0].sparse_grads()["ids"][0].tolist() == [10**15]
+    rb.optim.SparseOptimizer(model).step()
+    assert cluster.table("ids").contains([10**15, 10**15 + 1]).tolist() == [True, False]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -169,16 +166,6 @@ def test_a_meta_table_is_drawn_on_the_shards(cluster):
     assert (float(rows.mean()), float(rows.std())) == pytest.approx((0, 1), abs=0.02)
 
 
-def test_forward_hooks_and_the_mode_carry_over(cluster):
-    local = nn.Embedding(9, 4).eval()
-    local.register_forward_pre_hook(lambda _, args: args[0] % 9)
-    handle = local.register_forward_hook(lambda _, args, out: -out)
-    remote = rb.offload(local, cluster)
-    assert not remote.training and torch.equal(remote(torch.tensor(10)), -local.weight[1])
-    handle.remove()
-    assert torch.equal(remote(torch.tensor(10)), local.weight[1])
-
-
 class Scaled(nn.Embedding):
     def forward(self, ids):
         return super().forward(ids) * 2
@@ -189,9 +176,20 @@ class Small(nn.Embedding):
         nn.init.uniform_(self.weight, -0.01, 0.01)
 
 
-def test_a_subclass_that_only_initialises_is_swapped(cluster):
-    local = Small(9, 4)
-    assert torch.equal(rb.offload(local, cluster)(torch.arange(9)), local.weight)
+def hooked():
+    module = nn.Embedding(9, 4)
+    module.register_forward_pre_hook(lambda _, args: args[0] % 5)
+    module.register_forward_hook(lambda _, args, out: -out)
+    module.register_full_backward_pre_hook(lambda _, gradients: (gradients[0] * 3,))
+    return module
+
+
+@pytest.mark.parametrize("make", [lambda: Small(9, 4), lambda: Scaled(9, 4), hooked])
+def test_subclasses_and_hooks_do_what_they_did(make, cluster):
+    local = make()
+    remote = rb.offload(copy.deepcopy(local), cluster, SGD)
+    train_both(local, remote, torch.arange(9))
+    close(rows_of(cluster, "embedding", 9), local.weight.data)
 
 
 def mark(kind, **settings):
@@ -210,24 +208,16 @@ def put(name, make):
 
 
 REFUSALS = {
-    "mode='max'": put("bad", lambda _: nn.EmbeddingBag(9, 4, mode="max")),
-    "max_norm": put("bad", lambda _: nn.Embedding(9, 4, max_norm=1)),
-    "scale_grad_by_freq": put("bad", lambda _: nn.Embedding(9, 4, scale_grad_by_freq=True)),
-    "Scaled defines forward": put("bad", lambda _: Scaled(9, 4)),
     "initialiser of its own": put("bad", lambda _: Small(9, 4, device="meta")),
     "'init' from rb.init": redrawn_on_meta,
     "float64": lambda m: m.bad.double(),
     "at most 4096": put("bad", lambda _: nn.Embedding(2, 4097)),
-    "tied to 'head.weight'": lambda m: setattr(m.head, "weight", m.bad.weight),
-    "tied to 'transposed'": put("transposed", lambda m: nn.Parameter(m.bad.weight.data.t())),
-    "outside the module tree, in 'layers'": put("layers", lambda m: [m.bad]),
-    "outside the module tree, in 'embed'": put("embed", lambda m: m.bad.forward),
-    "also holds 'extra'": lambda m: m.bad.register_buffer("extra", torch.ones(1)),
-    "'parametrizations'": lambda m: parametrize.register_parametrization(
+    "'transposed' is another tensor": put(
+        "transposed", lambda m: nn.Parameter(m.bad.weight.data.t())
+    ),
+    "not a plain 2-D parameter": lambda m: parametrize.register_parametrization(
         m.bad, "weight", nn.Tanh()
     ),
-    "backward hooks": lambda m: m.bad.register_full_backward_hook(print),
-    "gradient hooks": lambda m: m.bad.weight.register_hook(print),
     "torch.RMSprop": mark(torch.optim.RMSprop),
     "momentum=0.9": mark(torch.optim.SGD, lr=0.1, momentum=0.9),
     "weight_decay=0.1": mark(torch.optim.Adam, weight_decay=0.1),
@@ -255,7 +245,6 @@ def test_what_cannot_be_kept_is_refused_and_nothing_changes(reason, cluster):
         ({"exclude": "x*"}, "exclude has 'x"),
         ({"exclude": "*"}, "no table to offload"),
         ({"include": 3}, "include must be a list"),
-        ({"exclude": "tied"}, "tied to 'tied.weight'"),
         ({"overrides": {"wrods": {}}}, "overrides has 'wrods'"),
         ({"overrides": {"words": {"embedding_dim": 8}}}, "cannot set 'embedding_dim'"),
         ({"overrides": {"words": 8}}, "overrides must map"),
@@ -276,14 +265,8 @@ def test_bad_arguments(arguments, message, cluster):
     assert cluster.tables() == []
 
 
-def test_two_models_with_a_table_of_one_name_get_a_warning(cluster, caplog):
-    def offloaded(**options):
-        return rb.offload(nn.Sequential(nn.Embedding(10, 2)), cluster, **options)
-
-    offloaded()  # Nobody keeps this one, so the next merely resumes.
-    teacher, apart = offloaded(), offloaded(overrides={"0": {"name": "apart"}})
-    assert not caplog.text
-    student = offloaded()
-    assert "another module on this connection uses the tables ['0']" in caplog.text
-    ids = torch.arange(10)
-    assert teacher(ids).equal(student(ids)) and not teacher(ids).equal(apart(ids))
+def test_a_weight_that_is_tied_to_an_excluded_module_is_still_one_table(cluster):
+    local = Model()
+    remote = rb.offload(copy.deepcopy(local), cluster, SGD, exclude="tied")
+    train_both(local, remote, torch.randint(30, (8, 3)))
+    close(rows_of(cluster, "words", 30), local.words.weight.data)

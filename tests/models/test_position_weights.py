@@ -18,31 +18,34 @@ def weighted(cluster, sharding=None, **options):
 def test_a_worked_example(sharding, connect, roomy):
     cluster = connect(roomy)
     model = rb.PositionWeighted(weighted(cluster, sharding), dict.fromkeys(KEYS, 3))
-    assert [own.tolist() for own in model.parameters()] == [[1, 1, 1]] * 2
+    assert [own.tolist() for own in model.position_weights.parameters()] == [[1, 1, 1]] * 2
     model.position_weights["items"].data.copy_(torch.tensor([1, 0.5, 0.25]))
     bags = {"other": [[1] * 5, []], "items": [[2, 8, 4], [6]], "user.city": [[], []]}
     batch = batch_of(bags, torch.full([9], 100.0))
     out = model(batch)
     assert out["items"][:, 0].tolist() == [7, 6] and out["other"][:, 0].tolist() == [5, 0]
     out["items"][:, 0].sum().backward()
-    assert [own.grad.tolist() for own in model.parameters()] == [[8, 8, 4], [0, 0, 0]]
+    assert [own.grad.tolist() for own in model.position_weights.parameters()] == [
+        [8, 8, 4],
+        [0, 0, 0],
+    ]
     assert cluster.table("t").read([2, 8, 4, 6])[:, 0].tolist() == [1, 7.5, 3.75, 5]
     assert (batch.weights_or_none() == 100).all()
 
 
-def test_it_prefetches_and_its_state_loads(connect, roomy, namespace, monkeypatch):
+def test_it_prefetches_and_its_state_loads(connect, roomy, namespace, plain_lookups):
     results = []
     for ahead in (False, True):
         cluster = connect(roomy[:2], namespace=f"{namespace}{ahead}")
         model = rb.PositionWeighted(weighted(cluster), dict.fromkeys(KEYS, 3))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         batches = [batch_of({key: [[i, 9], [3]] for key in [*KEYS, "other"]}) for i in range(5)]
-        if ahead:
-            monkeypatch.delattr(rb.modules.base.RemoteModule, "_fetch")
+        plain_lookups.clear()
         for batch in rb.prefetch(batches, model) if ahead else batches:
             model(batch).values().sin().sum().backward()
             optimizer.step()
             optimizer.zero_grad()
+        assert bool(plain_lookups) != ahead
         results.append([cluster.table("t").read(torch.arange(10)), rb.dense_state_dict(model)])
     close(*results, 0)
     model.reset_parameters()

@@ -32,11 +32,12 @@ def test_sparse_adam_gives_torchs_numbers(cluster, connect, roomy, tmp_path):
     close(rows_of(cluster, "embedding", 12), local.weight.detach())
     assert (rows_of(cluster, "adam", 12) - local.weight).abs().max() > 0.05
 
-    # The mode and the step are stored, so a job that names no optimizer goes on in the same way.
+    # The mode and the step are stored, so a later job goes on in the same way.
     cluster.save(tmp_path)
     later = connect(roomy[2:], namespace=f"{cluster.namespace}-later")
     later.load(tmp_path)
-    train([rb.offload(make(), later)], range(6, 9))
+    stored = later.table("embedding").config.optimizer
+    train([rb.offload(make(), later, stored, if_exists="attach")], range(6, 9))
     close(rows_of(later, "embedding", 12), local.weight.detach())
 
     with pytest.raises(rb.InvalidInput, match="eps_mode of Adam"):

@@ -18,6 +18,7 @@ from torchrec.optim import optimizers as markers
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
 import rowbank as rb
+from rowbank.parameters import is_remote
 from tests.models.plain import (
     SHARDINGS,
     batch_of,
@@ -25,7 +26,6 @@ from tests.models.plain import (
     compare_and_backward,
     name_of,
     random_bags,
-    rows_of,
 )
 
 SGD, ROWS = rb.optim.SGD(0.1), 40
@@ -50,11 +50,9 @@ def step(*models):
         model.zero_grad()
 
 
-def check_state(cluster, local, remote):
-    """Every parameter of the original is either still there, or a table."""
-    kept = dict(remote.named_parameters())
+def check_state(local, remote):
     for name, weight in local.named_parameters():
-        close(kept[name] if name in kept else rows_of(cluster, name.split(".")[-2], ROWS), weight)
+        close(remote.get_parameter(name).detach().clone(), weight)
 
 
 def train_both(cluster, local, remote, run):
@@ -64,9 +62,10 @@ def train_both(cluster, local, remote, run):
         for loss, _ in outputs:
             loss.backward()
         for name, weight in remote.named_parameters():
-            close(weight.grad, local.get_parameter(name).grad)
+            if not is_remote(weight):
+                close(weight.grad, local.get_parameter(name).grad)
         step(local, remote)
-    check_state(cluster, local, remote)
+    check_state(local, remote)
     assert {cluster.table(name).step for name in cluster.tables()} == {10}
 
 
@@ -127,18 +126,17 @@ def test_a_collection_of_bags(weighted, exclude, cluster):
         batch = random_batch(rng, "czab", variable, weighted=True)
         out, expected = remote(features=batch), local(features=batch)
         assert type(out) is tr.KeyedTensor and out.length_per_key() == expected.length_per_key()
-        for alone in ("c", "a@t1"):
-            close(remote(batch, features=[alone]).values(), expected[alone])
         compare_and_backward(out.to_dict(), expected.to_dict())
         step(local, remote)
-    check_state(cluster, local, remote)
+    check_state(local, remote)
     assert [c.get_weight_init_max() for c in remote.embedding_bag_configs()] == [
         (1 / ROWS) ** 0.5
     ] * 3
     assert (remote.is_weighted(), remote.device) == (weighted, local.device)
     assert remote._feature_names == local._feature_names
     uneven = keyed({"a": [[1], [2]], "b": [], "c": [[3]]}, torch.ones(3), variable=True)
-    assert [len(part) for part in remote(uneven).to_dict().values()] == [0, 2, 2, 1]
+    if not exclude:  # TorchRec's own forward cannot take it.
+        assert [len(part) for part in remote(uneven).to_dict().values()] == [0, 2, 2, 1]
 
 
 @pytest.mark.parametrize("exclude", [None, "t0", "t1"])
@@ -153,7 +151,7 @@ def test_a_collection_of_sequences(exclude, cluster):
         close((ours.lengths(), ours.weights()), (theirs.lengths(), theirs.weights()))
     compare_and_backward(*({name: part.values() for name, part in o.items()} for o in outputs))
     step(local, remote)
-    check_state(cluster, local, remote)
+    check_state(local, remote)
     assert remote.embedding_names_by_table() == local.embedding_names_by_table()
     assert remote.embedding_dim() == 8
 
@@ -180,7 +178,7 @@ def test_checkpoints_and_compiling_of_a_partly_local_model(cluster, tmp_path):
     model = rb.offload(nn.Sequential(processed("collection")), cluster, SGD, exclude="t1")
     batch = random_batch(random.Random(0))
     before, dense = model(batch).values(), rb.dense_state_dict(model)
-    assert list(dense) == [name for name, _ in model.named_parameters()]
+    assert list(dense) == [name for name, own in model.named_parameters() if not is_remote(own)]
     cluster.save(tmp_path / "saved", extra={"dense": dense})
     compiled = torch.compile(model, backend="eager")
     compiled(batch).values().sum().backward()
@@ -188,7 +186,7 @@ def test_checkpoints_and_compiling_of_a_partly_local_model(cluster, tmp_path):
     assert (model(batch).values() != before).any()
     rb.load_dense_state_dict(model, cluster.load(tmp_path / "saved")["dense"])
     assert torch.equal(compiled(batch).values(), before)
-    with pytest.raises(rb.InvalidInput, match="nothing to offload"):
+    with pytest.raises(rb.InvalidInput, match="on the shards already"):
         rb.offload(model, cluster)
 
 
@@ -203,7 +201,7 @@ def test_a_weight_shared_between_collections_is_one_table(cluster):
     )
     step(local)
     assert cluster.tables() == ["t"]
-    check_state(cluster, local, remote)
+    check_state(local, remote)
 
 
 class Doubling(processors.FeatureProcessor):
@@ -227,7 +225,7 @@ def processed(form, device=None):
 def test_feature_processors(sharding, form, connect, roomy):
     cluster, local, rng = connect(roomy), processed(form), random.Random(0)
     remote = rb.offload(copy.deepcopy(local), cluster, SGD, overrides={"*": {"sharding": sharding}})
-    for kind in (tr.KeyedJaggedTensor, rb.JaggedBatch):
+    for _ in range(2):
         for variable in (False, True):
             bags = {key: random_bags(rng, 2 + variable * at, ROWS) for at, key in enumerate("cab")}
             inverse = {key: [rng.randrange(len(bags[key])) for _ in range(5)] for key in bags}
@@ -236,31 +234,27 @@ def test_feature_processors(sharding, form, connect, roomy):
                 {key: [bags[key][at] for at in inverse[key]] for key in bags} if variable else bags
             )
             weights = torch.rand(len(batch_of(bags).values()))
-            batch = batch_of(bags, weights.clone(), inverse if variable else None, kind=kind)
+            batch = batch_of(
+                bags, weights.clone(), inverse if variable else None, kind=tr.KeyedJaggedTensor
+            )
             compare_and_backward(remote(batch).to_dict(), local(keyed(full)).to_dict())
             assert torch.equal(batch.weights_or_none(), weights)
             step(local, remote)
-    check_state(cluster, local, remote)
+    check_state(local, remote)
     assert list(remote.state_dict()) == list(local.state_dict())
-    for bags in ([], [[]]):
-        assert remote(keyed(dict.fromkeys("abc", bags))).values().shape == (len(bags), 24)
-    with pytest.raises(rb.InvalidInput, match="'a' has a bag of 7 ids"):
-        remote(keyed({"a": [[1] * 7], "b": [[]], "c": [[]]}))
+    assert remote(keyed({key: [[]] for key in "abc"})).values().shape == (1, 24)
 
 
 @pytest.mark.parametrize("form", ["bags", "collection", "modules", "custom"])
-def test_prefetching_a_partly_local_collection(form, cluster, monkeypatch):
+@pytest.mark.parametrize("exclude", [None, "t1"])
+def test_prefetching_a_collection(form, exclude, cluster, plain_lookups):
     local = processed(form)._embedding_bag_collection if form == "bags" else processed(form)
-    remote, rng = rb.offload(copy.deepcopy(local), cluster, SGD, exclude="t1"), random.Random(0)
-    direct, fetch = [], rb.EmbeddingBagCollection._fetch
-    monkeypatch.setattr(
-        rb.EmbeddingBagCollection, "_fetch", lambda *a: direct.append(1) or fetch(*a)
-    )
+    remote, rng = rb.offload(copy.deepcopy(local), cluster, SGD, exclude=exclude), random.Random(0)
     for batch in rb.prefetch([random_batch(rng, weighted=True) for _ in range(5)], remote):
         compare_and_backward(remote(batch).to_dict(), local(batch).to_dict())
         step(local, remote)
-    check_state(cluster, local, remote)
-    assert len(direct) == (5 if form == "custom" else 0)
+    check_state(local, remote)
+    assert bool(plain_lookups) == (form == "custom")
 
 
 @pytest.mark.parametrize(
@@ -293,7 +287,7 @@ def test_a_meta_table_takes_its_configs_distribution(settings, init, cluster):
 @pytest.mark.parametrize("form", ["collection", "modules"])
 def test_what_stays_local_in_a_meta_collection_is_initialised(form, cluster):
     model = rb.offload(processed(form, torch.device("meta")), cluster, exclude="t1")
-    table, *positions = model.parameters()
+    _, table, *positions = model.parameters()
     assert 0 < table.abs().max() <= ROWS**-0.5 and all((own == 1).all() for own in positions)
     model(random_batch(random.Random(0))).values().sum().backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
@@ -312,7 +306,7 @@ def test_marks_train_as_they_did(cluster):
         batch = random_batch(rng)
         compare_and_backward(remote(batch).to_dict(), local(batch).to_dict())
         step(local)
-    check_state(cluster, local, remote)
+    check_state(local, remote)
 
 
 NONE, DECOUPLE = enum.Enum("WeightDecayMode", "NONE DECOUPLE")
@@ -367,7 +361,7 @@ def test_half_tables_give_float_outputs(cluster):
         [config("a", kind=tr.EmbeddingConfig, data_type=tr.DataType.FP16)]
     )
     batch = random_batch(random.Random(0))
-    out = rb.offload(local, cluster)(batch)
+    out = rb.offload(copy.deepcopy(local), cluster)(batch)
     assert cluster.table("a").config.dtype == torch.float16
     close(out["a"].values(), local(batch)["a"].values(), 0)
 

@@ -58,7 +58,7 @@ def test_a_reshard_makes_no_call_for_a_dropped_namespace(servers, connect, monke
     calls, exchange = [], Link.exchange
 
     def noting(link, method, *rest):
-        calls.append((link.standing.namespace, method))
+        calls.append((link.shared_header.namespace, method))
         return exchange(link, method, *rest)
 
     with monkeypatch.context() as patch:

@@ -26,7 +26,7 @@ def watched(tmp_path_factory):
 
 
 def wait_for_a_rank(link):
-    link.standing.epoch = 1
+    link.shared_header.epoch = 1
     link.call("Claim", pb.ClaimRequest(job="job"))
 
     def stage(rank):

@@ -63,7 +63,9 @@ def test_everything_that_the_dashboard_names_is_exported(watched):
     targets = dashboard_targets()
     assert len(targets) > 10
     for target in targets:
-        names = set(re.findall(r"\b(?:rowbank|process)_\w+", target["expr"]))
+        names = set(re.findall(r"\b(?:rowbank|process)_\w+", target["expr"])) - {
+            "rowbank_namespace"
+        }
         assert names and names <= {sample.name for sample in samples}
         groups = ",".join(re.findall(r"by \((.*?)\)", target["expr"]))
         labels = re.findall(r"\w+", groups) + re.findall(r"{{(\w+)}}", target["legendFormat"])

@@ -46,3 +46,19 @@ def test_the_api_page_names_everything_public():
     names = [*rb.__all__, *rb.optim.__all__, *rb.sharding.__all__, *rb.init.__all__]
     names += [name for name in vars(rb.Cluster) if not name.startswith("_")]
     assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []
+
+
+def test_the_architecture_page_names_only_files_that_exist():
+    folders = {
+        "": [ROOT, ROOT / "client/rowbank", ROOT / "server/rowbank_server"],
+        "kernels:": [ROOT / "gpu_kernels/rowbank_kernels"],
+        "proto:": [ROOT / "proto/rowbank_proto"],
+    }
+    text = (ROOT / "docs/architecture.md").read_text()
+    paths = re.findall(r"`(\w+:)?([\w/]+(?:\.py|/))`", text)
+    missing = [
+        prefix + path
+        for prefix, path in paths
+        if not any((folder / path).exists() for folder in folders[prefix])
+    ]
+    assert len(paths) > 100 and missing == []

@@ -1,4 +1,4 @@
-"""torch's private names appear only in rowbank/torch_private.py, and each has a test there."""
+"""The private names of torch appear only in utils/torch_private.py, and each has a test."""
 
 import ast
 import re
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 ROOT = Path(__file__).parents[2]
-HOME = ROOT / "client/rowbank/torch_private.py"
+HOME = ROOT / "client/rowbank/utils/torch_private.py"
 SOURCES = {
     ".".join(path.relative_to(ROOT / part).with_suffix("").parts): path.read_text()
     for part in ("client", "gpu_kernels", "proto", "server")
@@ -20,7 +20,8 @@ SOURCES = {
 # The private names of other libraries, and words that only look like names.
 NOT_TORCHS = {
     *("_asdict", "_replace", "_exit", "_getframe", "_register_atexit", "_thread"),  # Python's.
-    *("_feature_names", "_embedding_names", "_lengths_per_embedding"),  # TorchRec's.
+    *("_feature_names", "_embedding_names", "_embedding_bag_collection"),  # TorchRec's.
+    *("_feature_processors", "_device", "_init_weights"),  # TorchRec's, and transformers'.
     *("_nrt", "_cython", "_credentials"),  # Numba's and gRPC's.
     *("_rowbank", "_pinned", "_norm"),
 }

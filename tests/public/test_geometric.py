@@ -9,6 +9,8 @@ from tests.public.twins import (
     adam,
     assert_close,
     assert_trains_alike,
+    assert_trains_alike_under_a_rule,
+    every_rule_mode,
     rmsprop,
     sgd,
     sparse_adam,
@@ -80,6 +82,12 @@ CASES = [
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case[0].__name__)
 def test_a_model_trains_like_its_twin(fresh, case):
     assert_trains_alike(fresh(), *case)
+
+
+@every_rule_mode
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case[0].__name__)
+def test_a_model_trains_under_a_rule(fresh, case, fused):
+    assert_trains_alike_under_a_rule(fresh(), *case[:2], fused)
 
 
 def test_lightgcn_recommends_and_starts_again(fresh):

@@ -7,7 +7,15 @@ from torch_rechub.basic.features import DenseFeature, SequenceFeature, SparseFea
 from torch_rechub.basic.initializers import RandomNormal
 from torch_rechub.models import matching, multi_task, ranking
 
-from tests.public.twins import adagrad, adam, assert_trains_alike, momentum, sgd
+from tests.public.twins import (
+    adagrad,
+    adam,
+    assert_trains_alike,
+    assert_trains_alike_under_a_rule,
+    every_rule_mode,
+    momentum,
+    sgd,
+)
 
 pytestmark = pytest.mark.models
 
@@ -106,3 +114,9 @@ CASES = [
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case[0].__name__)
 def test_a_model_trains_like_its_twin(fresh, case):
     assert_trains_alike(fresh(), *case)
+
+
+@every_rule_mode
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case[0].__name__)
+def test_a_model_trains_under_a_rule(fresh, case, fused):
+    assert_trains_alike_under_a_rule(fresh(), *case[:2], fused)

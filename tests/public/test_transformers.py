@@ -10,8 +10,10 @@ from tests.public.twins import (
     adamw,
     assert_close,
     assert_trains_alike,
+    assert_trains_alike_under_a_rule,
     assert_twins,
     built,
+    every_rule_mode,
     momentum,
     sgd,
     train,
@@ -58,6 +60,12 @@ CASES = [(gpt2, adamw), (gpt2, momentum), (bert, adagrad), (llama, sgd), (bart, 
 @pytest.mark.parametrize(("build", "optimizer"), CASES)
 def test_a_model_trains_like_its_twin(fresh, build, optimizer):
     assert_trains_alike(fresh(), build, words, optimizer)
+
+
+@every_rule_mode
+@pytest.mark.parametrize("build", [gpt2, bert, llama, bart])
+def test_a_model_trains_under_a_rule(fresh, build, fused):
+    assert_trains_alike_under_a_rule(fresh(), build, words, fused)
 
 
 @pytest.mark.parametrize("build", [gpt2, llama])

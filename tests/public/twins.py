@@ -1,10 +1,11 @@
 """Comparing a model whose tables are on the shards with its plain twin."""
 
+import pytest
 import torch
 from torch import nn
 
 import rowbank as rb
-from rowbank.follow import is_remote
+from rowbank.parameters import is_remote
 
 TOLERANCE = 1e-5
 
@@ -13,7 +14,7 @@ def built(build, cluster=None, seed=0, **options):
     """A seeded model, which is offloaded if there is a cluster."""
     torch.manual_seed(seed)
     model = build()
-    return rb.offload(model, cluster, optimizer="follow", **options) if cluster else model
+    return rb.offload(model, cluster, **options) if cluster else model
 
 
 def values(model):
@@ -74,6 +75,21 @@ def assert_trains_alike(cluster, build, loss_of, optimizer_of):
     assert all(table["step"] == len(expected) for table in cluster.stats()["tables"].values())
     assert_twins(model, plain, start, cluster)
     return model, plain
+
+
+every_rule_mode = pytest.mark.parametrize("fused", [True, False], ids=["in backward", "stepped"])
+
+
+def assert_trains_alike_under_a_rule(cluster, build, loss_of, fused):
+    """The tables have rowbank's Adagrad, and torch's trains the rest of the model."""
+    rule = rb.optim.Adagrad(0.01, eps=1e-3)
+    plain, model = built(build), built(build, cluster, optimizer=rule, fused=fused)
+    start, dense = values(plain), adagrad(model.parameters())
+    if not fused:
+        sparse = rb.optim.SparseOptimizer(model)
+        dense.register_step_post_hook(lambda *_: sparse.step())
+    assert_close(train(model, loss_of, dense), train(plain, loss_of, adagrad(plain.parameters())))
+    assert_twins(model, plain, start, cluster)
 
 
 # Adaptive optimizers get a large eps, since the default turns rounding errors into whole steps.

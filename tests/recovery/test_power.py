@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import logging
 import random
 import re
 
@@ -144,7 +143,7 @@ def test_fsync_loses_nothing_acknowledged(machine, connect):
     assert torn
 
 
-def test_log_comes_back_earlier_and_says_so_or_names_the_damage(machine, connect, caplog):
+def test_log_comes_back_earlier_and_says_so_or_names_the_damage(machine, connect):
     assert machine.start(durability="log"), machine.server.log
     history, images = train_through_losses(machine, connect(machine.server.address), seed=2)
     earlier = 0
@@ -155,10 +154,10 @@ def test_log_comes_back_earlier_and_says_so_or_names_the_damage(machine, connect
             assert re.search(rf"{re.escape(str(image))}/log/\d+\.log is damaged", server.log)
             continue
         assert WARNING in server.log
-        caplog.clear()
-        with connect(server.address) as cluster, caplog.at_level(logging.WARNING, "rowbank"):
+        with connect(server.address) as cluster:
             step = open_table(cluster).step
-            assert "lost updates" in caplog.text
+            with pytest.raises(rb.DataLost, match="accept-loss"):
+                take_step(cluster.table("t"), step)
             assert step <= acknowledged + 1
             if len(cluster.table("t")):
                 assert_same(contents(cluster), history[step])
@@ -182,7 +181,7 @@ def test_a_new_job_cannot_train_on_a_shard_that_lost_steps(machine, connect, ser
         server = machine.reboot(image)
         assert server.came_up(), server.log
         table = open_table(connect([server.address, other.address]))
-        with pytest.raises(rb.DataLost, match=r"rolled back.*checkpoint"):
+        with pytest.raises(rb.DataLost, match=r"lost an update.*checkpoint"):
             take_step(table, 3)
         server.kill()
         assert server.log.count(WARNING) == 1

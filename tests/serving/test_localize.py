@@ -16,7 +16,7 @@ from torchrec.modules.feature_processor_ import (
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 
 import rowbank as rb
-from rowbank.quantising import dequantise, quantise
+from rowbank.tables.quantising import dequantise, quantise
 
 TOLERANCES = {None: 1e-6, "fp16": 0.01, "int8": 0.06, "int4": 1.0}
 SEEN, UNSEEN = torch.tensor([[-(2**63), -5, 0], [7, 2**62, 7]]), torch.tensor([[-9, 2**63 - 1, 3]])
@@ -178,14 +178,15 @@ def jagged(*lengths):
 
 
 @pytest.mark.parametrize("dtype", [None, "int8"])
-@pytest.mark.parametrize("optimizer", [rb.optim.SGD(), "follow"], ids=["swapped", "followed"])
+@pytest.mark.parametrize("optimizer", [rb.optim.SGD(), "follow"], ids=["in backward", "followed"])
 def test_torchrecs_collections(cluster, optimizer, dtype):
     plain, batch = Collected(), jagged(2, 0, 3, 1, 4, 0)
     model = rb.offload(copy.deepcopy(plain), cluster, optimizer, exclude="plain0")
     local, tolerance = rb.localize(model, dtype), {"rtol": 0, "atol": TOLERANCES[dtype]}
     assert_is_free_of_the_shards(local)
     torch.testing.assert_close(local(*batch), plain(*batch), **tolerance)
-    if optimizer != "follow":
+    assert (type(local.pooled[3]) is FeatureProcessedEmbeddingBagCollection) == (dtype is None)
+    if dtype:  # TorchRec's own feature processors take no variable batch.
         inverse = (["a", "b"], torch.tensor([[1, 1, 0, 1, 0], [3, 0, 2, 2, 1]]))
         variable = {"stride_per_key_per_rank": [[2], [4]], "inverse_indices": inverse}
         torch.testing.assert_close(

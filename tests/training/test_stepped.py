@@ -276,13 +276,6 @@ def test_a_scaler_tells_optimizers_of_the_same_tables_apart(cluster):
         both.run("")
 
 
-def test_a_scaler_refuses_a_fused_optimizer(cluster):
-    bags, scaler = pair(cluster)[0], torch.amp.GradScaler("cpu")
-    scaler.scale(torch.ones(()))
-    with pytest.raises(rb.InvalidInput, match="GradScaler needs fused=False"):
-        scaler.step(SparseOptimizer(bags))
-
-
 def test_a_scaler_keeps_gradients_within_the_range_of_an_fp16_wire(connect, roomy):
     cluster = connect(roomy[:2], wire_dtype=torch.float16)
     rows = counter(cluster, fused=False)

@@ -1,6 +1,5 @@
 """Each of torch's private names still means what rowbank takes it to mean."""
 
-import copy
 import subprocess
 import sys
 
@@ -16,8 +15,8 @@ from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.distributed.tensor import DTensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from rowbank import torch_private as private
-from rowbank.direct.views import name_of
+from rowbank.parameters.tensors import name_of
+from rowbank.utils import torch_private as private
 
 
 @pytest.fixture
@@ -82,7 +81,7 @@ def test_not_compiled_keeps_a_function_out_of_the_graph():
 
 
 def test_not_compiled_does_not_import_the_compiler():
-    code = "import sys, rowbank.torch_private as p; p.not_compiled(len); print(*sys.modules)"
+    code = "import sys, rowbank.utils.torch_private as p; p.not_compiled(len); print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert "torch._dynamo" not in done.stdout.split()
 
@@ -236,27 +235,10 @@ def test_a_module_keeps_what_it_registers_in_its_registries():
 )
 def test_every_kind_of_hook_is_found(register):
     module = nn.Identity()
-    assert not private.has_call_hooks(module)
-    getattr(module, register)(lambda *_: None)
-    (name,) = [name for name in private.MODULE_HOOKS if getattr(module, name)]
-    assert (name in private.FORWARD_HOOKS) == ("forward" in register)
-    assert private.has_call_hooks(module) == ("ward" in register)
-
-
-def test_forward_hooks_can_be_moved_to_another_module_and_removed_there():
-    old, new, calls = nn.Identity(), nn.Identity(), []
-
-    def hook(*arguments):
-        calls.append(len(arguments))
-
-    old.register_forward_pre_hook(hook, with_kwargs=True)
-    old.register_forward_hook(hook, with_kwargs=True, always_call=True)
-    for name in private.FORWARD_HOOKS:
-        setattr(new, name, copy.copy(getattr(old, name)))
-    new(1)
-    private.remove_forward_hook(new, hook)
-    new(1)
-    assert calls == [3, 4] and not any(getattr(new, name) for name in private.FORWARD_HOOKS)
+    assert not private.call_hooks(module)
+    getattr(module, register)(hook := lambda *_: None)
+    assert private.call_hooks(module) == [hook] * ("ward" in register)
+    assert any(getattr(module, name) for name in private.FORWARD_HOOKS) == ("forward" in register)
 
 
 def test_unwrapped(process_group):
@@ -299,33 +281,45 @@ def test_a_version_rises_with_each_change_through_any_view(device):
     assert private.version_of(tensor) > before
 
 
-@pytest.mark.parametrize("is_view", [False, True])
-@pytest.mark.parametrize(
-    "hold",
-    [
-        lambda tensor: tensor,
-        lambda tensor: tensor[:1],
-        lambda tensor: tensor.detach(),
-        lambda tensor: tensor.untyped_storage(),
-        lambda tensor: tensor if tensor._base is None else tensor._base,
-        lambda tensor: tensor * torch.ones(1, requires_grad=True),  # Only torch holds it.
-    ],
-)
-def test_reference_counts_show_every_holder(hold, is_view):
-    given = (torch.ones(2, 2).view(4) if is_view else torch.ones(4),)
-    alone, holder = private.reference_counts(given), hold(given[0])
-    assert private.reference_counts(given) > alone
-    del holder
-    assert private.reference_counts(given) == alone
-
-
 def test_gradient_hooks():
     leaf = torch.ones(1, requires_grad=True)
-    assert private.gradient_hooks(leaf) == private.gradient_hooks(leaf, accumulated=True) == []
+    assert private.gradient_hooks(leaf) == private.gradient_hooks(leaf, accumulated=True) == {}
     leaf.register_hook(torch.neg)
     leaf.register_post_accumulate_grad_hook(print)
-    assert private.gradient_hooks(leaf) == [torch.neg]
-    assert private.gradient_hooks(leaf, accumulated=True) == [print]
+    assert list(private.gradient_hooks(leaf).values()) == [torch.neg]
+    assert list(private.gradient_hooks(leaf, accumulated=True).values()) == [print]
+
+
+def test_will_accumulate_tells_what_a_pass_was_asked_for():
+    leaf, other, seen = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+    out = leaf * other
+    out.register_hook(
+        lambda _: seen.append(private.will_accumulate(out.grad_fn.next_functions[0][0]))
+    )
+    out.backward(retain_graph=True)
+    out.backward(inputs=[other], retain_graph=True)
+    torch.autograd.grad(out, leaf)
+    assert seen == [True, False, None]
+
+
+def test_torch_caller_finds_only_torchs_functions():
+    def zero_grad():
+        return (lambda: private.torch_caller({"zero_grad"}))()
+
+    class Asks(nn.Parameter):
+        grad = property(lambda _: found.append(private.torch_caller({"zero_grad"})))
+
+    found, model = [], nn.Linear(1, 1, bias=False)
+    model.weight.__class__ = Asks
+    model.zero_grad()
+    assert zero_grad() is None and found[0].f_locals["self"] is model
+
+
+def test_a_state_dict_keeps_its_metadata_in_a_file(tmp_path):
+    state = nn.Linear(1, 1).state_dict()
+    private.metadata_of(state)["note"] = 7
+    torch.save(state, tmp_path / "file")
+    assert private.metadata_of(torch.load(tmp_path / "file"))["note"] == 7
 
 
 def test_optimizer_marks():
@@ -348,15 +342,23 @@ def test_is_flattened_by_fsdp(process_group, use_orig_params):
     assert parameters and all(map(private.is_flattened_by_fsdp, parameters))
 
 
-def test_fully_shard_leaves_a_hidden_class_of_parameter_alone(process_group):
-    class Hidden(nn.Parameter):
-        pass
+def test_torch_chooses_unscales_and_zeroes_parameters_in_the_functions_named(process_group):
+    class Hashed(spy_class(nn.Parameter)):
+        def __hash__(self):
+            frames.append(private.torch_caller(private.FSDP_CHOOSERS, depth=1))
+            return id(self)
 
-    model = nn.Linear(2, 2)
-    model.weight = weight = Hidden(torch.ones(2, 2))
-    private.hide_from_fully_shard(Hidden)
+    frames, model = [], nn.Linear(2, 2)
+    model.weight.__class__ = Hashed
+    nn.parallel.DistributedDataParallel(model)
+    optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler("cpu")
+    scaler.scale(model.bias.sum()).backward()
+    scaler.unscale_(optimizer), optimizer.zero_grad()
+    assert Hashed.callers >= private.OPTIMIZER_CHORES
+    assert len(Hashed.callers & private.DDP_CHOOSERS) == 2  # Torch has renamed one of them.
     fully_shard(model, mesh=init_device_mesh("cpu", (1,)))
-    assert model.weight is weight and isinstance(model.bias, DTensor)
+    assert any(frame and "ignored_params" in frame.f_locals for frame in frames)
+    assert isinstance(model.bias, DTensor)
 
 
 def test_trees():
@@ -368,26 +370,9 @@ def test_trees():
     assert private.tree_map_only(int, str, tree) == (("1", [2.0]), {"key": "3"})
 
 
-def test_a_module_with_outside_state_hears_of_what_its_parent_does():
-    heard = []
-
-    class Outside(private.ModuleWithOutsideState):
-        def _convert(self, convert):
-            heard.append(convert(torch.ones(1)).dtype)
-
-        def _outside_state(self, prefix):
-            return {f"{prefix}inner.rows": "ours"}
-
-        def _load_outside(self, entries, errors):
-            heard.extend(entries)
-            errors += [given for _, _, given in entries if given == "spoiled"]
-
-    parent = nn.Sequential(Outside())
-    parent[0].inner = nn.Identity()
-    assert parent.double().state_dict() == {"0.inner.rows": "ours"}
-    parent.load_state_dict({"0.inner.rows": "theirs"})
-    assert heard == [torch.float64, ("0.inner.rows", "ours", "theirs")]
-    result = parent.load_state_dict({"0.other": 1}, strict=False)
-    assert (result.missing_keys, result.unexpected_keys) == (["0.inner.rows"], ["0.other"])
-    with pytest.raises(RuntimeError, match="spoiled"):
-        parent.load_state_dict({"0.inner.rows": "spoiled"})
+def test_any_names_load_strictly():
+    children = private.AnyNames({name: nn.Linear(1, 1, bias=False) for name in ("a.b", "items")})
+    state = children.state_dict()
+    assert list(state) == ["a.b.weight", "items.weight"]
+    children.load_state_dict(state)
+    assert children.load_state_dict(state | {"c.weight": 1}, False).unexpected_keys == ["c.weight"]

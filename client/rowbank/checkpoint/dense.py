@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,22 +12,34 @@ from torch.optim import Optimizer
 
 from rowbank_proto.errors import InvalidInput
 
-from ..dtensors import gathered, is_dtensor, placed_like
-from ..follow import is_remote
-from ..optim.remote_state import OptimizerWithRemoteState
-from ..torch_private import is_flattened_by_fsdp, tree_leaves, tree_map, unwrapped
+from ..optim import SparseOptimizer
+from ..parameters import is_remote
+from ..parameters.table import RemoteTable, Stepper
+from ..utils.dtensors import gathered, is_dtensor, placed_like
+from ..utils.torch_private import (
+    is_flattened_by_fsdp,
+    metadata_of,
+    tree_leaves,
+    tree_map,
+    unwrapped,
+)
+
+_STEPS = "rowbank_steps"  # By table: its step when the state was taken.
 
 
 def dense_state_dict(model: nn.Module | Optimizer) -> dict[str, Any]:
     """The `state_dict` of a model or an optimizer, less what `cluster.save` stores.
 
-    Under FSDP2 every rank calls this, and gets whole tensors on the host.
+    It notes each table's step. Under FSDP2 every rank calls this, and gets whole tensors on the
+    host.
     """
-    if isinstance(model, OptimizerWithRemoteState):
-        return model.state_dict() | {"state": {}}
+    steps = {table.name: table.handle.step for table in _tables(model) if table.can_train}
+    if isinstance(model, SparseOptimizer):
+        return model.state_dict() | {"state": {}, _STEPS: steps}
     if isinstance(model, Optimizer):
-        return _optimizer_state(model)
+        return _optimizer_state(model) | ({_STEPS: steps} if steps else {})
     state = _unwrapped(model).state_dict()
+    metadata_of(state)[_STEPS] = steps  # Beside the modules' versions, so that it adds no key.
     for key, value in list(state.items()):
         if is_remote(value):
             del state[key]
@@ -36,22 +49,52 @@ def dense_state_dict(model: nn.Module | Optimizer) -> dict[str, Any]:
 
 
 def load_dense_state_dict(
-    model: nn.Module | Optimizer, state_dict: Mapping[str, Any], strict: bool = True
+    model: nn.Module | Optimizer,
+    state_dict: Mapping[str, Any],
+    strict: bool = True,
+    *,
+    allow_other_steps: bool = False,
 ) -> Any:
     """Like `load_state_dict`, but it neither needs nor changes the tables.
 
-    Under FSDP2 every rank calls this, and keeps its own part of each tensor.
+    Unless `allow_other_steps`, the next step is refused if a table is not then at the step that it
+    had when the state was taken. Under FSDP2 every rank calls this, and keeps its own part of each
+    tensor.
     """
     if not isinstance(state_dict, Mapping):
         raise InvalidInput(f"state_dict must be a dict, not {type(state_dict).__name__}")
-    if isinstance(model, OptimizerWithRemoteState):
-        return model.load_state_dict({**state_dict, "state": {}})
+    steps, result = state_dict.get(_STEPS) or metadata_of(state_dict).get(_STEPS), None
+    if isinstance(model, SparseOptimizer):
+        model.load_state_dict({**state_dict, "state": {}})
+    elif isinstance(model, Optimizer):
+        _load_optimizer_state(model, state_dict)
+    else:
+        result = _load_model_state(_unwrapped(model), state_dict, strict, is_ours=steps is not None)
+    expected = {} if allow_other_steps else steps or {}
+    for table in _tables(model):
+        table.expected_step = expected.get(table.name) if table.trainer.job.is_synchronous else None
+    return result
+
+
+def _tables(model: Any) -> list[RemoteTable]:
     if isinstance(model, Optimizer):
-        return _load_optimizer_state(model, state_dict)
-    model = _unwrapped(model)
+        held = [parameter for group in model.param_groups for parameter in group["params"]]
+    else:
+        held = list(_unwrapped(model).parameters())
+    return [parameter._table for parameter in held if is_remote(parameter)]
+
+
+def _load_model_state(
+    model: nn.Module, state_dict: Mapping[str, Any], strict: bool, is_ours: bool
+) -> Any:
     whole: Any = collections.OrderedDict(state_dict)
     vars(whole).update(getattr(state_dict, "__dict__", {}))  # torch keeps modules' versions there.
     for key, own in model.state_dict().items():
+        if is_remote(own) and is_ours and key in whole:
+            raise InvalidInput(
+                f"{key!r} was a local weight when this state was taken, and is a table in this"
+                " model; keep it local with exclude=, or copy_ its values into the table"
+            )
         if is_remote(own):
             whole[key] = own  # Loading a table's own view changes nothing.
         elif key in whole:
@@ -84,6 +127,7 @@ def _optimizer_state(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def _load_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
+    saved = _with_tables(optimizer, saved)
     parameters = _parameters(optimizer, saved)
 
     def place(parameter: Any, name: str, value: Any) -> Any:
@@ -101,6 +145,28 @@ def _load_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any]) -> Non
             }
     optimizer.load_state_dict({**saved, "state": states})
     optimizer.state.update(kept)
+
+
+def _with_tables(optimizer: Optimizer, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A state without `_STEPS` may have no place for the tables that have their own rules."""
+    groups = saved.get("param_groups")
+    if (
+        _STEPS in saved
+        or not isinstance(groups, list)
+        or len(groups) != len(optimizer.param_groups)
+    ):
+        return saved
+    spare, filled = itertools.count(-1, -1), []
+    for group, own in zip(groups, optimizer.param_groups):
+        absent = [
+            is_remote(p) and p._table.stepper is not Stepper.TORCH_OPTIMIZER for p in own["params"]
+        ]
+        if isinstance(group, dict) and len(group.get("params", ())) == absent.count(False):
+            numbers = iter(group["params"])
+            group = group | {"params": [next(spare if gap else numbers) for gap in absent]}
+            group.pop("param_names", None)
+        filled.append(group)
+    return {**saved, "param_groups": filled}
 
 
 def _follows_parameter(name: str, value: Any) -> bool:

@@ -10,13 +10,13 @@ from rowbank_proto.arrays import DELETED, STORED
 from rowbank_proto.errors import InvalidInput
 from rowbank_proto.v1.table_pb2 import Table, TableSpec
 
-from ..checks import ROW_TYPES, TYPE_NAMES, names_in, type_name
-from ..quantising import PACKINGS, quantise
 from ..tables.catalog import Catalog
 from ..tables.pages import SnapshotReader, Span
+from ..tables.quantising import PACKINGS, quantise
 from ..tables.rows import RowBlock, converted, initial_weights
 from ..tables.snapshot import Snapshot
 from ..tables.survey import Found
+from ..utils.checks import ROW_TYPES, TYPE_NAMES, names_in, type_name
 from .files import as_folder
 from .manifest import EXPORT, Folder, SavedTable
 from .save import Saving

@@ -12,7 +12,7 @@ import torch
 
 from rowbank_proto.errors import CheckpointError, Error
 
-from ..dtensors import is_dtensor, is_partial_copy
+from ..utils.dtensors import is_dtensor, is_partial_copy
 from .files import as_folder, local_copy
 from .manifest import Manifest, read_manifest
 

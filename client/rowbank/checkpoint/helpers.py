@@ -17,7 +17,7 @@ from rowbank_proto.errors import RankLost, by_name
 
 from ..job.job import Job
 from ..job.team import default_store
-from ..net.workers import Later, Pulse, Task, Workers, results
+from ..net.workers import Heartbeat, Later, Task, Workers, results
 from .together import wait_until
 
 log = logging.getLogger("rowbank")
@@ -111,12 +111,12 @@ class Helpers:
     def _help(self, key: str, start: Start, plan: Any, tasks: Sequence[Any]) -> None:
         store, done = self._store, {}
         place = store.add(f"{key}/joined", 1)
-        try:  # The pulse's thread may fail to start, if the program is ending.
-            pulse = Pulse(1.0, lambda: store.add(f"{key}/beats/{place}", 1))
+        try:  # The heartbeat's thread may fail to start, if the program is ending.
+            heartbeat = Heartbeat(1.0, lambda: store.add(f"{key}/beats/{place}", 1))
             try:
                 done = self._take(start, plan, tasks, lambda: store.add(f"{key}/next", 1) - 1)
             finally:
-                pulse.stop(wait=True)
+                heartbeat.stop(wait=True)
         except Exception as error:
             log.info("this rank leaves its part of the streaming to rank 0: %s", error)
         finally:

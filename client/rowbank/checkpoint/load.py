@@ -1,7 +1,6 @@
 """Loading: check every file, fill hidden tables, and switch to them all at once."""
 
 import contextlib
-import gc
 import itertools
 import logging
 import time
@@ -18,17 +17,16 @@ from rowbank_proto.specs import continues, covers
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
-from ..checks import one_of, row_type_of
-from ..modules.base import open_modules
 from ..net.workers import Task
-from ..progress import progress
 from ..tables.bound import BoundTable
 from ..tables.catalog import Catalog, same_rows, shape_of
 from ..tables.config import optimizer_spec
 from ..tables.planner import plan
 from ..tables.rows import RowBlock, column_slices, delete_rows, reslice, write_rows
 from ..tables.survey import Survey
-from ..update_rules import BY_RULE, SGD
+from ..tables.update_rules import BY_RULE, SGD
+from ..utils.checks import one_of, row_type_of
+from ..utils.progress import progress
 from .extra import extra_of
 from .files import as_folder
 from .held import held_layers
@@ -66,10 +64,9 @@ def load(
     loading.start()
     catalog.job.note_change()
     catalog.refresh()
-    for module in open_modules(catalog):
-        # Pending gradients were computed from the old rows, so they are dropped.
-        if module.pending.contributions and any(t.name in layers for t in module._tables):
-            module._drop_gradients()
+    for bound in filter(None, map(catalog.bound.get, layers)):
+        for table in list(bound.parameters):
+            table.note_load()
     return extra
 
 
@@ -111,8 +108,6 @@ class _Loading:
         catalog = self._catalog
         # All of this comes before the claim, so that a mistake fences no running job.
         catalog.refresh()
-        if self._is_shaped_by_modules():
-            gc.collect()  # The module may be one that nobody uses any more.
         if objection := self._objection():
             raise InvalidInput(objection)
         self._verify(self._held())
@@ -134,16 +129,10 @@ class _Loading:
         return {} if whole else held_layers(self._catalog, self._layers)
 
     def _open_tables(self) -> Iterator[tuple[BoundTable, bool]]:
-        """The tables to be loaded that a module has open, and whether it trains them."""
-        for module in open_modules(self._catalog):
-            for table in module._tables:
-                if not table.gone and table.name in self._layers:
-                    yield table, table in module._trained_tables()
-
-    def _is_shaped_by_modules(self) -> bool:
-        saved = self._manifest.tables
-        converts = any(not same_rows(t.spec, saved[t.name].spec) for t, _ in self._open_tables())
-        return converts or bool(self._objection())
+        """The tables to be loaded that a module has opened, and whether a rule trains them."""
+        for table in filter(None, map(self._catalog.bound.get, self._layers)):
+            if table.is_in_module:
+                yield table, table.has_own_rule
 
     def _objection(self) -> str | None:
         """Why an open module could not use the loaded tables, if there is a reason."""
@@ -151,7 +140,10 @@ class _Loading:
             saved, own = self._manifest.tables[table.name], table.spec
             start = f"{self._manifest.folder} has table {table.name!r}"
             if saved.spec.dim != own.dim:
-                return f"{start} as {shape_of(saved.spec)}, and an open module as {shape_of(own)}"
+                return (
+                    f"{start} as {shape_of(saved.spec)}, and an open module as {shape_of(own)};"
+                    " drop that table first"
+                )
             if self._row_type not in (None, own.row_type):
                 return (
                     f"an open module has table {table.name!r} as {shape_of(own)}; leave out dtype"

@@ -20,11 +20,11 @@ from rowbank_proto.specs import check_spec, covers
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
-from ..checks import integer, one_of
-from ..quantising import PACKINGS
 from ..tables.config import from_spec
+from ..tables.quantising import PACKINGS
 from ..tables.rows import Columns
 from ..tables.snapshot import BEFORE_ARRIVAL
+from ..utils.checks import integer, one_of
 from .remote import Url
 
 Folder = Path | Url

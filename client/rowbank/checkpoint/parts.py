@@ -11,10 +11,10 @@ import torch
 from rowbank_proto.arrays import HISTORY, STORED
 from rowbank_proto.errors import CheckpointError
 
-from ..checks import ROW_TYPES
 from ..net.workers import Task, Workers
-from ..quantising import dequantise, packed_bytes
+from ..tables.quantising import dequantise, packed_bytes
 from ..tables.rows import RowBlock, state_widths
+from ..utils.checks import ROW_TYPES
 from .files import Draft, read_file
 from .manifest import File, Folder, SavedTable
 

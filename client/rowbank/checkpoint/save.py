@@ -14,15 +14,15 @@ from rowbank_proto.specs import covers
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
-from ..checks import one_of
 from ..net.workers import Task
-from ..progress import progress
 from ..tables.catalog import Catalog
 from ..tables.pages import SnapshotReader, Span, TornRow
 from ..tables.rollbacks import check_replacing, descends_from
 from ..tables.rows import RowBlock, column_slices
 from ..tables.snapshot import ATTEMPTS, Since, Snapshot
 from ..tables.survey import Found
+from ..utils.checks import one_of
+from ..utils.progress import progress
 from .background import PendingSave
 from .bases import check_no_increments, leave_note, read_base
 from .extra import write_extra

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ..checkpoint.remote import shown
-from ..cluster import connect
+from ..cluster.connecting import connect
 from .arguments import Namespace, Shards, Timeout
 
 Folder = Annotated[str, typer.Argument(help="The folder or URL.", show_default=False)]

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from rowbank_proto.arrays import STORED
 from rowbank_proto.limits import MAX_ADMIT_AFTER
 
-from ..cluster import Cluster, connect
-from ..progress import progress
+from ..cluster.connecting import Cluster, connect
 from ..tables.config import from_spec
 from ..tables.placement import Plan
 from ..tables.snapshot import Snapshot
+from ..utils.progress import progress
 from .arguments import Namespace, Shards, Timeout
 from .text import columns, show
 

@@ -19,8 +19,8 @@ from rowbank_proto.errors import (
 from rowbank_proto.specs import check_name
 from rowbank_proto.tokens import read_token
 
-from ..cluster import connect
-from ..mirror import Mirror, NothingToMirror
+from ..cluster.connecting import connect
+from ..moving.mirror import Mirror, NothingToMirror
 from ..net.options import parse_addresses
 from .arguments import Namespace, Shards, Timeout
 

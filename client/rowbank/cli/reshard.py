@@ -9,7 +9,7 @@ import typer
 from rowbank_proto.errors import InvalidInput
 from rowbank_proto.sizes import format_size
 
-from ..moving import Mover, Party, abort_move, parse_rate
+from ..moving import Mover, Participants, abort_move, parse_rate
 from ..net.options import make_options, parse_addresses
 from .arguments import Shards, Timeout
 from .text import columns, inert, show
@@ -35,12 +35,12 @@ def reshard(
     if not to:
         raise InvalidInput("give the new list of shards with --to, or undo a move with --abort")
     limit, started = parse_rate(rate), time.monotonic()
-    with contextlib.closing(Party(old, options, parse_addresses(to))) as party:
-        mover, new = Mover(party, limit), ",".join(link.address for link in party.new)
+    with contextlib.closing(Participants(old, options, parse_addresses(to))) as participants:
+        mover, new = Mover(participants, limit), ",".join(link.address for link in participants.new)
         if not mover.is_needed():
             return show(f"nothing needs to move: the cluster is {new}")
         show(_plan(mover))
-        retired = [link.address for link in party.old if link not in party.new]
+        retired = [link.address for link in participants.old if link not in participants.new]
         if dry_run:
             mover.check_room()
             return show(f"there is room; {', '.join(retired) or 'no shard'} would be retired")

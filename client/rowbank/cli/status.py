@@ -11,10 +11,10 @@ import typer
 
 from rowbank_proto.sizes import format_size
 
-from ..checks import number
+from ..cluster.stats import PATIENCE_SECONDS, collect_stats
 from ..net.connection import Connection
 from ..net.options import Options, make_options, parse_addresses
-from ..stats import PATIENCE_SECONDS, collect_stats
+from ..utils.checks import number
 from .text import columns, inert, show
 
 _TIERS = ("hot", "warm", "cold")

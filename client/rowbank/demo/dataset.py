@@ -19,7 +19,7 @@ Floats = NDArray[np.float32]
 class SparseColumn:
     """One bag of ids an example: bag i is `ids[starts[i] : starts[i] + lengths[i]]`.
 
-    Bags may overlap, so a sliding window over a user's history costs no copies.
+    FeatureTables may overlap, so a sliding window over a user's history costs no copies.
     """
 
     ids: Ints
@@ -32,11 +32,14 @@ class SparseColumn:
         lengths = np.ones_like(ids) if present is None else present.astype(np.int64)
         return cls(ids, np.arange(len(ids)), lengths)
 
+    def offsets(self, examples: Ints) -> Ints:
+        """Where each of their bags starts in `values(examples)`."""
+        lengths = self.lengths[examples]
+        return np.cumsum(lengths) - lengths
+
     def values(self, examples: Ints) -> Ints:
         """The bags of `examples`, one after another."""
-        lengths = self.lengths[examples]
-        written_before = np.cumsum(lengths) - lengths
-        shifts = np.repeat(self.starts[examples] - written_before, lengths)
+        shifts = np.repeat(self.starts[examples] - self.offsets(examples), self.lengths[examples])
         return self.ids[shifts + np.arange(len(shifts))]
 
     def distinct(self) -> Ints:
@@ -56,11 +59,10 @@ class TableShape:
 
 @dataclass(frozen=True)
 class Batch:
-    """`values` and `lengths` hold all bags of the first key, then all of the second, and so on."""
+    """Each feature's bags are given as `nn.EmbeddingBag` takes them."""
 
-    keys: list[str]
-    values: torch.Tensor
-    lengths: torch.Tensor
+    ids: dict[str, torch.Tensor]
+    offsets: dict[str, torch.Tensor]
     dense: torch.Tensor
     labels: torch.Tensor
 
@@ -85,11 +87,10 @@ class Dataset:
                 )
 
     def batch(self, examples: Ints) -> Batch:
-        features = self.features.values()
+        features = self.features.items()
         return Batch(
-            keys=list(self.features),
-            values=torch.from_numpy(np.concatenate([f.values(examples) for f in features])),
-            lengths=torch.from_numpy(np.concatenate([f.lengths[examples] for f in features])),
+            ids={key: torch.from_numpy(column.values(examples)) for key, column in features},
+            offsets={key: torch.from_numpy(column.offsets(examples)) for key, column in features},
             dense=torch.from_numpy(self.dense[examples]),
             labels=torch.from_numpy(self.labels[examples]),
         )

@@ -27,7 +27,7 @@ Rows = Mapping[str, tuple[torch.Tensor, torch.Tensor]]
 class ClickModel(nn.Module):
     """A small network over pooled embeddings and counts. Returns one logit an example."""
 
-    def __init__(self, data: Dataset, bags: RemoteBags | InProcessBags, seed: int) -> None:
+    def __init__(self, data: Dataset, bags: FeatureTables, seed: int) -> None:
         super().__init__()
         self.bags = bags
         width = DIM * len(data.features) + data.dense.shape[1]
@@ -39,64 +39,56 @@ class ClickModel(nn.Module):
         return self.top(torch.cat([*self.bags(batch), batch.dense], dim=1)).squeeze(1)
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
-        optimizers: list[torch.optim.Optimizer] = [
-            torch.optim.Adam(self.top.parameters(), lr=_DENSE_LR)
+        """They are the same wherever the tables live."""
+        return [
+            torch.optim.Adam(self.top.parameters(), lr=_DENSE_LR),
+            torch.optim.Adagrad(self.bags.parameters(), lr=_SPARSE_LR, eps=_SPARSE_EPS),
         ]
-        # Remote tables have no parameters here: their shards update them during backward.
-        if tables := list(self.bags.parameters()):
-            optimizers.append(torch.optim.Adagrad(tables, lr=_SPARSE_LR, eps=_SPARSE_EPS))
-        return optimizers
 
 
-class RemoteBags(nn.Module):
-    """Tables on the shards, started afresh. Returns one [batch, DIM] tensor a feature."""
+class FeatureTables(nn.Module):
+    """Plain torch tables, by name. Returns one [batch, DIM] tensor a feature."""
 
-    def __init__(self, cluster: rb.Cluster, data: Dataset, seed: int) -> None:
-        super().__init__()
-        tables = [
-            rb.Table(
-                table.name,
-                embedding_dim=DIM,
-                feature_names=list(table.features),
-                pooling=table.pooling,
-                sharding=rb.sharding.RowWise(),
-                init=rb.init.Uniform(-_INIT_RANGE, _INIT_RANGE),
-                seed=seed,
-            )
-            for table in data.tables
-        ]
-        optimizer = rb.optim.Adagrad(lr=_SPARSE_LR, eps=_SPARSE_EPS)
-        self.bags = rb.EmbeddingBagCollection(
-            cluster, tables, optimizer=optimizer, if_exists="reset"
-        )
-
-    def forward(self, batch: Batch) -> list[torch.Tensor]:
-        pooled = self.bags(rb.JaggedBatch(batch.keys, batch.values, batch.lengths))
-        return [pooled[key] for key in batch.keys]
-
-
-class InProcessBags(nn.Module):
-    """The same tables in plain torch, starting from `rows`, which must cover every id used."""
-
-    def __init__(self, data: Dataset, rows: Rows) -> None:
+    def __init__(self, data: Dataset, tables: Mapping[str, nn.EmbeddingBag]) -> None:
         super().__init__()
         self._table_of = {name: table.name for table in data.tables for name in table.features}
-        self._ids = {name: ids for name, (ids, _) in rows.items()}
-        self.tables = nn.ModuleDict(
-            {
-                table.name: nn.EmbeddingBag.from_pretrained(
-                    rows[table.name][1].clone(), freeze=False, mode=table.pooling, sparse=True
-                )
-                for table in data.tables
-            }
-        )
+        self.tables = nn.ModuleDict(tables)
 
     def forward(self, batch: Batch) -> list[torch.Tensor]:
-        lengths = batch.lengths.view(len(batch.keys), -1)
-        values = batch.values.split(lengths.sum(1).tolist())
-        offsets = lengths.cumsum(1) - lengths
-        pooled = []
-        for key, ids, starts in zip(batch.keys, values, offsets):
-            table = self._table_of[key]
-            pooled.append(self.tables[table](torch.searchsorted(self._ids[table], ids), starts))
-        return pooled
+        return [
+            self.pool(self._table_of[key], ids, batch.offsets[key])
+            for key, ids in batch.ids.items()
+        ]
+
+    def pool(self, table: str, ids: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+        return self.tables[table](ids, offsets)
+
+
+def remote_bags(cluster: rb.Cluster, data: Dataset, seed: int) -> FeatureTables:
+    """Tables on the shards, started afresh. Their ids are open, so every 64-bit id has a row."""
+    tables = {t.name: nn.EmbeddingBag(1, DIM, mode=t.pooling, device="meta") for t in data.tables}
+    settings = {
+        "num_embeddings": None,
+        "sharding": rb.sharding.RowWise(),
+        "init": rb.init.Uniform(-_INIT_RANGE, _INIT_RANGE),
+        "seed": seed,
+    }
+    overrides = {f"tables.{name}": {"name": name, **settings} for name in tables}
+    return rb.offload(FeatureTables(data, tables), cluster, overrides=overrides, if_exists="reset")
+
+
+class InProcessBags(FeatureTables):
+    """The same tables in this process, starting from `rows`, which must cover every id used."""
+
+    def __init__(self, data: Dataset, rows: Rows) -> None:
+        tables = {
+            table.name: nn.EmbeddingBag.from_pretrained(
+                rows[table.name][1].clone(), freeze=False, mode=table.pooling, sparse=True
+            )
+            for table in data.tables
+        }
+        super().__init__(data, tables)
+        self._ids = {name: ids for name, (ids, _) in rows.items()}
+
+    def pool(self, table: str, ids: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+        return super().pool(table, torch.searchsorted(self._ids[table], ids), offsets)

@@ -8,13 +8,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column, Table
 
 import rowbank as rb
-from rowbank.checks import ROW_TYPES, TYPE_NAMES
 from rowbank.demo.criteo import read_criteo
 from rowbank.demo.dataset import Dataset, Ints
 from rowbank.demo.generated import generate_clicks
-from rowbank.demo.model import ROW_BYTES, ClickModel, InProcessBags, RemoteBags
+from rowbank.demo.model import ROW_BYTES, ClickModel, InProcessBags, remote_bags
 from rowbank.demo.movielens import is_named, read_movielens
 from rowbank.demo.training import Result, schedule, train
+from rowbank.utils.checks import ROW_TYPES, TYPE_NAMES
 
 NAMESPACE = "rowbank-demo"
 _LOCAL_SHARDS = 2
@@ -52,7 +52,7 @@ def run(
     ids = {table.name: torch.from_numpy(data.distinct_ids(table)) for table in data.tables}
     steps = schedule(data, epochs, seed)
     with _open_cluster(console, shards, device, sum(map(len, ids.values())), wire_dtype) as cluster:
-        model = ClickModel(data, RemoteBags(cluster, data, seed), seed)
+        model = ClickModel(data, remote_bags(cluster, data, seed), seed)
         initial = {
             name: (ids[name], cluster.table(name).read(ids[name])) for name in ids if compare
         }

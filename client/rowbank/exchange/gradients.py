@@ -10,14 +10,14 @@ import torch
 from numpy.typing import NDArray
 
 from rowbank_kernels.layout import RowType
-from rowbank_proto.arrays import ROWS_FORM, value_type, vector_counts
+from rowbank_proto.arrays import HYPER_NAMES, ROWS_FORM, value_type, vector_counts
 from rowbank_proto.framing import Blank, Frame, finish, frame
 from rowbank_proto.v1 import shard_pb2 as pb
 
-from ..checks import float_array
 from ..net.connection import Connection
 from ..net.link import Link
-from .conveyor import conveyor_to
+from ..utils.checks import float_array
+from .device_transfer import conveyor_to
 from .messages import Share, messages_of
 
 if TYPE_CHECKING:
@@ -34,6 +34,8 @@ class Contribution(NamedTuple):
     unscale: float = 1.0  # From a GradScaler; applies before element-wise clipping.
     clip: float = 1.0  # From clip_grad_norm_; applies after it.
     split: dict[Link, NDArray[np.float32]] | None = None  # Each shard's values, if known already.
+    split_scale: float = 1.0  # What those have been multiplied by.
+    is_sum: bool = False  # Of other gradients, whose elements have been bounded already.
     reduced: Reduced | None = None  # The same, if they are on their way from the device.
 
 
@@ -41,8 +43,8 @@ def kept(gradient: torch.Tensor) -> NDArray[np.float32] | DeviceGradient:
     """An output's gradient, flat. On the host it may share the tensor's memory."""
     from .on_device import DeviceGradient
 
-    if conveyor := conveyor_to(gradient.device):
-        return DeviceGradient(conveyor, gradient)
+    if transfer := conveyor_to(gradient.device):
+        return DeviceGradient(transfer, gradient)
     return float_array(gradient, "a gradient").reshape(-1)
 
 
@@ -51,6 +53,12 @@ def is_shared(held: NDArray[np.float32] | DeviceGradient, gradient: torch.Tensor
     return (
         isinstance(held, np.ndarray) and gradient.is_cpu and held.ctypes.data == gradient.data_ptr()
     )
+
+
+class _Message(NamedTuple):
+    data: Frame
+    hyper: NDArray[np.float64]  # Where in it the settings go,
+    segments: Any  # and for which of the share's segments.
 
 
 class StepGradients:
@@ -67,7 +75,7 @@ class StepGradients:
         self._scale = scale
         self._hypers = hypers or [c.route.layout.hyper() for c in self._contributions]
         self._prepared: dict[int, tuple[NDArray[np.float32], float, NDArray[np.float32]]] = {}
-        self._ready: dict[Link, list[Frame]] = {}
+        self._ready: dict[Link, list[_Message]] = {}
         # Gradients on a device start for the host now, on the caller's stream.
         self.reduced = {
             at: own.reduced or own.gradient.reduce(own.route, *self._factors(at))
@@ -79,47 +87,66 @@ class StepGradients:
         """Each contribution, with its tables' settings as they were read."""
         return list(zip(self._contributions, self._hypers))
 
-    def frame_now(self, connection: Connection) -> dict[Link, NDArray[np.float32]]:
-        """Frame every shard's values, and return them. The given gradients may then change."""
-        links = list(dict.fromkeys(link for c in self._contributions for link in c.route.shares))
-        self._prepared = {at: self._prepare(at) for at in range(len(self._contributions))}
+    def split_now(self, connection: Connection, framed: bool) -> Contribution:
+        """Take each shard's values out of the only contribution, whose gradient may then change.
 
-        def frame_for(link: Link) -> NDArray[np.float32]:
+        If `framed`, they go right into the messages that `pack` will send.
+        """
+        (own,), self._prepared = self._contributions, {0: self._prepare(0)}
+
+        def split(link: Link) -> NDArray[np.float32]:
+            if not framed:
+                return self._values(link, [0])
             request = pb.StageRequest(wire_type=connection.options.wire_type)  # type: ignore[arg-type]
             self._ready[link], values = self._frames(link, request, unfinished=True)
             return values
 
-        size = sum(len(gradient) for gradient, _, _ in self._prepared.values())
-        return dict(zip(links, connection.workers.spread(frame_for, links, size)))
+        links = list(own.route.shares)
+        values = dict(
+            zip(links, connection.workers.spread(split, links, len(self._prepared[0][0])))
+        )
+        own = own._replace(gradient=np.empty(0, np.float32), split=values, split_scale=self._scale)
+        self._contributions, self._prepared = [own], {}
+        return own
+
+    def read_settings(self) -> None:
+        """Read them again, since an optimizer steps some time after backward."""
+        self._hypers = [own.route.layout.hyper() for own in self._contributions]
 
     def pack(self, link: Link, request: pb.StageRequest) -> list[Frame]:
         """All modules' gradients travel together, in as few messages as the limits allow."""
-        if link in self._ready:
-            return [finish(data, request) for data in self._ready.pop(link)]
-        return self._frames(link, request)[0]
+        own = [at for at, c in enumerate(self._contributions) if link in c.route.shares]
+        if not own:
+            return [request.SerializeToString()]
+        ready = self._ready.pop(link, None)
+        messages = ready or self._frames(link, request)[0]
+        hyper = np.concatenate([self._segment_hyper(at, link) for at in own])
+        for message in messages:
+            message.hyper[:] = hyper[message.segments].ravel()
+        return [finish(data, request) if ready else data for data, _, _ in messages]
 
     def _frames(
         self, link: Link, request: pb.StageRequest, unfinished: bool = False
-    ) -> tuple[list[Frame], NDArray[np.float32]]:
+    ) -> tuple[list[_Message], NDArray[np.float32]]:
         own = [at for at, c in enumerate(self._contributions) if link in c.route.shares]
-        if not own:
-            return [request.SerializeToString()], np.empty(0, np.float32)
         share = _join([self._contributions[at].route.shares[link] for at in own])
-        hyper = np.concatenate([self._segment_hyper(at, link) for at in own])
         planned, wire = list(messages_of(share)), value_type(request.wire_type)
-        allocate = link.transports.allocate
+
+        def framed(part: Share, values: Any) -> tuple[Frame, list[NDArray[Any]]]:
+            hyper = Blank(np.float64, len(part.segments) * len(HYPER_NAMES))
+            return frame(request, [*part[:4], values, hyper], unfinished, link.transports.allocate)
+
         if len(planned) == 1 and not request.wire_type:
-            whole: list[Any] = [*share[:4], Blank(wire, share.values), hyper]
-            data, (blank,) = frame(request, whole, unfinished, allocate)
+            data, (blank, hyper) = framed(share, Blank(wire, share.values))
             self._fill(link, own, blank)
-            return [data], blank
+            return [_Message(data, hyper, slice(None))], blank
         wide = self._values(link, own)
         values = self._narrowed(wide, request) if request.wire_type else wide
         messages = []
         for number, message in enumerate(planned):
             request.piece, request.more = number, number + 1 < len(planned)
-            arrays = [*message.share[:4], values[message.values], hyper[message.segments]]
-            messages.append(frame(request, arrays, unfinished, allocate)[0])
+            data, (hyper,) = framed(message.share, values[message.values])
+            messages.append(_Message(data, hyper, message.segments))
         return messages, wide
 
     def _narrowed(self, wide: NDArray[np.float32], request: pb.StageRequest) -> NDArray[np.uint16]:
@@ -182,7 +209,9 @@ class StepGradients:
             out = values[start : start + route.shares[link].values]
             start += len(out)
             if split is not None:
-                out[:] = split[link]
+                scale = self._factors(at)[0] / self._contributions[at].split_scale
+                with np.errstate(all="ignore"):  # The shards find what is not finite.
+                    np.multiply(split[link], np.float32(scale), out)
                 continue
             if at in self.reduced:
                 self._await_device()
@@ -207,7 +236,8 @@ class StepGradients:
         own = self._contributions[at]
         layout = own.route.layout
         bounds = self._hypers[at][layout.table_of_feature, -1].astype(np.float32)
-        bounds *= own.clip or 1  # Scaling after a clamp equals clamping to scaled bounds.
+        # Scaling after a clamp equals clamping to scaled bounds.
+        bounds *= np.inf if own.is_sum else abs(own.clip) if 0 < abs(own.clip) < np.inf else 1
         scale = self._scale * own.unscale * own.clip
         return scale, bounds[layout.feature_of_lane] if by_lane else bounds
 

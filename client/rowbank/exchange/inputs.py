@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from rowbank_proto.arrays import starts_of
 from rowbank_proto.errors import InvalidInput
 
-from ..batch import UnknownKey
-from ..checks import integer_array
+from ..utils.checks import integer_array
+from .batch import UnknownKey
 
 
 def offsets_of(lengths: NDArray[np.integer]) -> NDArray[np.int64]:

@@ -10,10 +10,10 @@ from rowbank_kernels.routing.records import LANE, ROUTED_SEGMENT
 from rowbank_proto.arrays import starts_of
 from rowbank_proto.specs import bucket_count, handle_of
 
-from ..batch import UnknownKey
 from ..net.link import Link
 from ..tables.bound import BoundTable
 from ..tables.catalog import Catalog
+from .batch import UnknownKey
 
 
 class Feature(NamedTuple):

@@ -14,11 +14,11 @@ from rowbank_proto.errors import Error
 from rowbank_proto.framing import frame, reply_bytes, unpack
 from rowbank_proto.v1 import shard_pb2 as pb
 
-from ..checks import float_array
 from ..job.job import Job
 from ..net.link import Link, Reply
 from ..net.workers import Later, Task
-from .conveyor import conveyor_to
+from ..utils.checks import float_array
+from .device_transfer import conveyor_to
 from .inputs import Inputs
 from .layout import Layout
 from .messages import ShareMessage, messages_of
@@ -32,7 +32,6 @@ Vectors = NDArray[np.float32]
 
 class Request(NamedTuple):
     inputs: Inputs
-    selection: tuple[str, ...] | None = None  # Features; all of the module's by default.
     blocks: bool = False  # Give each feature a block of a flat output, not columns of a matrix.
     padding: int | None = None  # An id that gets no gradient.
 
@@ -100,13 +99,13 @@ class Lookup:
         """Start the replies towards the output's device, if it pools them. Any thread may."""
         from .on_device import DeviceOutput
 
-        if not (conveyor := conveyor_to(self.device)):
+        if not (transfer := conveyor_to(self.device)):
             return None
         if not self._uploaded or self._uploaded.device != self.device:
             with phase("lookup"):
                 replies = self.replies()
             with phase("output_gathering"):
-                self._uploaded = DeviceOutput(conveyor, self.route, replies)
+                self._uploaded = DeviceOutput(transfer, self.route, replies)
         return self._uploaded
 
     def weigher(self) -> Callable[[torch.Tensor], torch.Tensor]:

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 
 from ..net.link import Link
-from .conveyor import Conveyor, Return
-from .sums import Arrays, Sums, Tensors, add_up, flat_places, sorted_by
+from .device_transfer import DeviceTransfer, Return
+from .sums import Arrays, Sums, Tensors, add_up, flat_places, sorted_by, sums_of
 
 if TYPE_CHECKING:
     from .route import Route
@@ -18,10 +18,10 @@ if TYPE_CHECKING:
 Floats = NDArray[np.float32]
 
 
-def _send(conveyor: Conveyor, groups: list[dict[str, Any]]) -> Callable[[], list[Tensors]]:
+def _send(transfer: DeviceTransfer, groups: list[dict[str, Any]]) -> Callable[[], list[Tensors]]:
     """Start uploading named arrays, or lists of them. The result gives them as tensors."""
     parts = [own if isinstance(own, list) else [own] for group in groups for own in group.values()]
-    arrival = conveyor.upload(parts)
+    arrival = transfer.upload(parts)
 
     def tensors() -> list[Tensors]:
         arrived = iter(arrival.tensors())
@@ -45,20 +45,22 @@ def _spans(route: "Route", sums: Sums) -> list[tuple[Link, slice]]:
 class DeviceOutput:
     """A lookup's replies on their way to the device. Any thread may make it."""
 
-    def __init__(self, conveyor: Conveyor, route: "Route", replies: dict[Link, Floats]) -> None:
-        self.device, self._conveyor, self._route = conveyor.device, conveyor, route
+    def __init__(
+        self, transfer: DeviceTransfer, route: "Route", replies: dict[Link, Floats]
+    ) -> None:
+        self.device, self._transfer, self._route = transfer.device, transfer, route
         groups = [
             sums.forward(route.weights)
             | {"values": [replies[k][at] for k, at in _spans(route, sums)]}
-            for sums in route.sums
+            for sums in sums_of(route)
         ]
-        self._tensors = _send(conveyor, groups)
+        self._tensors = _send(transfer, groups)
 
     @torch.no_grad()
     def compute(self) -> torch.Tensor:
         """The output, computed on the calling thread's stream."""
         shape, out = self._route.shape.output, None
-        for sums, own in zip(self._route.sums, self._tensors()):
+        for sums, own in zip(sums_of(self._route), self._tensors()):
             vectors = own["values"].view(-1, sums.dim)
             rows = add_up(vectors, own["terms"], own["starts"], own.get("weights"))
             if "divisors" in own:
@@ -78,13 +80,14 @@ class DeviceOutput:
         """Each id's row, dotted with its bag's gradient. No shard may have pooled."""
         route, dots = self._route, []
         groups = [
-            s.backward(route.weights) | {"rows": s.rows, "vectors": s.vectors} for s in route.sums
+            s.backward(route.weights) | {"rows": s.rows, "vectors": s.vectors}
+            for s in sums_of(route)
         ]
         order, starts = sorted_by(
-            np.concatenate([s.sources for s in route.sums]), len(route.weights)
+            np.concatenate([s.sources for s in sums_of(route)]), len(route.weights)
         )
-        *sent, by_id = _send(self._conveyor, [*groups, {"terms": order, "starts": starts}])()
-        for sums, own, forward in zip(route.sums, sent, self._tensors()):
+        *sent, by_id = _send(self._transfer, [*groups, {"terms": order, "starts": starts}])()
+        for sums, own, forward in zip(sums_of(route), sent, self._tensors()):
             rows = _rows_of(gradient.float().reshape(-1), sums, own, 1.0)
             vectors = forward["values"].view(-1, sums.dim).index_select(0, own["vectors"])
             dots.append((vectors * rows.index_select(0, own["rows"])).sum(1, keepdim=True))
@@ -108,25 +111,25 @@ def _rows_of(gradient: torch.Tensor, sums: Sums, own: Tensors, scale: float) -> 
 class DeviceGradient:
     """An output's gradient, kept on the device until its scale and bounds are known."""
 
-    def __init__(self, conveyor: Conveyor, gradient: torch.Tensor) -> None:
+    def __init__(self, transfer: DeviceTransfer, gradient: torch.Tensor) -> None:
         # A copy, since the tensor may change even before backward ends.
         self.tensor = torch.empty(gradient.numel(), dtype=torch.float32, device=gradient.device)
         self.tensor.view(gradient.shape).copy_(gradient.detach())
-        self._conveyor = conveyor
+        self._transfer = transfer
 
     @torch.no_grad()
     def reduce(self, route: "Route", scale: float, bounds: Floats) -> "Reduced":
         """Start on each shard's values, without waiting. `bounds` has one for each lane."""
-        groups: list[Arrays] = [sums.backward(route.weights) for sums in route.sums]
-        for sums, group in zip(route.sums, groups) if np.isfinite(bounds).any() else ():
+        groups: list[Arrays] = [sums.backward(route.weights) for sums in sums_of(route)]
+        for sums, group in zip(sums_of(route), groups) if np.isfinite(bounds).any() else ():
             group["bounds"] = bounds.take(sums.lanes)
         parts = [
             add_up(rows, own["terms"], own["starts"], own.get("weights")).view(-1)
-            for sums, own in zip(route.sums, _send(self._conveyor, groups)())
+            for sums, own in zip(sums_of(route), _send(self._transfer, groups)())
             for rows in [_rows_of(self.tensor, sums, own, scale)]
         ]
         values = parts[0] if len(parts) == 1 else torch.cat(parts)
-        return Reduced(route, self._conveyor.download(values))
+        return Reduced(route, self._transfer.download(values))
 
 
 class Reduced:
@@ -137,7 +140,7 @@ class Reduced:
 
     def fill(self, link: Link, out: Floats) -> None:
         values, start = self.values.array(), 0
-        for sums in self._route.sums:
+        for sums in sums_of(self._route):
             for owner, span in _spans(self._route, sums):
                 if owner is link:
                     out[span] = values[start : start + span.stop - span.start]

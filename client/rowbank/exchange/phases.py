@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..torch_private import is_profiling
+from ..utils.torch_private import is_profiling
 
 _UNNAMED = contextlib.nullcontext()
 

@@ -4,7 +4,6 @@ Importing this loads Numba, so a lookup does it on first use, and `import rowban
 """
 
 import copy
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,12 +15,11 @@ from rowbank_kernels.routing.records import EXPANSION
 from rowbank_proto.arrays import WIRE_SEGMENT, starts_of
 from rowbank_proto.errors import InvalidInput, LimitExceeded
 
-from ..checks import float_array
 from ..net.link import Link
+from ..utils.checks import float_array
 from .inputs import Inputs
 from .layout import Layout
 from .messages import Share
-from .sums import Sums, sums_of
 
 Floats = NDArray[np.float32]
 
@@ -81,6 +79,7 @@ class Route:
     ) -> None:
         self.layout, self.shape, self.offsets = layout, shape, inputs.offsets
         self.weights = _weights_of(inputs)
+        self.sums: list[Any] | None = None  # For a trainer that pools on its GPU; see sums.py.
         self.lanes = lanes = _copy(layout.lanes)
         self.segments = segments = _copy(layout.segments)
         first_bags = starts_of(inputs.strides)[layout.places(inputs.keys)]
@@ -116,11 +115,6 @@ class Route:
             if first >= 0:
                 wire = (ids[first : first + count], *wire[1:])
             self.shares[link] = Share(on_wire, *wire, layout.segment_dims[span], values)  # type: ignore[call-arg]
-
-    @cached_property
-    def sums(self) -> list[Sums]:
-        """What `merge` and `split` do, for a trainer that does it on its GPU."""
-        return sums_of(self)
 
     def reweighed(self, inputs: Inputs) -> "Route":
         """A copy with other weights. The shards must pool nothing, so that no weights travel."""

@@ -5,7 +5,7 @@ each bag. A variable batch then *picks* a row for each sample, and the results t
 in the output. A gradient goes the same way back. Every sum has a fixed order, so results repeat.
 """
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from rowbank_kernels.routing.terms import list_terms, order_by
 from rowbank_proto.arrays import starts_of
 
-if TYPE_CHECKING:
-    from .route import Route
+from .route import Route
 
 Arrays = dict[str, NDArray[Any]]
 Tensors = dict[str, torch.Tensor]
@@ -59,11 +58,14 @@ def sorted_by(keys: NDArray[np.int32], count: int) -> tuple[NDArray[np.int32], N
     return order, starts[:count]
 
 
-def sums_of(route: "Route") -> list[Sums]:
-    return [_sums(route, dim) for dim in np.unique(route.lanes["dim"]).tolist()]
+def sums_of(route: Route) -> list[Sums]:
+    """What the route's `merge` and `split` do. They are worked out once, and kept with it."""
+    if route.sums is None:
+        route.sums = [_sums(route, dim) for dim in np.unique(route.lanes["dim"]).tolist()]
+    return route.sums
 
 
-def _sums(route: "Route", dim: int) -> Sums:
+def _sums(route: Route, dim: int) -> Sums:
     shape, layout = route.shape, route.layout
     own = np.flatnonzero(route.lanes["dim"] == dim)
     own = own[np.argsort(route.lanes["out"][own], kind="stable")]

@@ -1,15 +1,12 @@
-"""A connection's updates: fused ones at the end of backward, stepped ones on request."""
-
-from __future__ import annotations
+"""A connection's steps: sending the stored gradients to the shards, and ending each step."""
 
 import contextlib
 import functools
 import itertools
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -24,68 +21,35 @@ from ..job.step import Overrides, Phase
 from ..net.workers import Task
 from ..tables.bound import BoundTable
 from ..tables.catalog import Catalog
-from ..torch_private import after_backward, backward_pass_id
-from .autograd import attach
+from .ahead import Ahead
 from .gradients import Contribution, StepGradients, is_shared, kept
-from .holders import Holders, unshared_holders
 from .layout import Feature, Layout
 from .phases import phase
 from .rerouting import contribution_of, packer_for
-from .scaling import refuse_scaled
-
-if TYPE_CHECKING:
-    from .route import Route
+from .store import GradientStore, Owner
 
 Kind = pb.StageRequest
 
 _FUSED = "fused"  # A fused step's note, which tells a skipping rank what it took part in.
-
-
-@dataclass(eq=False)
-class Pending:
-    """Where a module's gradients go. Unless `fused`, they wait here for the optimizer's step."""
-
-    fused: bool
-    tables: list[BoundTable]  # Those that the module trains.
-    contributions: list[Contribution] = field(default_factory=list)
-    version: int = 0  # Rises when they change in a way that the shards cannot follow.
-    scaled: bool = False  # A GradScaler has unscaled them, and will skip an overflow.
-    overflowed: bool = False  # They overflowed and were dropped, so the step is skipped.
-    passes: int = 0  # How many backward passes have left gradients here.
-
-
-Modules = Sequence[Pending]
+_MOST_LAYOUTS = 1024
 
 
 class Connected(Protocol):
     """A cluster, as the layers below `rb.Cluster` see it."""
 
-    _trainer: Trainer
-
-
-@dataclass
-class _Backward:
-    """One backward pass's gradients. Only the engine's callback holds it, so it dies with that."""
-
-    task: int  # The engine's number for the pass.
-    calls: list[tuple[Pending, Contribution]] = field(default_factory=list)
-    framed: StepGradients | None = None  # The first fused call's messages, if framed early.
+    _trainer: "Trainer"
 
 
 @dataclass
 class _Inspection:
-    """What clipping or a scaler learned by staging gradients, which then need only a commit."""
+    """A step that was staged early, for its norms. If nothing but scaling follows, it commits."""
 
-    versions: dict[Pending, int]
+    versions: tuple[int, int]  # Of the store and of the catalog.
     hypers: dict[BoundTable, tuple[float, ...]]
     outcome: Outcome
     skipped: bool  # This rank skipped the step, whose end is awaited in the background.
-    scale: float = 1.0  # The factor by which the gradients have been clipped since.
-
-    def holds(self, modules: Modules) -> bool:
-        """Whether this is still valid. Ranks that make the same calls get the same answer."""
-        bounded_alike = all(table.hyper()[-1] == old[-1] for table, old in self.hypers.items())
-        return bounded_alike and self.versions == _versions(modules)
+    scales: dict[str, float] = field(default_factory=dict)  # By table, since it was staged.
+    by_owner: dict[Owner, float] = field(default_factory=dict)  # A table may have several.
 
     def overrides(self) -> Overrides:
         """The cells whose optimizer's settings have changed since, and their new ones."""
@@ -99,103 +63,114 @@ class _Inspection:
         return arrays
 
 
-def _versions(modules: Modules) -> dict[Pending, int]:
-    return {module: module.version for module in modules}
-
-
-def _contributions(modules: Modules) -> list[Contribution]:
-    return [own for module in modules for own in module.contributions]
-
-
-def non_finite(outcome: Outcome) -> NonFiniteGradient:
+def non_finite(names: list[str]) -> NonFiniteGradient:
     return NonFiniteGradient(
-        f"the gradient of {'table' if len(outcome.non_finite) == 1 else 'tables'}"
-        f" {', '.join(map(repr, outcome.non_finite))} has a NaN or an infinity; no row changed"
+        f"the gradient of {'table' if len(names) == 1 else 'tables'}"
+        f" {', '.join(map(repr, names))} has a NaN or an infinity; no row changed"
     )
 
 
 class Trainer:
     def __init__(self, catalog: Catalog) -> None:
-        self.catalog, self.job = catalog, catalog.job
+        self.catalog, self.job, self.store = catalog, catalog.job, GradientStore(catalog)
+        self.captured: GradientStore | None = None  # Takes its place during `autograd.grad`.
         self.calls = itertools.count()
+        self.fused: dict[Any, int] = {}  # The tables to step as backward ends, and which pass.
         # While rb.prefetch runs, updates are deferred, and it is told of each.
         self.on_deferred: list[Callable[[], None]] = []
-        self._backwards: weakref.WeakValueDictionary[int, _Backward] = weakref.WeakValueDictionary()
+        self.ahead: list[tuple[tuple[Feature, ...], Ahead]] = []  # For its current batch.
+        self._layouts: dict[tuple[Feature, ...], Layout] = {}
         self._inspected: _Inspection | None = None
         self._skip: Task[Outcome] | None = None  # The last skip, until an optimizer claims it.
 
-    @property
-    def rank_weight(self) -> float:
-        """What this rank's gradients are multiplied by."""
-        return 1 / self.job.peers if self.job.connection.options.reduction == "mean" else 1.0
+    def layout(self, features: tuple[Feature, ...]) -> Layout:
+        layout = self._layouts.get(features)
+        if layout is None or layout.version != self.catalog.version:
+            if len(self._layouts) >= _MOST_LAYOUTS:
+                self._layouts.clear()
+            layout = self._layouts[features] = Layout(self.catalog, features)
+        return layout
 
-    def deliver(
-        self, module: Pending, order: int, route: Route, gradient: torch.Tensor, holders: Holders
-    ) -> None:
-        """Take a module call's gradient, during backward."""
-        task = backward_pass_id()
-        backward = self._backwards.get(task)
-        if backward is None:
-            backward = self._backwards[task] = _Backward(task)
-            after_backward(functools.partial(self._end_backward, backward))
-        contribution = Contribution(order, route, kept(gradient))
-        if is_shared(contribution.gradient, gradient):
-            contribution = self._keep(backward, module, contribution, holders)
-        elif module.fused and not isinstance(contribution.gradient, np.ndarray):
-            with contextlib.suppress(Error):  # It is raised again as backward ends.
-                # The values cross to the host while the rest of backward runs.
-                reduced = StepGradients([contribution], self.rank_weight).reduced[0]
-                contribution = contribution._replace(reduced=reduced)
-        backward.calls.append((module, contribution))
+    def keep(
+        self, own: Contribution, gradient: torch.Tensor, is_final: bool, is_whole: bool
+    ) -> tuple[Contribution, StepGradients | None]:
+        """Copy a gradient, which others may change, by splitting it among the shards if possible.
 
-    def inspect(self, modules: Modules) -> Outcome:
-        """Stage stepped gradients on every rank, to learn their norm and if they are finite."""
-        staged = self._find_inspection(modules)
+        It `is_final` if it is to be stepped as it is. Also returns its messages, if it is alone.
+        """
+        own = own._replace(gradient=kept(gradient))
+        with contextlib.suppress(Error):  # The step raises it again.
+            if not isinstance(own.gradient, np.ndarray):
+                if is_final:  # The values cross to the host while the rest of backward runs.
+                    reduced = StepGradients([own], self.store.rank_weight).reduced[0]
+                    own = own._replace(reduced=reduced)
+            # A bound on elements comes after a GradScaler's division, and before the split.
+            elif is_final or (is_whole and np.isinf(own.route.layout.hyper()[:, -1]).all()):
+                gradients = StepGradients([own], self.store.rank_weight)
+                is_alone = not self.store.owners()
+                return gradients.split_now(self.job.connection, is_alone), gradients
+        is_copied = not is_shared(own.gradient, gradient)
+        return own if is_copied else own._replace(gradient=np.array(own.gradient)), None
+
+    def inspect(self, owners: Sequence[Owner]) -> Outcome:
+        """Stage gradients on every rank, to learn their norms and whether they are finite."""
+        staged = self._find_inspection(owners)
         if staged is None:
-            if self._is_idle(modules):
-                return Outcome([], 0.0, "", idle=True)
-            gradients = StepGradients(_contributions(modules), self.rank_weight)
-            self._inspected = None
+            if not owners and self.job.peers == 1:
+                return Outcome([], {}, "", idle=True)
+            gradients, self._inspected = self.store.for_step(owners, {}), None
             with self.job.changing("update rows"):
                 outcome = self._stage(Kind.STEPPED, gradients, want_norm=True)
-            staged = self._note_inspection(modules, outcome, skipped=False)
-        return staged.outcome._replace(squared_norm=staged.outcome.squared_norm * staged.scale**2)
+            staged = self._note_inspection(outcome, skipped=False)
+        norms = staged.outcome.squared_norms.items()
+        scaled = {name: norm * staged.scales.get(name, 1.0) ** 2 for name, norm in norms}
+        return staged.outcome._replace(squared_norms=scaled)
 
-    def unscale(self, modules: Modules, factor: float) -> None:
-        for pending in modules:
-            held = pending.contributions
-            held[:] = [own._replace(unscale=own.unscale * factor) for own in held]
-            pending.version += 1
-            pending.scaled, pending.overflowed = True, False
+    def scale(self, owner: Owner, unscale: float = 1.0, clip: float = 1.0) -> None:
+        self.store.scale(owner, unscale, clip)
+        if unscale != 1:
+            self.store.version += 1
+        elif staged := self._inspected:
+            staged.by_owner[owner] = staged.by_owner.get(owner, 1.0) * clip
+            staged.scales[owner.bound.name] = staged.by_owner[owner]
 
-    def clip(self, modules: Modules, factor: float) -> None:
-        """Scale the gradients that `inspect` has just measured."""
-        for pending in modules:
-            held = pending.contributions
-            held[:] = [own._replace(clip=own.clip * factor) for own in held]
-        if self._inspected and self._inspected.holds(modules):
-            self._inspected.scale *= factor
-
-    def step(self, modules: Modules) -> None:
-        """Apply stepped gradients. With none, this rank still takes part in the others' step."""
-        staged = self._find_inspection(modules)
-        if staged and (staged.outcome.non_finite or staged.skipped):
-            self._inspected = None
-            if staged.outcome.non_finite:
-                raise non_finite(staged.outcome)
-        elif staged and self.job.steps.step.phase is Phase.STAGED:
-            self._run(self._commit_staged, staged.scale, staged.overrides())
-        elif not self._is_idle(modules):
-            gradients = StepGradients(_contributions(modules), self.rank_weight)
-            self._run(self._update, Kind.STEPPED, gradients)
-
-    def forget(self, pending: Pending) -> None:
-        """Drop a module's gradients, on the shards too if they were staged."""
-        pending.contributions, pending.version = [], pending.version + 1
-        pending.scaled = pending.overflowed = False
-        if self._inspected and pending in self._inspected.versions:
+    def zero(self, owners: Sequence[Owner]) -> None:
+        """Drop gradients, on the shards too if they were staged."""
+        self.store.zero(owners)
+        staged = self._inspected.outcome.squared_norms if self._inspected else {}
+        if any(owner.bound.name in staged for owner in owners):
             self._inspected, self.job.trainer_thread = None, threading.get_ident()
             self.job.defer(self.job.steps.abandon)
+
+    def step(
+        self,
+        owners: Sequence[Owner],
+        factors: dict[Owner, float] | None = None,
+        idle: Sequence[Owner] = (),
+        fused: bool = False,
+    ) -> None:
+        """Apply gradients. With none, this rank still takes part in the others' step.
+
+        The `idle` owners take the step even if their gradient is zero everywhere.
+        """
+        factors, staged = factors or {}, None if fused else self._find_inspection(owners)
+        if staged:
+            # Every rank must decide alike, so this goes by the verdict's tables.
+            wanted = {owner.bound.name: factors.get(owner, 1.0) for owner in owners}
+            names = staged.outcome.squared_norms.keys()
+            if (wrong := [n for n in staged.outcome.non_finite if n in wanted]) or staged.skipped:
+                self._inspected = None
+                if wrong:
+                    raise non_finite(wrong)
+                return
+            scales = {wanted.get(name, -1.0) * staged.scales.get(name, 1.0) for name in names}
+            is_same = names <= wanted.keys() and all(owner.bound.name in names for owner in idle)
+            is_open = self.job.steps.step.phase is Phase.STAGED
+            if is_same and is_open and len(scales) == 1 and 0 <= min(scales) <= 1:
+                return self._run(self._commit_staged, min(scales), staged.overrides())
+        gradients = self.store.for_step(owners, factors, idle)
+        if gradients.parts() or self.job.peers > 1:
+            self._run(self._update, Kind.FUSED if fused else Kind.STEPPED, gradients)
 
     def skip(self) -> None:
         """Skip a step without waiting: the other ranks may need this one for DDP before staging."""
@@ -214,56 +189,26 @@ class Trainer:
             table.check(training=True)
             layout = Layout(self.catalog, [Feature(table.name, table.name, table)])
             own = contribution_of(self.job, layout, [(ids, grads)])
-            self._update(Kind.STEPPED, StepGradients([own], self.rank_weight), Waiting.ALWAYS)
+            self._update(Kind.STEPPED, StepGradients([own], self.store.rank_weight), Waiting.ALWAYS)
 
-    def _keep(
-        self, backward: _Backward, module: Pending, own: Contribution, holders: Holders
-    ) -> Contribution:
-        """Copy a contribution if it could change. The first fused call's messages serve as one."""
-        is_first = module.fused and not any(other.fused for other, _ in backward.calls)
-        if (self.on_deferred or not is_first) and holders in unshared_holders(attach):
-            return own
-        if is_first:
-            with contextlib.suppress(Error):  # It is raised again as backward ends.
-                gradients = StepGradients([own], self.rank_weight)
-                split = gradients.frame_now(self.job.connection)
-                backward.framed = gradients
-                return own._replace(gradient=np.empty(0, np.float32), split=split)
-        return own._replace(gradient=np.array(own.gradient))
-
-    def _end_backward(self, backward: _Backward) -> None:
-        calls, framed = backward.calls, backward.framed
-        backward.calls, backward.framed = [], None
-        for module, contribution in calls:
-            if not module.fused:
-                module.contributions.append(contribution)
-                module.version, module.overflowed = module.version + 1, False
-        for module in {module for module, _ in calls if not module.fused}:
-            module.passes += 1
-        try:
-            if fused := [contribution for module, contribution in calls if module.fused]:
-                refuse_scaled(backward.task, fused[0].route.layout.tables[0].name)
-                ready = framed if len(fused) == 1 else None
-                gradients = ready or StepGradients(fused, self.rank_weight)
-                self._run(self._update, Kind.FUSED, gradients)
-        except Exception as error:
-            # Raised last, so that DDP's own callback runs and it is ready for another step.
-            after_backward(functools.partial(_raise, error))
-
-    def _is_idle(self, modules: Modules) -> bool:
-        return not _contributions(modules) and self.job.peers == 1
-
-    def _find_inspection(self, modules: Modules) -> _Inspection | None:
+    def _find_inspection(self, owners: Sequence[Owner]) -> _Inspection | None:
+        """Ranks that make the same calls get the same answer."""
         skip, self._skip = self._skip, None
-        if skip and not _contributions(modules) and skip.exception() is None:
+        if skip and set(owners).isdisjoint(self.store.owners()) and skip.exception() is None:
             outcome = skip.result()
             if outcome.note != _FUSED:  # The others were in this very call.
-                return self._note_inspection(modules, outcome, skipped=True)
-        return self._inspected if self._inspected and self._inspected.holds(modules) else None
+                return self._note_inspection(outcome, skipped=True)
+        if (staged := self._inspected) is None or staged.versions != self._versions():
+            return None
+        return staged if all(t.hyper()[-1] == old[-1] for t, old in staged.hypers.items()) else None
 
-    def _note_inspection(self, modules: Modules, outcome: Outcome, skipped: bool) -> _Inspection:
-        hypers = {table: table.hyper() for module in modules for table in module.tables}
-        self._inspected = _Inspection(_versions(modules), hypers, outcome, skipped)
+    def _versions(self) -> tuple[int, int]:
+        return self.store.version, self.catalog.version
+
+    def _note_inspection(self, outcome: Outcome, skipped: bool) -> _Inspection:
+        tables = filter(None, map(self.catalog.bound.get, sorted(outcome.squared_norms)))
+        hypers = {table: table.hyper() for table in tables}
+        self._inspected = _Inspection(self._versions(), hypers, outcome, skipped)
         return self._inspected
 
     def _run(self, change: Callable[..., None], *args: Any) -> None:
@@ -297,7 +242,7 @@ class Trainer:
     def _update(self, kind: Any, gradients: StepGradients, wait: Waiting) -> None:
         outcome = self._stage(kind, gradients)
         if outcome.non_finite:
-            raise non_finite(outcome)
+            raise non_finite(outcome.non_finite)
         with phase("commit"):
             self.job.steps.commit(wait=wait)
 
@@ -314,8 +259,4 @@ class Trainer:
         elif not outcome.non_finite:
             self.job.steps.follow()
         elif outcome.note == _FUSED:  # Otherwise the optimizer raises, or its scaler skips.
-            raise non_finite(outcome)
-
-
-def _raise(error: Exception) -> None:
-    raise error
+            raise non_finite(outcome.non_finite)

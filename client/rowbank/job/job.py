@@ -14,7 +14,7 @@ from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..net.connection import Connection
 from ..net.link import Link
-from ..net.workers import Later, Pulse, Task, Workers, results
+from ..net.workers import Heartbeat, Later, Task, Workers, results
 from .session import Session, stating_fate
 from .team import Heartbeats, Team, find_team, is_distributed
 
@@ -110,7 +110,7 @@ class Job:
         self._sessions: tuple[Session, Session] | None = None
         # Each reads the answers to a commit, and is left to the background thread.
         self._hearings: collections.deque[Task[None]] = collections.deque()
-        self._listener: Pulse | None = None
+        self._listener: Heartbeat | None = None
         self._suspect = -1  # The value of `changes` when the listener last found a commit unheard.
         if is_distributed() and not team and not connection.options.read_only:
             self._join_team()  # So that a rank counts as alive while it prepares its data.
@@ -146,7 +146,7 @@ class Job:
                 name = self.team.job if self.is_synchronous else "async"
                 connection = self.connection
                 claim = functools.partial(claim_namespace, connection, name, self.before_claim)
-                self.epoch = connection.fleet.standing.epoch = connection.following(claim)
+                self.epoch = connection.fleet.shared_header.epoch = connection.following(claim)
                 connection.following(self.on_claim)
 
     @contextlib.contextmanager
@@ -333,5 +333,5 @@ class Job:
             if not self.is_synchronous:
                 own = Session(connection, Team(team.job), connection.client, self._say_goodbye)
             self._sessions = (shared, own)
-            self._listener = self._listener or Pulse(_LISTEN_SECONDS, self._listen)
+            self._listener = self._listener or Heartbeat(_LISTEN_SECONDS, self._listen)
         return self._sessions

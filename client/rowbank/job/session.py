@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
 from typing import NamedTuple, TypeVar
 
@@ -66,9 +66,17 @@ class Outcome(NamedTuple):
     """What all ranks staged, on all shards. Every rank gets the same."""
 
     non_finite: list[str]
-    squared_norm: float
+    squared_norms: dict[str, float]  # By table, if a rank asked for them.
     note: str
     idle: bool  # Every rank skipped.
+
+
+def summed_norms(verdicts: Iterable[pb.Verdict]) -> dict[str, float]:
+    norms: dict[str, float] = {}
+    for verdict in verdicts:
+        for name, norm in verdict.squared_norms.items():
+            norms[name] = norms.get(name, 0.0) + norm
+    return norms
 
 
 def _no_arrays(link: Link, request: pb.StageRequest) -> list[Frame]:
@@ -127,8 +135,7 @@ class Session:
             if verdict.reason:
                 self.abort(verdict.reason)
                 raise errors.Error(f"the step was not applied: {verdict.reason}")
-        norm = sum(verdict.squared_norm for verdict in verdicts)
-        return Outcome(names, norm, verdicts[0].note, not verdicts[0].deciders)
+        return Outcome(names, summed_norms(verdicts), verdicts[0].note, not verdicts[0].deciders)
 
     @property
     def is_unheard(self) -> bool:

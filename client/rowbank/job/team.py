@@ -14,7 +14,7 @@ from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..net.connection import Connection
 from ..net.link import Link
-from ..net.workers import Pulse
+from ..net.workers import Heartbeat
 
 log = logging.getLogger("rowbank")
 
@@ -70,7 +70,7 @@ class Heartbeats:
 
     def __init__(self, connection: Connection, team: Team) -> None:
         self._connection, self._team = connection, team
-        self._pulses: dict[Link, Pulse] = {}
+        self._pulses: dict[Link, Heartbeat] = {}
         self._lock, self._is_stopped = threading.RLock(), False
         connection.on_switch = self._follow
         self._follow()
@@ -79,8 +79,8 @@ class Heartbeats:
         with self._lock:
             self._is_stopped = True
         for wait in (False, True):
-            for pulse in self._pulses.values():
-                pulse.stop(wait)
+            for heartbeat in self._pulses.values():
+                heartbeat.stop(wait)
 
     def _follow(self) -> None:
         """Beat for the shards that the connection now has."""
@@ -93,7 +93,7 @@ class Heartbeats:
                 self._pulses.pop(link).stop()
             for link in links - self._pulses.keys():
                 beats = (functools.partial(self._beat, link, last) for last in (False, True))
-                self._pulses[link] = Pulse(period, *beats)
+                self._pulses[link] = Heartbeat(period, *beats)
 
     def _beat(self, link: Link, goodbye: bool) -> None:
         if link in self._connection.links:  # A shard that has left may come back.

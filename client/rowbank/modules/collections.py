@@ -4,43 +4,67 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import numpy as np
-import torch
+from torch import nn
 
 from rowbank_proto.errors import InvalidInput
 
-from ..checks import check_cluster, names_in, one_of
-from ..exchange.inputs import Inputs, check_weights, offsets_of, read_batch
-from ..exchange.lookup import Request
+from ..exchange.inputs import Inputs
 from ..exchange.trainer import Connected
-from ..portable.outputs import jagged_output, pooled_output
+from ..parameters.holders import check_holder, table_of
+from ..parameters.lookups import PlannedLookup, Wanted
+from ..portable.collections import outputs_of
 from ..tables.bound import BoundTable
 from ..tables.config import Table, from_spec
 from ..tables.opening import Opening
-from ..torch_private import not_compiled
-from ..update_rules import Optimizer
-from .base import RemoteModule, with_optimizer
+from ..tables.update_rules import Optimizer, check_optimizer
+from ..utils.checks import check_cluster, names_in, one_of
+from ..utils.torch_private import AnyNames, children_of, not_compiled
+from .base import RemoteModule
+from .jagged import bags_call, inputs_for, pool, rows_call, sequences
 
 C = TypeVar("C", bound="_Collection")
 
 
-def selection_of(features: Sequence[str] | None) -> tuple[str, ...] | None:
-    return None if features is None else tuple(names_in(features, "features"))
+class _Entry(nn.Module):
+    """One table of a collection, where TorchRec has an nn.EmbeddingBag or nn.Embedding."""
+
+    weight: Any
+
+    @property
+    def num_embeddings(self) -> int | None:
+        return self.weight._table.bound.spec.num_embeddings or None
+
+    @property
+    def embedding_dim(self) -> int:
+        return self.weight._table.dim
 
 
 class _Collection(RemoteModule):
+    _ENTRIES = ""  # The child that holds them, as in TorchRec.
+
     def __init__(
         self,
         cluster: Connected,
         tables: Sequence[Table],
-        optimizer: Optimizer | None = None,
-        fused: bool = True,
-        if_exists: str = "attach",
-        *,
-        _bound: Sequence[BoundTable] | None = None,
+        optimizer: Optimizer | None,
+        fused: bool,
+        if_exists: str,
+        bound: Sequence[BoundTable] | None,
     ) -> None:
-        openings = [Opening(table) for table in with_optimizer(tables, optimizer)]
-        super().__init__(cluster, openings, fused, if_exists, _bound)
+        super().__init__(cluster, fused)
+        if not isinstance(tables, Sequence) or not all(isinstance(t, Table) for t in tables):
+            raise InvalidInput(f"tables must be a list of rb.Table, not {tables!r}")
+        if not tables:
+            raise InvalidInput("a collection needs at least one table")
+        if optimizer is not None:
+            check_optimizer(optimizer, "optimizer")
+        self._configs = [replace(table, optimizer=table.optimizer or optimizer) for table in tables]
+        entries: dict[str, nn.Module] = {table.name: _Entry() for table in tables}
+        self._open(list(entries.values()), list(map(Opening, self._configs)), if_exists, bound)
+        self.add_module(self._ENTRIES, AnyNames(entries))
+        means = {table.name: table.pooling == "mean" for table in tables}
+        self._outputs = [(*output, means[output[2]]) for output in outputs_of(self._configs)]
+        self.selections: dict[tuple[str, ...] | None, None] = {}  # Which rb.prefetch learns from.
 
     @classmethod
     def open(cls: type[C], cluster: Connected, names: Sequence[str], **options: Any) -> C:
@@ -51,7 +75,26 @@ class _Collection(RemoteModule):
         catalog.job.drain()
         found = catalog.find(names)
         tables = [from_spec(one.table.spec) for one in found]
-        return cls(cluster, tables, _bound=list(map(catalog.bind, found)), **options)
+        return cls(cluster, tables, _bound=list(map(catalog.bind, found)), **options)  # type: ignore[call-arg]
+
+    def _wanted(self, features: Sequence[str] | None) -> list[Wanted]:
+        entries, outputs = children_of(children_of(self)[self._ENTRIES]), self._outputs
+        selection = None if features is None else tuple(names_in(features, "features"))
+        if selection is not None:
+            if not selection or set(selection) - {name for own in outputs for name in own[:2]}:
+                names = [own[0] for own in outputs]
+                raise InvalidInput(f"features must be among {names}, not {list(selection)}")
+            outputs = [own for own in outputs if own[0] in selection or own[1] in selection]
+        self.selections[selection] = None
+        return [
+            Wanted(key, name, table_of(entries[table]) or _refuse(entries[table]), mean)
+            for name, key, table, mean in outputs
+        ]
+
+
+def _refuse(entry: nn.Module) -> Any:
+    check_holder(entry)
+    raise InvalidInput("a rowbank collection needs each of its tables as a plain `weight`")
 
 
 class EmbeddingBagCollection(_Collection):
@@ -60,6 +103,8 @@ class EmbeddingBagCollection(_Collection):
     `is_weighted` says whether per-sample weights are required (True), ignored (False), or used
     when a batch has them.
     """
+
+    _ENTRIES = "embedding_bags"
 
     def __init__(
         self,
@@ -73,11 +118,8 @@ class EmbeddingBagCollection(_Collection):
         _bound: Sequence[BoundTable] | None = None,
     ) -> None:
         one_of(is_weighted, "is_weighted", True, False, None)
-        super().__init__(cluster, tables, optimizer, fused, if_exists, _bound=_bound)
+        super().__init__(cluster, tables, optimizer, fused, if_exists, _bound)
         self._is_weighted = is_weighted
-
-    def _weight_key(self, table: BoundTable) -> str:
-        return f"embedding_bags.{table.name}.weight"
 
     def embedding_bag_configs(self) -> list[Table]:
         return list(self._configs)
@@ -87,23 +129,10 @@ class EmbeddingBagCollection(_Collection):
 
     @not_compiled
     def forward(self, batch: Any, features: Sequence[str] | None = None) -> Any:
-        self._refuse_tracing()
-        return self._pool(batch, self._request(batch, features))
+        return pool(batch, *self._calls(batch, features))
 
-    def _request(self, batch: Any, features: Sequence[str] | None = None) -> Request:
-        inputs = self._placed(read_batch(batch))
-        if self._is_weighted and inputs.weights is None:
-            raise InvalidInput(f"features {list(inputs.keys[:8])} need weights, and have none")
-        if self._is_weighted is False:
-            inputs = replace(inputs, weights=None)
-        elif inputs.weights is not None:
-            check_weights(inputs.weights, len(inputs.values))
-        return Request(inputs, selection_of(features))
-
-    def _pool(self, batch: Any, request: Request) -> Any:
-        layout, lookup, out = self._look_up(request)
-        bags = lookup.route.shape.bags.tolist()
-        return pooled_output(batch, layout.names, layout.widths, out, bags)
+    def _calls(self, batch: Any, features: Sequence[str] | None = None) -> list[PlannedLookup]:
+        return [bags_call(self._wanted(features), batch, self._is_weighted)]
 
 
 class EmbeddingCollection(_Collection):
@@ -111,6 +140,8 @@ class EmbeddingCollection(_Collection):
 
     With `need_indices`, each output's weights are its ids.
     """
+
+    _ENTRIES = "embeddings"
 
     def __init__(
         self,
@@ -123,11 +154,8 @@ class EmbeddingCollection(_Collection):
         need_indices: bool = False,
         _bound: Sequence[BoundTable] | None = None,
     ) -> None:
-        super().__init__(cluster, tables, optimizer, fused, if_exists, _bound=_bound)
+        super().__init__(cluster, tables, optimizer, fused, if_exists, _bound)
         self._need_indices = need_indices
-
-    def _weight_key(self, table: BoundTable) -> str:
-        return f"embeddings.{table.name}.weight"
 
     def embedding_configs(self) -> list[Table]:
         return list(self._configs)
@@ -139,49 +167,23 @@ class EmbeddingCollection(_Collection):
         return widths.pop()
 
     def embedding_names_by_table(self) -> list[list[str]]:
-        return [[f.name for f in self._features if f.table is table] for table in self._tables]
+        return [[own[0] for own in self._outputs if own[2] == c.name] for c in self._configs]
 
     def need_indices(self) -> bool:
         return self._need_indices
 
     @not_compiled
     def forward(self, batch: Any, features: Sequence[str] | None = None) -> dict[str, Any]:
-        self._refuse_tracing()
-        selection = selection_of(features)
-        inputs = self._sequences(batch, selection)
-        rows = self._rows(inputs, selection)
-        lengths = torch.from_numpy(np.diff(inputs.offsets)).to(
-            inputs.device, batch.lengths().dtype, non_blocking=True
-        )
-        bag_edges, id_edges = offsets_of(inputs.strides), inputs.id_edges()
-        outputs = {}
-        for name, (place, values) in rows.items():
-            ids = None
-            if self._need_indices:
-                own = torch.from_numpy(inputs.values[id_edges[place] : id_edges[place + 1]].copy())
-                ids = own.to(inputs.device, batch.values().dtype)
-            own_lengths = lengths[bag_edges[place] : bag_edges[place + 1]]
-            outputs[name] = jagged_output(batch, values, own_lengths, ids)
-        return outputs
+        wanted = self._wanted(features)
+        return sequences(wanted, batch, _expanded(wanted, batch), self._need_indices)
 
-    def _rows(
-        self, inputs: Inputs, selection: tuple[str, ...] | None
-    ) -> dict[str, tuple[int, torch.Tensor]]:
-        """For each output, its feature's place in the batch, and its rows."""
-        layout, lookup, out = self._look_up(Request(inputs.one_id_a_bag(), selection, True))
-        blocks = out.split((lookup.route.shape.bags * layout.dims).tolist())
-        rows = (block.view(-1, width) for block, width in zip(blocks, layout.widths))
-        return dict(zip(layout.names, zip(layout.places(inputs.keys).tolist(), rows)))
+    def _calls(self, batch: Any, features: Sequence[str] | None = None) -> list[PlannedLookup]:
+        return [rows_call(wanted := self._wanted(features), _expanded(wanted, batch))]
 
-    def _sequences(self, batch: Any, selection: tuple[str, ...] | None) -> Inputs:
-        """Read and expand a batch. That costs nothing on the wire, where ids are distinct."""
-        inputs = self._placed(read_batch(batch))
-        if inputs.inverse:
-            for feature in self._features:
-                if selection is None or feature.key in selection or feature.name in selection:
-                    inputs.inverse_of(feature.key)
-        return inputs.expanded()
 
-    def _request(self, batch: Any, features: Sequence[str] | None = None) -> Request:
-        selection = selection_of(features)
-        return Request(self._sequences(batch, selection).one_id_a_bag(), selection, True)
+def _expanded(wanted: list[Wanted], batch: Any) -> Inputs:
+    """Expanding a variable batch costs nothing on the wire, where ids are distinct."""
+    inputs = inputs_for(wanted, batch)
+    for one in wanted if inputs.inverse else ():
+        inputs.inverse_of(one.key)  # Raises, by name, if it is missing.
+    return inputs.expanded()

@@ -10,12 +10,14 @@ from torch import nn
 
 from rowbank_proto.errors import InvalidInput
 
-from ..batch import UnknownKey
-from ..checks import integer
-from ..exchange.inputs import Inputs, offsets_of, positions_in_bags, read_batch
+from ..exchange.batch import UnknownKey
+from ..exchange.inputs import Inputs, offsets_of, positions_in_bags
 from ..exchange.lookup import Request
-from ..torch_private import not_compiled, parameters_of
-from .collections import EmbeddingBagCollection, selection_of
+from ..parameters.lookups import PlannedLookup
+from ..utils.checks import integer
+from ..utils.torch_private import not_compiled, parameters_of
+from .collections import EmbeddingBagCollection
+from .jagged import inputs_for, pool
 
 
 def check_lengths(inputs: Inputs, limits: Mapping[str, int]) -> None:
@@ -83,17 +85,12 @@ class PositionWeighted(nn.Module):
 
     @not_compiled
     def forward(self, batch: Any, features: Sequence[str] | None = None) -> Any:
-        self.bags._refuse_tracing()
-        return self.bags._pool(batch, self._request(batch, features))
+        return pool(batch, *self._calls(batch, features))
 
-    @property
-    def _wrapped(self) -> EmbeddingBagCollection:
-        return self.bags
-
-    def _request(self, batch: Any, features: Sequence[str] | None = None) -> Request:
-        inputs = self.bags._placed(read_batch(batch))
+    def _calls(self, batch: Any, features: Sequence[str] | None = None) -> list[PlannedLookup]:
+        inputs = inputs_for(wanted := self.bags._wanted(features), batch)
         check_lengths(inputs, self.max_lengths)
-        return Request(replace(inputs, weights=self._weights(inputs)), selection_of(features))
+        return [PlannedLookup(wanted, Request(replace(inputs, weights=self._weights(inputs))))]
 
     def _weights(self, inputs: Inputs) -> torch.Tensor:
         """One gather from all the vectors, so that each gets a gradient, as DDP expects."""

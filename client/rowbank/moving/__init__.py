@@ -9,9 +9,9 @@ from ..net.connection import Connection
 from ..sharding import Sharding
 from ..tables.config import sharding_text
 from .mover import Mover
-from .party import Party, abort_move
+from .participants import Participants, abort_move
 
-__all__ = ["Mover", "Party", "abort_move", "move_table", "parse_rate", "reshard"]
+__all__ = ["Mover", "Participants", "abort_move", "move_table", "parse_rate", "reshard"]
 
 
 def parse_rate(rate: str | int | None) -> int | None:
@@ -25,20 +25,22 @@ def parse_rate(rate: str | int | None) -> int | None:
 
 def reshard(connection: Connection, addresses: list[str], rate: int | None) -> None:
     former = [link.address for link in connection.dialled if link.identity]
-    party = Party(_addresses(connection), connection.options, addresses, former=former)
-    _run(connection, party, rate)
+    participants = Participants(
+        _addresses(connection), connection.options, addresses, former=former
+    )
+    _run(connection, participants, rate)
 
 
 def move_table(connection: Connection, name: str, sharding: Sharding | None) -> None:
     table = (name, sharding_text(sharding))
-    _run(connection, Party(_addresses(connection), connection.options, None, table), None)
+    _run(connection, Participants(_addresses(connection), connection.options, None, table), None)
 
 
 def _addresses(connection: Connection) -> list[str]:
     return [link.address for link in connection.links]
 
 
-def _run(connection: Connection, party: Party, rate: int | None) -> None:
-    with contextlib.closing(party):
-        Mover(party, rate).run()
+def _run(connection: Connection, participants: Participants, rate: int | None) -> None:
+    with contextlib.closing(participants):
+        Mover(participants, rate).run()
     connection.fleet.look_around()

@@ -29,7 +29,6 @@ from rowbank_proto.v1.table_pb2 import Cell, Table
 
 from ..net.fleet import IDLE_WATCH_SECONDS
 from ..net.link import Link
-from ..progress import progress
 from ..tables.catalog import Catalog
 from ..tables.pages import TornRow
 from ..tables.planner import Load, cell_bytes
@@ -37,10 +36,11 @@ from ..tables.rows import RowBlock
 from ..tables.snapshot import Snapshot
 from ..tables.survey import Found, Survey
 from ..tables.table_copy import make_pass, oldest_record
+from ..utils.progress import progress
 from .arrivals import ArrivalCopy, is_for, new_arrival
 from .destinations import ID_BYTES, laid_out, row_bytes, rows_in, spread, staying
 from .pace import Pace
-from .party import Party
+from .participants import Participants
 from .switch import Switch
 
 log = logging.getLogger("rowbank")
@@ -63,9 +63,9 @@ class Transfer(NamedTuple):
 
 
 class Mover:
-    def __init__(self, party: Party, rate: int | None = None) -> None:
+    def __init__(self, participants: Participants, rate: int | None = None) -> None:
         """`rate` is in bytes a second. This makes the plan, and changes nothing."""
-        self._party, self._pace = party, Pace(party, rate)
+        self._participants, self._pace = participants, Pace(participants, rate)
         self._cells: dict[int, list[Cell]] = {}  # Each table's destination, by generation.
         self._spoiled: set[int] = set()  # The tables whose arrivals cannot be carried on.
         self._hidden: dict[str, tuple[object, float]] = {}  # By namespace: what, and since when.
@@ -79,18 +79,22 @@ class Mover:
         for namespace, found in self._tables:
             spec = found.table.spec
             for cell in (own for own in self._cells[found.table.generation] if not own.handle):
-                size = sizes[namespace, spec.name, self._party.connection.by_identity[cell.shard]]
+                size = sizes[
+                    namespace, spec.name, self._participants.connection.by_identity[cell.shard]
+                ]
                 size[0] += rows_in(found, cell)
                 size[1] += rows_in(found, cell) * row_bytes(spec, cell)
         return [Transfer(*key, *map(round, size)) for key, size in sizes.items()]
 
     def check_room(self) -> None:
         transfers = self.transfers()
-        for link in self._party.new:
+        for link in self._participants.new:
             needed = _DISK_FACTOR * sum(own.bytes for own in transfers if own.link is link)
-            values = self._party.stats[link].values
+            values = self._participants.stats[link].values
             # What an earlier run has copied is on the disk already.
-            copied = values["cold_bytes"] + values["log_bytes"] if self._party.is_under_way else 0
+            copied = (
+                values["cold_bytes"] + values["log_bytes"] if self._participants.is_under_way else 0
+            )
             if needed > (free := int(values["free_disk_bytes"])) + copied:
                 raise StorageError(
                     f"shard {link.address} needs {format_size(needed)} of disk for the move, and"
@@ -110,37 +114,39 @@ class Mover:
                 )
 
     def is_needed(self) -> bool:
-        party = self._party
-        members = party.roster.members or [
-            pb.Member(identity=x.identity, address=x.address) for x in party.old
+        participants = self._participants
+        members = participants.roster.members or [
+            pb.Member(identity=x.identity, address=x.address) for x in participants.old
         ]
-        if party.is_under_way or not (
-            party.goal.table or list(members) == list(party.goal.members)
+        if participants.is_under_way or not (
+            participants.goal.table or list(members) == list(participants.goal.members)
         ):
             return True
         records = ((found.table, self._record(found.table, None)) for _, found in self._tables)
         return any(_placement(old) != _placement(new) for old, new in records)
 
     def run(self) -> None:
-        party = self._party
+        participants = self._participants
         if not self.is_needed():
             return
         self.check_room()
         with progress("moving", sum(own.rows for own in self.transfers())) as self._advance:
-            party.end(self._copy_and_switch())
+            participants.end(self._copy_and_switch())
         switched = time.monotonic()
         with progress("removing the old copies", None), contextlib.suppress(Moved):
             for namespace in sorted({own.namespace for own in self.transfers()}):
-                while _has_strays(party.catalog(namespace).survey()):
+                while _has_strays(participants.catalog(namespace).survey()):
                     time.sleep(0.05)
-        if party.joining == party.new:  # Idle clients have yet to ask a shard that will stop.
+        if (
+            participants.joining == participants.new
+        ):  # Idle clients have yet to ask a shard that will stop.
             time.sleep(max(switched + _NOTICE_SECONDS - time.monotonic(), 0))
 
     def _copy_and_switch(self) -> pb.Roster:
-        party, last, failing = self._party, math.inf, (math.inf, -1)
+        participants, last, failing = self._participants, math.inf, (math.inf, -1)
         while True:
             try:
-                namespaces, started = party.begin(), time.monotonic()
+                namespaces, started = participants.begin(), time.monotonic()
                 for namespace in namespaces:
                     self._pass(namespace, is_last=False)
                 before, last = last, time.monotonic() - started
@@ -152,54 +158,56 @@ class Mover:
                     time.sleep(0.05)  # A job is making or loading a table.
                     continue
                 started = time.monotonic()
-                roster = Switch(party).run(lambda namespace: self._pass(namespace, is_last=True))
+                roster = Switch(participants).run(
+                    lambda namespace: self._pass(namespace, is_last=True)
+                )
                 self.pause = time.monotonic() - started
                 return roster
             except (SnapshotLost, TableNotFound) as error:  # A shard restarted, or a table changed.
                 log.info("the move will try again: %s", error)
                 failing = failing if failing[1] == self.bytes else (time.monotonic(), self.bytes)
-                if time.monotonic() > failing[0] + party.connection.options.timeout:
+                if time.monotonic() > failing[0] + participants.connection.options.timeout:
                     raise
                 time.sleep(0.05)
-                party.settle()
+                participants.settle()
                 self._plan()
                 last = math.inf
 
     def _plan(self) -> None:
         """Choose cells for the tables that have none yet."""
-        party, goal = self._party, self._party.goal
+        participants, goal = self._participants, self._participants.goal
         self._tables: list[tuple[str, Found]] = []
-        for namespace in party.namespaces():
-            survey = (catalog := party.catalog(namespace)).survey()
+        for namespace in participants.namespaces():
+            survey = (catalog := participants.catalog(namespace)).survey()
             names = sorted({*survey.published, *filter(None, [goal.table])})
             self._tables += [(namespace, found) for found in catalog.find(names, survey)]
         tables = [found for _, found in self._tables]
         for namespace, found in self._tables:
             found.check_sound(namespace, "moved", at_rest=False)
-        infos = (link.info for link in party.new)
+        infos = (link.info for link in participants.new)
         loads = [Load(own.identity, own.host, own.hot_bytes, own.warm_bytes) for own in infos]
         if not goal.table:
-            cells = spread(tables, loads, {link.identity for link in party.joining})
+            cells = spread(tables, loads, {link.identity for link in participants.joining})
         else:
             cells = {own.table.generation: self._for_one(own.table, survey) for own in tables}
         self._cells = cells | self._cells
 
     def _for_one(self, record: Table, survey: Survey) -> list[Cell]:
         """A table's cells, when only one table of its namespace moves."""
-        if set(record.shards) - self._party.connection.by_identity.keys():
+        if set(record.shards) - self._participants.connection.by_identity.keys():
             raise InvalidInput(
                 f"table {record.spec.name!r} was placed on shards that this connection lacks;"
                 " connect to them all, or run rowbank reshard first"
             )
-        if record.spec.name != self._party.goal.table:
+        if record.spec.name != self._participants.goal.table:
             return staying(record)
         spec = copy.deepcopy(record.spec)
-        spec.sharding = self._party.goal.sharding
+        spec.sharding = self._participants.goal.sharding
         return laid_out(record, spec, survey.loads({spec.name}))
 
     def _pass(self, namespace: str, is_last: bool) -> list[pb.TableState]:
         """Bring a namespace's arrivals up to date, and return its tables as they are to be."""
-        survey = (catalog := self._party.catalog(namespace)).survey()
+        survey = (catalog := self._participants.catalog(namespace)).survey()
         half = (g for own in survey.published.values() for g in own)
         if survey.unfinished_patches() or any(
             s.hidden for g in half for s in survey.states[g].values()
@@ -290,8 +298,8 @@ class Mover:
             raise SnapshotLost(str(error)) from None
 
     def _record(self, source: Table, arrival: ArrivalCopy | None) -> Table:
-        record, goal = copy.deepcopy(source), self._party.goal
-        record.shards[:] = [link.identity for link in self._party.new]
+        record, goal = copy.deepcopy(source), self._participants.goal
+        record.shards[:] = [link.identity for link in self._participants.new]
         del record.cells[:]
         record.cells.extend(
             arrival.record.destination if arrival else self._cells[source.generation]

@@ -4,17 +4,17 @@ import time
 
 from rowbank_proto.v1 import shard_pb2 as pb
 
-from .party import Party
+from .participants import Participants
 
 _ASK_SECONDS, _QUIET_SECONDS = 0.5, 5.0
 _REST = 1.0  # Seconds of rest for each second of copying.
 
 
 class Pace:
-    def __init__(self, party: Party, rate: int | None) -> None:
+    def __init__(self, participants: Participants, rate: int | None) -> None:
         """Without a `rate`, in bytes a second, it gives way to training and is otherwise fast."""
-        self._party, self._rate = party, rate
-        self._steps = _steps_in([party.stats[link] for link in party.old])
+        self._participants, self._rate = participants, rate
+        self._steps = _steps_in([participants.stats[link] for link in participants.old])
         self._due = self._asked = self._woke = time.monotonic()
         self._trained = -_QUIET_SECONDS
 
@@ -30,8 +30,10 @@ class Pace:
 
     def _is_training(self, now: float) -> bool:
         if now > self._asked + _ASK_SECONDS:
-            party, self._asked = self._party, now
-            stats = party.connection.each(lambda x: x.call("Stats", pb.StatsRequest()), party.old)
+            participants, self._asked = self._participants, now
+            stats = participants.connection.each(
+                lambda x: x.call("Stats", pb.StatsRequest()), participants.old
+            )
             if (steps := _steps_in(stats)) != self._steps:
                 self._steps, self._trained = steps, now
         return now < self._trained + _QUIET_SECONDS

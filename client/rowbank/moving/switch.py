@@ -10,10 +10,11 @@ from rowbank_proto.errors import SnapshotLost
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..job.job import unfinished_steps
+from ..job.session import summed_norms
 from ..net.fleet import settle_attempt
 from ..net.link import Link
-from ..net.workers import Pulse, results
-from .party import Party, with_tables
+from ..net.workers import Heartbeat, results
+from .participants import Participants, with_tables
 
 Phase = pb.MoveRequest
 _RENEW_SECONDS = 0.5
@@ -27,32 +28,40 @@ Jobs = dict[str, dict[Link, pb.Handover]]  # Each namespace's job, as each shard
 class Switch:
     """One attempt. It takes effect when its leader, the shard that is told first, has it logged."""
 
-    def __init__(self, party: Party) -> None:
-        self._party, self._links, self._attempt = party, party.connection.links, uuid.uuid4().hex
+    def __init__(self, participants: Participants) -> None:
+        self._participants, self._links, self._attempt = (
+            participants,
+            participants.connection.links,
+            uuid.uuid4().hex,
+        )
         # A shard that stays is the least likely to be stopped while others still need to ask it.
-        self._leader = min(party.new, key=lambda link: (link not in party.old, link.identity))
+        self._leader = min(
+            participants.new, key=lambda link: (link not in participants.old, link.identity)
+        )
         self._others = [link for link in self._links if link is not self._leader]
-        self._roster = pb.Roster(members=party.goal.members)
-        self._roster.number = ((party.latest >> 32) + 1) << 32 | secrets.randbits(32)
-        self._roster.cluster = party.roster.cluster or uuid.uuid4().hex
+        self._roster = pb.Roster(members=participants.goal.members)
+        self._roster.number = ((participants.latest >> 32) + 1) << 32 | secrets.randbits(32)
+        self._roster.cluster = participants.roster.cluster or uuid.uuid4().hex
 
     def run(self, last_pass: Callable[[str], list[pb.TableState]]) -> pb.Roster:
         """Returns the new roster. `last_pass` gives a namespace's future tables."""
-        pulse = None
+        heartbeat = None
         try:
             self._freeze()
             jobs = self._seal()
-            pulse = Pulse(_RENEW_SECONDS, self._renew)
+            heartbeat = Heartbeat(_RENEW_SECONDS, self._renew)
             used = with_tables(handover for held in jobs.values() for handover in held.values())
             tables = {namespace: last_pass(namespace) for namespace in used}
             for links in ([self._leader], self._others):
-                self._party.connection.each(lambda link: self._prepare(link, jobs, tables), links)
+                self._participants.connection.each(
+                    lambda link: self._prepare(link, jobs, tables), links
+                )
         except BaseException:
-            self._party.connection.each(self._thaw, self._links)
+            self._participants.connection.each(self._thaw, self._links)
             raise
         finally:
-            if pulse:
-                pulse.stop()
+            if heartbeat:
+                heartbeat.stop()
         self._tell(Phase.SWITCH, [self._leader])
         if not settle_attempt(self._attempt, self._leader, self._others, patient=True):
             raise SnapshotLost("a trainer stopped waiting for the switch")
@@ -60,12 +69,12 @@ class Switch:
 
     def _tell(self, phase: int, links: list[Link] | None = None) -> Jobs:
         jobs: Jobs = {}
-        replies = self._party.tell(phase, links, attempt=self._attempt)
+        replies = self._participants.tell(phase, links, attempt=self._attempt)
         for link, reply in zip(links or self._links, replies):
             for own in reply.namespaces:
                 jobs.setdefault(own.namespace, {})[link] = own
         # Whatever job a joining shard had on its own must not fence the cluster's.
-        old = self._party.old
+        old = self._participants.old
         return {
             namespace: {link: own for link, own in held.items() if link in old} or held
             for namespace, held in jobs.items()
@@ -88,7 +97,7 @@ class Switch:
 
     def _renew(self) -> None:
         """If a shard is down the pause is left to end, since trainers may not need that shard."""
-        submit = self._party.connection.workers.submit
+        submit = self._participants.connection.workers.submit
         if all(results([submit(link.ask) for link in self._links])):
             results([submit(self._notify, link, Phase.SEAL) for link in self._links])
 
@@ -141,7 +150,8 @@ def _merged(held: list[pb.Handover], with_norms: bool) -> pb.Handover:
         session.left[:] = sorted({rank for own in states for rank in own.left})
         if session.HasField("last"):  # A rank that is behind adds up the shards' verdicts.
             verdicts = [own.last_verdict for own in states if own.step == session.step]
-            session.last_verdict.squared_norm = sum(v.squared_norm for v in verdicts if with_norms)
+            session.last_verdict.squared_norms.clear()
+            session.last_verdict.squared_norms.update(summed_norms(verdicts) if with_norms else {})
             session.last_verdict.non_finite[:] = sorted({n for v in verdicts for n in v.non_finite})
     merged.sessions.sessions.sort(key=lambda own: own.epoch)
     return merged

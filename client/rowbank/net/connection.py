@@ -17,9 +17,9 @@ from rowbank_proto.v1 import shard_pb2 as pb
 
 from .fallback import Fallback
 from .fleet import Fleet
-from .link import Link, Standing
+from .link import Link, SharedHeader
 from .options import Options
-from .workers import Pulse, Workers, results
+from .workers import Heartbeat, Workers, results
 
 T = TypeVar("T")
 _WATCH_SECONDS = 0.25
@@ -76,14 +76,14 @@ class Connection:
         self.write_numbers = itertools.count()
         self.on_switch: Callable[[], None] = lambda: None
         self.dialled: list[Link] = []
-        self._pulses = [Pulse(1.0, functools.partial(_warn_of_waits, self.dialled))]
+        self._pulses = [Heartbeat(1.0, functools.partial(_warn_of_waits, self.dialled))]
         on_move, self._follows = self._on_move if follows else None, follows
         fleets = [
             Fleet(own, options, self._dial, self.workers, on_move)
             for own in filter(None, (addresses, fallback))
         ]
         self.fleet, self._switching = fleets[0], threading.Lock()
-        self.view = View(self.fleet.links, self.fleet.standing.roster, 0)
+        self.view = View(self.fleet.links, self.fleet.shared_header.roster, 0)
         self.by_identity = collections.ChainMap(*(fleet.by_identity for fleet in fleets))
         self.fallback = Fallback(fleets[0], fleets[1], self._use) if fallback else None
         _live.add(self)
@@ -97,9 +97,11 @@ class Connection:
             self.fallback.greet(self.options.timeout)
         else:
             self.fleet.greet()
-        self.view = self.view._replace(links=self.fleet.links, roster=self.fleet.standing.roster)
+        self.view = self.view._replace(
+            links=self.fleet.links, roster=self.fleet.shared_header.roster
+        )
         if self._follows:
-            self._pulses.append(Pulse(_WATCH_SECONDS, lambda: self.fleet.watch()))
+            self._pulses.append(Heartbeat(_WATCH_SECONDS, lambda: self.fleet.watch()))
 
     def check(self) -> None:
         _check_process()
@@ -146,17 +148,17 @@ class Connection:
 
     def close(self) -> None:
         self.closed = True
-        for pulse in self._pulses:
-            pulse.stop()
+        for heartbeat in self._pulses:
+            heartbeat.stop()
         if self.fallback:
             self.fallback.close()
         for link in self.dialled:
             link.close()
         self.workers.close()
 
-    def _dial(self, address: str, standing: Standing) -> Link:
+    def _dial(self, address: str, shared_header: SharedHeader) -> Link:
         self.check()
-        link = Link(address, self.options, self.workers, standing)
+        link = Link(address, self.options, self.workers, shared_header)
         link.on_failure = self._on_failure
         self.dialled.append(link)
         return link
@@ -172,5 +174,5 @@ class Connection:
     def _use(self, fleet: Fleet) -> None:
         with self._switching:
             self.fleet = fleet
-            self.view = View(fleet.links, fleet.standing.roster, self.view.switches + 1)
+            self.view = View(fleet.links, fleet.shared_header.roster, self.view.switches + 1)
             self.on_switch()

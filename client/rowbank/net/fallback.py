@@ -10,7 +10,7 @@ from rowbank_proto.v1 import shard_pb2 as pb
 
 from .fleet import Fleet
 from .link import Link
-from .workers import Pulse
+from .workers import Heartbeat
 
 log = logging.getLogger("rowbank")
 
@@ -24,7 +24,7 @@ class Fallback:
         self._first, self._second, self._use = first, second, use
         self.is_in_use = False
         self._lock = threading.Lock()
-        self._probes: Pulse | None = None
+        self._probes: Heartbeat | None = None
 
     def greet(self, timeout: float) -> None:
         """Wait until either cluster answers."""
@@ -41,7 +41,7 @@ class Fallback:
                         f"{error}; nor is the fallback usable: {cause}"
                     ) from None
                 time.sleep(0.1)
-        self._probes = Pulse(_PATIENCE_SECONDS, self._try_first)
+        self._probes = Heartbeat(_PATIENCE_SECONDS, self._try_first)
 
     def on_failure(self, link: Link, seconds: float) -> None:
         if link in self._first.links and seconds >= _PATIENCE_SECONDS:

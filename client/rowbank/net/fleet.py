@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from rowbank_proto.errors import Error
 from rowbank_proto.v1 import shard_pb2 as pb
 
-from .link import Link, Standing
-from .muster import Muster
+from .discovery import ShardDiscovery
+from .link import Link, SharedHeader
 from .options import Options
 from .workers import Workers, results
 
@@ -38,12 +38,12 @@ class Fleet:
         self,
         addresses: list[str],
         options: Options,
-        dial: Callable[[str, Standing], Link],
+        dial: Callable[[str, SharedHeader], Link],
         workers: Workers,
         on_move: Callable[["Fleet"], None] | None,
     ) -> None:
         """Without `on_move` it keeps to the addresses, whatever roster the shards have."""
-        self.standing = Standing(options.namespace)
+        self.shared_header = SharedHeader(options.namespace)
         self._options, self._dial, self._workers, self._on_move = options, dial, workers, on_move
         self.links = list(map(self.dial, addresses))
         self.by_identity: dict[str, Link] = {}  # Shards that have left too: scans may go on there.
@@ -52,15 +52,15 @@ class Fleet:
         self._asked, self._turn = time.monotonic(), 0
 
     def dial(self, address: str) -> Link:
-        link = self._dial(address, self.standing)
+        link = self._dial(address, self.shared_header)
         if self._on_move:
             link.on_moved = self._follow
         return link
 
     def greet(self, timeout: float | None = None, patient: bool = True) -> None:
-        muster = Muster(self.dial, self._workers, timeout, patient, bool(self._on_move))
+        discovery = ShardDiscovery(self.dial, self._workers, timeout, patient, bool(self._on_move))
         with self._lock:
-            self._adopt(*muster.run(self.links, self._roster))
+            self._adopt(*discovery.run(self.links, self._roster))
 
     def watch(self) -> None:
         """Call this often. An idle client learns of a move here, as does one whose calls fail."""
@@ -87,14 +87,14 @@ class Fleet:
     def _look(self, links: Sequence[Link]) -> None:
         answers = dict(zip(links, results([self._workers.submit(link.ask) for link in links])))
         found = [own for own in answers.values() if own]
-        waiting = (own for own in found if own.goal.namespace in ("", self.standing.namespace))
+        waiting = (own for own in found if own.goal.namespace in ("", self.shared_header.namespace))
         if undecided := next((own for own in waiting if own.attempt), None):
             others = [link for link, own in answers.items() if own and own.attempt]
             found += filter(None, [self._ask_leader(undecided, others)])
         newest = max((own.roster for own in found), key=lambda own: own.number, default=None)
-        if newest and newest.number > self.standing.roster:
+        if newest and newest.number > self.shared_header.roster:
             with self._lock:
-                if newest.number > self.standing.roster:
+                if newest.number > self.shared_header.roster:
                     self._move_to(newest)
 
     def _ask_leader(self, undecided: pb.Whereabouts, others: list[Link]) -> pb.Whereabouts | None:
@@ -117,15 +117,15 @@ class Fleet:
     def _move_to(self, roster: pb.Roster) -> None:
         links = self.links
         if roster.members != self._roster.members:
-            muster = Muster(self.dial, self._workers, None, True, True)
-            links, roster = muster.run(list(self.by_identity.values()), roster)
+            discovery = ShardDiscovery(self.dial, self._workers, None, True, True)
+            links, roster = discovery.run(list(self.by_identity.values()), roster)
             log.info("the cluster is now %s", ",".join(link.address for link in links))
         self._adopt(links, roster)
 
     def _adopt(self, links: list[Link], roster: pb.Roster) -> None:
-        has_moved = bool(self.by_identity) and roster.number > self.standing.roster
+        has_moved = bool(self.by_identity) and roster.number > self.shared_header.roster
         self.by_identity.update({link.identity: link for link in links})
         self.links, self._roster = links, roster
-        self.standing.roster = max(roster.number, self.standing.roster)
+        self.shared_header.roster = max(roster.number, self.shared_header.roster)
         if has_moved and self._on_move:
             self._on_move(self)

@@ -35,7 +35,7 @@ Reply = tuple[Any, memoryview]  # A message and its payload.
 
 
 @dataclass
-class Standing:
+class SharedHeader:
     """What the headers to all shards of a cluster have in common."""
 
     namespace: str
@@ -74,9 +74,9 @@ class Link:
     """Calls one shard, from any thread. Repeating a call changes nothing, so any can be retried."""
 
     def __init__(
-        self, address: str, options: Options, workers: Workers, standing: Standing
+        self, address: str, options: Options, workers: Workers, shared_header: SharedHeader
     ) -> None:
-        self.address, self.standing = address, standing
+        self.address, self.shared_header = address, shared_header
         self.info = pb.ShardInfo()
         self.outage = ""  # A new object each time that a call runs out of time.
         self.bytes_sent = self.bytes_received = self.calls = 0
@@ -123,12 +123,12 @@ class Link:
         return any(wait.cause for wait in self._waits.copy())
 
     def header(self, roster: int = 0) -> pb.Header:
-        (sequence, boot), standing = self._seen, self.standing
+        (sequence, boot), shared_header = self._seen, self.shared_header
         header = pb.Header()  # Setting its fields is quicker than passing them.
-        header.namespace, header.shard = standing.namespace, self.identity
+        header.namespace, header.shard = shared_header.namespace, self.identity
         header.seen.boot, header.seen.sequence = boot, sequence
-        header.epoch, header.roster = standing.epoch, roster or standing.roster
-        header.mover, header.protocol = standing.mover, PROTOCOL_VERSION
+        header.epoch, header.roster = shared_header.epoch, roster or shared_header.roster
+        header.mover, header.protocol = shared_header.mover, PROTOCOL_VERSION
         return header
 
     def call(
@@ -183,11 +183,11 @@ class Link:
         self.transports.close()
 
     def _hello(self) -> pb.HelloRequest:
-        return pb.HelloRequest(protocol=PROTOCOL_VERSION, namespace=self.standing.namespace)
+        return pb.HelloRequest(protocol=PROTOCOL_VERSION, namespace=self.shared_header.namespace)
 
     def _check_roster(self, call: _Outgoing) -> None:
         """A failing call that was made before a move must not wait for a shard that has left."""
-        if (roster := self.standing.roster) != NO_ROSTER:
+        if (roster := self.shared_header.roster) != NO_ROSTER:
             header = unframe(CALLS[call.method].request, call.request)[0].header
             if header.roster < roster:
                 raise errors.Moved(f"the tables have moved while shard {self.address} was called")

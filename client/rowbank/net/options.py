@@ -11,7 +11,7 @@ from rowbank_proto.network import check_token, split_address
 from rowbank_proto.specs import check_name
 from rowbank_proto.tokens import token_from_environment
 
-from ..checks import ROW_TYPES, number, one_of
+from ..utils.checks import ROW_TYPES, number, one_of
 from .tls import TLS, tls_from_environment
 
 

@@ -131,7 +131,7 @@ class Workers:
         self._tasks.put(None)
 
 
-class Pulse:
+class Heartbeat:
     """Calls `beat` every `period` seconds on a thread of its own, and then `last` once."""
 
     def __init__(

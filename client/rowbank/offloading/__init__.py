@@ -1,5 +1,6 @@
-"""Swapping a model's own embedding modules for rowbank's."""
+"""Moving a model's own tables to the shards, and bringing them back into a copy of it."""
 
-from .swap import offload
+from .localize import localize
+from .offload import offload
 
-__all__ = ["offload"]
+__all__ = ["localize", "offload"]

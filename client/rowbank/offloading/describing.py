@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
+from torch import nn
+
 from rowbank_proto.errors import InvalidInput
 
-from ..optim.marks import marked_optimizer
+from ..parameters.marks import marked_optimizer
 from ..tables.config import Table
-from ..update_rules import Optimizer
+from ..tables.update_rules import Optimizer
 from .finding import Use, matching
 from .initial import initialiser_of
 
@@ -34,28 +36,29 @@ def settings_by_weight(uses: Sequence[Use], overrides: Any) -> dict[int, dict[st
     return settings
 
 
-def describe(uses: Sequence[Use], optimizer: Optimizer | None, overrides: dict[str, Any]) -> Table:
-    """The table for all the uses of one weight. The first gives it its name."""
+def describe(
+    model: nn.Module, uses: Sequence[Use], optimizer: Optimizer | None, overrides: dict[str, Any]
+) -> Table:
+    """The table for all the uses of one weight. The first gives it its name.
+
+    It has no optimizer if it is to follow the user's.
+    """
     first, weight = uses[0], uses[0].holder.weight
     rows, width = weight.shape
-    init = initialiser_of(first)
+    init = initialiser_of(first, model)
     settings = {
         "name": first.name,
         "num_embeddings": rows,
         "dtype": weight.dtype,
-        "frozen": not weight.requires_grad,
         "init": init,
-        "pooling": getattr(first.holder, "mode", "sum"),
+        "pooling": "mean" if getattr(first.holder, "mode", "") == "mean" else "sum",
     } | overrides
     if weight.is_meta and init is None and "init" not in overrides:
         raise InvalidInput(
             "it is on the meta device, with an initialiser of its own that the shards cannot run;"
             " give it an 'init' from rb.init in overrides"
         )
-    if not settings.get("optimizer") and not settings["frozen"]:
-        settings["optimizer"] = marked_optimizer(weight) or optimizer
-    elif not settings.get("optimizer") and "frozen" not in overrides:
-        settings["optimizer"] = optimizer  # The weight may be unfrozen later.
+    settings["optimizer"] = settings.get("optimizer") or marked_optimizer(weight) or optimizer
     table = Table(embedding_dim=width, **settings)
     if (table.num_embeddings or rows) < rows:
         raise InvalidInput(

@@ -12,9 +12,9 @@ from torch import nn
 
 from rowbank_proto.errors import InvalidInput
 
-from ..checks import names_in
 from ..modules.base import RemoteModule
-from ..torch_private import COMPILED_CHILD, children_of, parameters_of
+from ..utils.checks import names_in
+from ..utils.torch_private import COMPILED_CHILD, children_of, parameters_of
 
 BAGS, SEQUENCES = "EmbeddingBagCollection", "EmbeddingCollection"
 PROCESSED = "FeatureProcessedEmbeddingBagCollection"
@@ -22,7 +22,7 @@ _ROOT_NAME = "embedding"  # For a model that is itself one table.
 
 
 def base_of(module: nn.Module) -> type[nn.Module] | None:
-    """The class, of those that can be swapped, that the module is an instance of."""
+    """The class, of those that hold tables, that the module is an instance of."""
     bases: list[Any] = [nn.Embedding, nn.EmbeddingBag]
     for source, names in (
         ("torchrec.modules.embedding_modules", (BAGS, SEQUENCES)),
@@ -38,7 +38,7 @@ def kind_of(module: nn.Module) -> str | None:
     return base.__name__ if base else None
 
 
-def tables_in(collection: Any) -> list[tuple[Any, Any]]:
+def holders_in(collection: Any) -> list[tuple[Any, Any]]:
     """A TorchRec collection's configs, each with the torch module that holds its weight."""
     if kind_of(collection) == BAGS:
         configs, holders = collection.embedding_bag_configs(), collection.embedding_bags
@@ -71,7 +71,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 class Use:
     """One module's use of a weight."""
 
-    owner: Any  # The module to swap: a collection, or the holder itself.
+    owner: Any  # A collection, or the holder itself.
     holder: Any  # The nn.Embedding or nn.EmbeddingBag.
     config: Any  # TorchRec's, in a collection.
     name: str
@@ -88,7 +88,7 @@ def find_uses(model: nn.Module) -> list[Use]:
     uses = []
     for module, own in paths.items():
         if kind_of(module) in (BAGS, SEQUENCES):
-            uses += [Use(module, held, c, c.name, [c.name]) for c, held in tables_in(module)]
+            uses += [Use(module, held, c, c.name, [c.name]) for c, held in holders_in(module)]
         elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
             uses.append(Use(module, module, None, own[0], own))
     weights = collections.defaultdict(set)

@@ -1,6 +1,7 @@
 """A new table's first values: the module's weights, or the distribution that it draws them from."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,73 +10,71 @@ from torch import nn
 
 from rowbank_proto.v1 import table_pb2
 
-from ..checks import ROW_TYPES
-from ..init import Constant, Initialiser, Normal, Uniform
+from ..init import Initialiser, Normal
 from ..net.connection import Connection
-from ..tables.rows import RowBlock, check_finite, write_rows
-from ..torch_private import DispatchMode, is_mutating, version_of
+from ..parameters.fills import distribution_of
+from ..tables.rows import RowBlock, check_finite, read_rows, write_rows
+from ..tables.survey import Found
+from ..utils.checks import ROW_TYPES
+from ..utils.torch_private import parameters_of, version_of
 from .finding import Use, base_of
 
 _CHUNK_BYTES = 32 << 20
 
 
-class _Watch(DispatchMode):
-    """Works out the distribution that some code leaves in a tensor on the meta device."""
-
-    def __init__(self, weight: torch.Tensor) -> None:
-        super().__init__()
-        self._weight = weight
-        self.found: Initialiser | None = None
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_mutating(func):
-            aten, values = torch.ops.aten, args[1:]
-            whole = getattr(args[0] if args else None, "shape", None) == self._weight.shape
-            self.found = None
-            # Trailing arguments that have their default values are left out.
-            if whole and func is aten.uniform_.default:
-                self.found = Uniform(*values, *(0.0, 1.0)[len(values) :])
-            elif whole and func is aten.normal_.default:
-                self.found = Normal(*values)
-            elif whole and func in (aten.fill_.Scalar, aten.zero_.default):
-                self.found = Constant(*values)
-        return func(*args, **kwargs or {})
-
-
-def _distribution_of(
-    init_fn: Callable[[torch.Tensor], Any], like: torch.Tensor
-) -> Initialiser | None:
-    """What a TorchRec `init_fn` draws from, if the shards can draw from it too."""
-    weight = torch.empty(like.shape, dtype=like.dtype, device="meta")
-    try:
-        with _Watch(weight) as watch:
-            init_fn(weight)
-    except Exception:  # It needs real values, so it is none of the three.
-        return None
-    return watch.found
-
-
-def initialiser_of(use: Use) -> Initialiser | None:
-    """The distribution that the module draws its weight from, if that is known."""
+def initialiser_of(use: Use, model: nn.Module) -> Initialiser | None:
+    """The distribution that the model draws the weight from, if that is known."""
     base: Any = base_of(use.owner)
-    weight = use.holder.weight
+    weight, padding = use.holder.weight, use.holder.padding_idx
+    # A transformers model has this method, and calls it on its modules unless they are on meta.
+    owners = [
+        m for m in model.modules() if hasattr(m, "_init_weights") and use.holder in m.modules()
+    ]
+    if owners and weight.is_meta:
+
+        def fill(stand_in: torch.Tensor) -> None:
+            holder = copy.copy(use.holder)
+            vars(holder).update(vars(nn.Module()))
+            parameters_of(holder)["weight"] = nn.Parameter(stand_in, requires_grad=False)
+            owners[-1]._init_weights(holder)  # type: ignore[operator]
+
+        return distribution_of(fill, weight, padding)
     if type(use.owner).reset_parameters is not base.reset_parameters:
         return None
     if use.config:
-        return _distribution_of(use.config.init_fn, weight)
+        return distribution_of(use.config.init_fn, weight)
     if weight.is_meta:  # It forgets what was drawn, but not that something more was.
-        padding = None if use.holder.padding_idx is None else 0
-        if version_of(weight) > version_of(nn.Embedding(1, 1, padding, device="meta").weight):
+        fresh = nn.Embedding(1, 1, None if padding is None else 0, device="meta")
+        if version_of(weight) > version_of(fresh.weight):
             return None
     return Normal()
 
 
-def upload(connection: Connection, weight: torch.Tensor, record: table_pb2.Table) -> None:
-    if weight.is_meta:
-        return
+def _blocks(weight: torch.Tensor, record: table_pb2.Table) -> Iterator[RowBlock]:
     dtype, step = ROW_TYPES[record.spec.row_type], _CHUNK_BYTES // (4 * weight.shape[1] + 24)
-    for start in range(0, len(weight), step):
+    for start in range(0, 0 if weight.is_meta else len(weight), step):
         rows = weight.detach()[start : start + step].to("cpu", dtype)
-        ids = np.arange(start, start + len(rows))
-        check_finite(record.spec.name, ids, rows)
-        write_rows(connection, record, RowBlock(ids, rows))
+        yield RowBlock(np.arange(start, start + len(rows)), rows)
+
+
+def upload(connection: Connection, weight: torch.Tensor, record: table_pb2.Table) -> None:
+    for block in _blocks(weight, record):
+        check_finite(record.spec.name, block.ids, block.weights)
+        write_rows(connection, record, block)
+
+
+def is_as_given(
+    connection: Connection, weight: torch.Tensor, wanted: table_pb2.TableSpec, found: Found
+) -> bool:
+    """Whether an untrained table is just what offloading this weight would have made."""
+    stored = found.table.spec
+    starts = [
+        (spec.init, spec.seed, spec.HasField("padding_id"), spec.padding_id)
+        for spec in (stored, wanted)
+    ]
+    if starts[0] != starts[1] or found.rows != (0 if weight.is_meta else len(weight)):
+        return False
+    return all(
+        np.array_equal(read_rows(connection, found.table, block.ids)[0], block.weights.float())
+        for block in _blocks(weight, found.table)
+    )

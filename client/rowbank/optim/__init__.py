@@ -1,6 +1,6 @@
 """The optimizers that shards apply, and the torch optimizer that drives them."""
 
-from ..update_rules import (
+from ..tables.update_rules import (
     FTRL,
     LAMB,
     LARS,
@@ -11,7 +11,8 @@ from ..update_rules import (
     PartialRowWiseLAMB,
     RowWiseAdagrad,
 )
-from .sparse import SparseOptimizer, clip_grad_norm_
+from .clipping import clip_grad_norm_
+from .sparse import SparseOptimizer
 
 __all__ = [
     "FTRL",

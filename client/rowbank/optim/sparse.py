@@ -1,194 +1,153 @@
-"""Driving the tables' updates as torch drives dense ones."""
+"""The torch optimizer for tables that have a rule of rowbank's."""
 
-import math
-import weakref
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from rowbank_proto.errors import InvalidInput, NonFiniteGradient
+from rowbank_kernels.layout import STATE
+from rowbank_proto.errors import InvalidInput
+from rowbank_proto.limits import MAX_STEP
 
-from .. import dtensors
-from ..checks import number
-from ..exchange.trainer import Pending, Trainer, non_finite
-from ..modules.base import RemoteModule, remote_modules
+from ..modules.base import tables_in
+from ..parameters.arrays import restore_state
+from ..parameters.sources import TableRows
+from ..parameters.table import RemoteTable, Stepper
+from ..parameters.tensors import source_of, state_views
 from ..tables.bound import BoundTable
-from ..torch_private import check_and_unscale, native
-from .remote_state import OptimizerWithRemoteState
+from ..tables.rows import check_finite, column_slices, reslice
+from ..utils.checks import integer, number
 
 
-def _by_trainer(modules: list[RemoteModule]) -> dict[Trainer, list[Pending]]:
-    found: dict[Trainer, list[Pending]] = {}
-    for module in modules:
-        found.setdefault(module._trainer, []).append(module.pending)
-    return found
-
-
-def _trained(model: Any) -> list[RemoteModule]:
-    return [module for module in remote_modules(model) if module._trained_tables()]
-
-
-def _require_stepped(modules: list[RemoteModule], what: str, advice: str = "") -> None:
-    for module in modules:
-        if module.fused:
-            raise InvalidInput(
-                f"{what} needs fused=False: table {module._trained_tables()[0].name!r} is updated"
-                f" during backward{advice}"
-            )
-
-
-def _drop_overflow(modules: list[RemoteModule]) -> None:
-    """Drop overflowed gradients now, since the step that would drop them will be skipped."""
-    for module in modules:
-        module._drop_gradients()
-        module.pending.overflowed = True
-
-
-class _Sentinel(torch.Tensor):
-    """The gradient that a GradScaler finds for a table, through which it unscales the real ones.
-
-    All of a table's optimizers share it, so the one being unscaled is known by its set of tables.
-    """
-
-    optimizers: list["weakref.ref[SparseOptimizer]"]  # The newest first.
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is check_and_unscale:
-            sentinels, found_inf, inverse_scale = args
-            if torch.cuda.is_initialized():  # The scaler copied those two here without waiting.
-                torch.cuda.current_stream().synchronize()
-            optimizer = next(
-                optimizer
-                for reference in sentinels[0].optimizers
-                if (optimizer := reference())
-                and [id(_sentinel(table)) for table in optimizer.tables] == list(map(id, sentinels))
-            )
-            if not optimizer._unscale(float(inverse_scale)):
-                found_inf.fill_(1)
-            return None
-        with native():
-            return func(*args, **kwargs or {})
-
-
-def _sentinel(table: BoundTable) -> _Sentinel:
-    """The table's sentinel. This also makes the table's settings a parameter group."""
-    if "params" not in table.group:
-        table.group.update(params=[nn.Parameter(torch.zeros((), device="cpu"))], name=table.name)
-    parameter = table.group["params"][0]
-    if parameter.grad is None:
-        parameter.grad = torch.zeros_like(parameter).as_subclass(_Sentinel)
-        parameter.grad.optimizers = []
-    return parameter.grad
-
-
-class SparseOptimizer(OptimizerWithRemoteState):
-    """Has a parameter group for each trained table, with its "name" and its optimizer's settings.
+class SparseOptimizer(torch.optim.Optimizer):
+    """Has a parameter group for each such table, with its "name" and its rule's settings.
 
     A change to a group holds from the next update, fused or stepped. `step` applies the pending
-    gradients of `fused=False` modules and drops them; in a synchronous job every rank calls it.
+    gradients of `fused=False` tables and drops them; in a synchronous job every rank calls it.
     """
 
     def __init__(self, model: nn.Module | list[nn.Module]) -> None:
-        self._remote = _trained(model)
-        self._stepped = [module for module in self._remote if not module.fused]
-        self.tables: list[BoundTable] = list(
-            dict.fromkeys(table for module in self._remote for table in module._trained_tables())
-        )
-        if not self.tables:
-            raise InvalidInput("the model has no rowbank table to train")
-        for table in self.tables:
-            sentinel = _sentinel(table)
-            sentinel.optimizers = [weakref.ref(self), *(r for r in sentinel.optimizers if r())]
-            table.group.pop("initial_lr", None)  # Or a new scheduler would start from an old one's.
-        defaults = {
-            name: value
-            for name, value in self.tables[0].optimizer().settings().items()
-            if all(name in table.group for table in self.tables)
-        }
-        super().__init__([table.group for table in self.tables], defaults)
+        found = [
+            t for t in tables_in(model) if t.stepper is not Stepper.TORCH_OPTIMIZER and t.can_train
+        ]
+        if not found:
+            raise InvalidInput(
+                "the model has no rowbank table to train; a table that follows your optimizer"
+                " needs no SparseOptimizer"
+            )
+        self._stepped = [table for table in found if table.stepper is Stepper.SPARSE_OPTIMIZER]
+        self.tables: dict[BoundTable, RemoteTable] = {table.stored(): table for table in found}
+        for bound in self.tables:
+            parameters = [table.parameter for table in found if table.bound is bound]
+            bound.group.update(params=parameters, name=bound.name)
+            bound.group.pop("initial_lr", None)  # Or a new scheduler would start from an old one's.
+        settings = found[0].bound.optimizer().settings().items()
+        defaults = {n: v for n, v in settings if all(n in bound.group for bound in self.tables)}
+        super().__init__([bound.group for bound in self.tables], defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if not any(param_group is table.group for table in self.tables):
+        if not any(param_group is bound.group for bound in self.tables):
             raise InvalidInput(
                 "a SparseOptimizer trains only rowbank tables; give other parameters to an"
                 " optimizer of torch's"
             )
         super().add_param_group(param_group)
 
-    def _unscale(self, factor: float) -> bool:
-        """Unscale the gradients, and return whether every rank's are finite."""
-        _require_stepped(self._remote, "a GradScaler", ", before its gradient can be unscaled")
-        for module in self._stepped:  # The scaler may skip the first steps.
-            module._unapplied.settle()
-        for trainer, modules in _by_trainer(self._remote).items():
-            trainer.unscale(modules, factor)
-            if trainer.inspect(modules).non_finite:
-                _drop_overflow(self._remote)
-                return False
-        return True
-
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        for module in self._stepped:
-            module._unapplied.settle()
+        with torch.enable_grad():
+            loss = closure() if closure else None
         try:
-            if not any(module.pending.overflowed for module in self._stepped):
-                for trainer, modules in _by_trainer(self._stepped).items():
-                    trainer.step(modules)
+            for table in self._stepped:
+                table.check_step()
+            if not any(table.has_overflowed for table in self._stepped):
+                for trainer in dict.fromkeys(table.trainer for table in self._stepped):
+                    trainer.step([table for table in self._stepped if table.trainer is trainer])
         finally:
             self.zero_grad()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for module in self._stepped:
-            module._drop_gradients()
+        for table in self._stepped:
+            table.zero_gradient()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Each table's "step" and lazy views of its state, under the names that torch uses."""
+        saved = super().state_dict()
+        for group, table in zip(saved["param_groups"], self.tables.values()):
+            group["optimizer"], found = type(table.bound.optimizer()).__name__, table.handle._find()
+            if views := state_views(table):
+                step = torch.tensor(found.step - found.table.optimizer_start, device="cpu")
+                saved["state"][group["params"][0]] = {"step": step, **views}
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """A table without an entry in "state" keeps its own. In a job, call it on every rank."""
+        try:
+            groups = {group["name"]: dict(group) for group in state_dict["param_groups"]}
+            states = {n: state_dict["state"].get(g.pop("params")[0]) for n, g in groups.items()}
+        except (LookupError, TypeError, AttributeError):
+            raise InvalidInput("this is not the state_dict of a SparseOptimizer") from None
+        if groups.keys() != (names := {bound.name for bound in self.tables}):
+            raise InvalidInput(f"the state_dict is of tables {sorted(groups)}, not {sorted(names)}")
+        restores = []
+        for bound, table in self.tables.items():
+            _check_group(bound, groups[bound.name])
+            if states[bound.name] and (state := _new_state(table, states[bound.name])):
+                restores.append((table, state))
+        for table, state in restores:
+            catalog, bound, table.has_unwanted_state = table.trainer.catalog, table.bound, False
+            restore = functools.partial(restore_state, catalog, bound, bound.optimizer(), *state)
+            catalog.job.on_rank_zero(functools.partial(catalog.following, restore))
+            catalog.refresh()
+        for bound in self.tables:
+            # In place: the group is the very dict from which the table reads its settings.
+            bound.group.update({k: v for k, v in groups[bound.name].items() if k != "optimizer"})
 
 
-def clip_grad_norm_(model: nn.Module | list[nn.Module], max_norm: float) -> torch.Tensor:
-    """Clip a model's dense and pending sparse gradients by their joint 2-norm, and return that.
-
-    The sparse part is the sum over all ranks, so in a synchronous job every rank calls this.
-    A norm that is not finite raises, unless a GradScaler has unscaled the sparse gradients.
-    """
-    max_norm = max_norm if max_norm == math.inf else number(max_norm, "max_norm", 0)
-    modules = _trained(model)
-    _require_stepped(modules, "clipping by norm", "; it can clip element-wise, with max_gradient")
-    root = model if isinstance(model, nn.Module) else nn.ModuleList(model)
-    dense = [parameter.grad for parameter in root.parameters() if parameter.grad is not None]
-    device = dense[0].device if dense else torch.device("cpu")
-    overflowed = any(module.pending.overflowed for module in modules)
-    scaled = overflowed or any(module.pending.scaled for module in modules)
-    squared = math.inf if overflowed else _squared_norm(dense, device)
-    for trainer, own in () if overflowed else _by_trainer(modules).items():
-        outcome = trainer.inspect(own)
-        if outcome.non_finite and not scaled:
-            raise non_finite(outcome)
-        squared += outcome.squared_norm
-    total = math.sqrt(squared)
-    if math.isfinite(total):
-        factor = min(max_norm / (total + 1e-6), 1.0)
-        for trainer, own in _by_trainer(modules).items():
-            trainer.clip(own, factor)
-    elif scaled:
-        factor = 0.0
-        _drop_overflow(modules)
-    else:
-        raise NonFiniteGradient(f"the dense gradients' norm is {total}; no row changed")
-    for gradient in dense:
-        gradient.detach().mul_(factor)
-    return torch.tensor(total, device=device)
+def _check_group(table: BoundTable, group: dict[str, Any]) -> None:
+    own = table.optimizer()
+    if (saved := group.get("optimizer")) != type(own).__name__:
+        raise InvalidInput(
+            f"table {table.name!r} is trained with {type(own).__name__}, and the state_dict is"
+            f" for {saved}"
+        )
+    type(own)(**{name: group.get(name, value) for name, value in own.settings().items()})
 
 
-def _squared_norm(gradients: list[torch.Tensor], device: torch.device) -> float:
-    spread = [g for g in gradients if dtensors.is_dtensor(g)]
-    plain = [g for g in gradients if not dtensors.is_dtensor(g)]
-    values = [g.coalesce().values() if g.is_sparse else g for g in plain]
-    norms = [torch.linalg.vector_norm(v.detach().float()).to(device) for v in values]
-    squared = float(torch.stack(norms).cpu().double().square().sum()) if norms else 0.0
-    return squared + dtensors.squared_norm(spread)
+def _new_state(table: RemoteTable, state: Mapping[str, Any]) -> tuple[int, dict[str, Any]] | None:
+    """The step and the arrays to restore, or None if the table has them already."""
+    views, of = state_views(table), f"of table {table.name!r}"
+    if state.keys() != {"step", *views}:
+        raise InvalidInput(f"the state {of} must have {['step', *views]}, not {list(state)}")
+    step = integer(int(number(state["step"], f"the step {of}")), f"the step {of}", 0, MAX_STEP)
+    sources, found = [source_of(state[name]) for name in views], table.handle._find()
+    if all(isinstance(s, TableRows) and s.table.bound is table.bound for s in sources):
+        is_same = step == found.step - found.table.optimizer_start
+        return None if is_same else (step, dict.fromkeys(views))
+    return step, {
+        name: _fitted(table, name, view.shape, state[name]) for name, view in views.items()
+    }
+
+
+def _fitted(table: RemoteTable, name: str, shape: torch.Size, given: Any) -> torch.Tensor:
+    """A per-row statistic may come from any number of column slices."""
+    slices = column_slices(table.bound.record)
+    is_statistic = name in STATE[table.bound.optimizer().rule].scalars
+    if not isinstance(given, torch.Tensor) or not (
+        given.shape == shape or (is_statistic and given.dim() in (1, 2) and len(given) == shape[0])
+    ):
+        found = tuple(given.shape) if isinstance(given, torch.Tensor) else type(given).__name__
+        raise InvalidInput(
+            f"the state {name!r} of table {table.name!r} must be a tensor of shape {tuple(shape)},"
+            f" not {found}"
+        )
+    values = given.detach().to("cpu", torch.float32).clone().reshape(shape[0], -1)
+    check_finite(table.name, np.arange(shape[0]), values)
+    if not is_statistic or (count := values.shape[1]) == len(slices):
+        return values
+    old = list(itertools.pairwise(table.dim * index // count for index in range(count + 1)))
+    return torch.from_numpy(reslice(values.numpy(), old, slices))

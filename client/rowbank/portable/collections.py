@@ -142,9 +142,11 @@ class LocalBags(_LocalCollection):
 
 
 class LocalSequences(_LocalCollection):
-    def __init__(self, tables: LocalTables, outputs: list[Output], with_ids: bool) -> None:
+    def __init__(
+        self, tables: LocalTables, outputs: list[Output], with_ids: bool, expands: bool
+    ) -> None:
         super().__init__(outputs)
-        self.embeddings, self.with_ids = tables, with_ids
+        self.embeddings, self.with_ids, self.expands = tables, with_ids, expands
 
     def need_indices(self) -> bool:
         return self.with_ids
@@ -153,7 +155,7 @@ class LocalSequences(_LocalCollection):
         batch, outputs = self._chosen(batch, features)
         bags, result = _features(batch), {}
         for name, key, table in outputs:
-            ids, lengths, *_ = bags[key].expanded()
+            ids, lengths, *_ = bags[key].expanded() if self.expands else bags[key]
             module = self.embeddings[table]
             device = next(iter([*module.parameters(), *module.buffers()])).device
             rows = module(ids.to(device, torch.int64)).float()
@@ -178,22 +180,3 @@ class LocalPositions(Portable):
                 weights = vector.index_select(0, own.positions().to(vector.device))
             bags[key] = own._replace(weights=weights)
         return self.bags.pooled(batch, bags, outputs)
-
-
-class LocalProcessed(Portable):
-    """Weighs a KeyedJaggedTensor's ids with TorchRec's feature processors, of any kind."""
-
-    def __init__(self, bags: LocalBags, processors: Any) -> None:
-        super().__init__()
-        self._embedding_bag_collection, self._feature_processors = bags, processors
-
-    def forward(self, features: Any) -> Any:
-        processors, collection = self._feature_processors, self._embedding_bag_collection
-        if isinstance(processors, nn.ModuleDict):
-            parts = {key: processor(features[key]) for key, processor in processors.items()}
-            bags = {k: FeatureBags(p.values(), p.lengths(), p.weights()) for k, p in parts.items()}
-        else:
-            bags = _features(processors(features))
-        given = _features(features)
-        bags = {key: own._replace(inverse=given[key].inverse) for key, own in bags.items()}
-        return collection.pooled(features, bags, collection.outputs)

@@ -1,5 +1,6 @@
 """A stored table as one connection knows it."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,8 @@ from rowbank_proto.routing import BUCKETS, buckets_of
 from rowbank_proto.specs import bucket_count
 from rowbank_proto.v1 import table_pb2
 
-from ..update_rules import Optimizer
 from .config import stored_optimizer
+from .update_rules import Optimizer
 
 
 class BoundTable:
@@ -25,6 +26,9 @@ class BoundTable:
         self.record = record
         self.name = record.spec.name
         self.gone = False
+        # What this connection's modules do with it. A load must leave them able to go on.
+        self.is_in_module = self.has_own_rule = False
+        self.parameters: weakref.WeakSet[Any] = weakref.WeakSet()  # They are told of a load.
         self.switches = 0  # Of the connection's view in which the record was found.
         self.ask_shards: Callable[[], object] = lambda: None  # Brings `record` up to date.
         self.in_doubt = False  # It may have lost steps.

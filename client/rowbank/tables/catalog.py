@@ -300,7 +300,7 @@ class Catalog:
         with contextlib.closing(Connection(addresses, options)) as other:
             other.greet()
             claim = functools.partial(claim_namespace, other, secrets.token_hex(16))
-            other.fleet.standing.epoch = other.following(claim)
+            other.fleet.shared_header.epoch = other.following(claim)
             drop = list(Survey(other).states)
             other.following(lambda: other.broadcast("Alter", pb.AlterRequest, drop=drop))
 

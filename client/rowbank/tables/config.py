@@ -14,9 +14,9 @@ from rowbank_proto.specs import check_name, check_spec
 from rowbank_proto.v1 import table_pb2
 
 from .. import sharding as shardings
-from ..checks import ROW_TYPES, integer, one_of
 from ..init import Constant, Initialiser, Normal, Uniform
-from ..update_rules import BY_RULE, SGD, Optimizer, check_optimizer
+from ..utils.checks import ROW_TYPES, integer, one_of
+from .update_rules import BY_RULE, SGD, Optimizer, check_optimizer
 
 _INITIALISERS = (Uniform, Normal, Constant)  # In the order of their kinds.
 
@@ -79,6 +79,11 @@ def optimizer_spec(optimizer: Optimizer) -> table_pb2.Optimizer:
     return table_pb2.Optimizer(rule=optimizer.rule.name, settings=json.dumps(optimizer.settings()))
 
 
+def init_spec(init: Initialiser) -> table_pb2.Initialiser:
+    a, b = (*map(float, dataclasses.astuple(init)), 0.0)[:2]
+    return table_pb2.Initialiser(kind=_INITIALISERS.index(type(init)), a=a, b=b)  # type: ignore[arg-type]
+
+
 def stored_optimizer(spec: table_pb2.TableSpec) -> Optimizer:
     return BY_RULE[spec.optimizer.rule](**json.loads(spec.optimizer.settings or "{}"))
 
@@ -114,8 +119,7 @@ def to_spec(table: Table, padding_id: int | None = None) -> table_pb2.TableSpec:
         pooling=table.pooling,
         frozen=bool(table.frozen),
     )
-    spec.init.kind = _INITIALISERS.index(type(init))  # type: ignore[assignment]
-    spec.init.a, spec.init.b = (*map(float, dataclasses.astuple(init)), 0.0)[:2]
+    spec.init.CopyFrom(init_spec(init))
     spec.sharding = sharding_text(table.sharding)
     check_spec(spec)
     return spec

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +13,7 @@ from rowbank_proto.specs import covers
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
-from ..checks import one_of
-from ..update_rules import BY_RULE
+from ..utils.checks import one_of
 from .bound import BoundTable
 from .catalog import Catalog, same_rows, shape_of
 from .config import Table, to_spec
@@ -22,14 +21,14 @@ from .growing import grow, is_ahead
 from .planner import plan
 from .rows import RowBlock, write_rows
 from .survey import Found, Survey
+from .update_rules import BY_RULE
 
 log = logging.getLogger("rowbank")
 
 _CHECK_RANKS_SECONDS = 2.0
 
 
-@dataclass(frozen=True)
-class Opening:
+class Opening(NamedTuple):
     table: Table  # With no optimizer, an existing table keeps its own and a new one gets SGD.
     padding_id: int | None = None
     # Writes a new table's first rows, on rank 0, before anyone else can see the table.
@@ -99,7 +98,10 @@ def _open(
     catalog.configure(changed)
     if _grow_to_fit(catalog, specs, tables):
         tables = catalog.find(names)
-    _warn_of_training(catalog, [f for o, f in zip(openings, tables) if not o.table.frozen])
+    # rb.offload, whose openings have a fill, does more than warn.
+    _warn_of_training(
+        catalog, [f for o, f in zip(openings, tables) if not (o.table.frozen or o.fill)]
+    )
     return list(map(catalog.bind, tables))
 
 

@@ -16,9 +16,9 @@ from rowbank_proto.specs import bucket_count, handle_of
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
-from ..checks import ROW_TYPES
 from ..net.connection import Connection
 from ..net.workers import Task
+from ..utils.checks import ROW_TYPES
 from .rows import (
     Columns,
     RowBlock,

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 
 from rowbank_proto.v1 import shard_pb2 as pb
 
-from ..update_rules import Optimizer
 from .catalog import Catalog
 from .config import optimizer_spec
 from .rows import RowBlock, write_rows
 from .snapshot import Snapshot
+from .update_rules import Optimizer
 
 
 @contextlib.contextmanager

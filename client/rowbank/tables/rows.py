@@ -21,10 +21,10 @@ from rowbank_proto.specs import handle_of
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
-from ..checks import ROW_TYPES
 from ..net.connection import Connection
 from ..net.link import Link, Reply
 from ..net.workers import Task, results
+from ..utils.checks import ROW_TYPES
 from .bound import partition
 
 _MESSAGE_BYTES = 16 << 20

@@ -16,7 +16,7 @@ from rowbank_proto.v1 import table_pb2
 from ..job.job import unfinished_steps
 from ..net.connection import View
 from ..net.link import Link
-from ..net.workers import Pulse
+from ..net.workers import Heartbeat
 from .bound import BoundTable
 from .catalog import Catalog
 from .pages import SnapshotReader
@@ -55,7 +55,7 @@ class Snapshot(SnapshotReader):
         self._for_move, self._for_copy = for_move, since is not None
         super().__init__(connection := catalog.connection, "", {}, ())
         self._since, self._lenient = since or (lambda *_: None), lenient
-        self._renewals: list[Pulse] = []
+        self._renewals: list[Heartbeat] = []
         weakref.finalize(self, _stop, self._renewals)  # In case `close` is interrupted.
         catalog.job.drain()
         failed = math.inf  # When it first did. A recovery before that may take any time.
@@ -136,7 +136,7 @@ class Snapshot(SnapshotReader):
         for link in links:
             renewal = pb.SnapshotRequest(header=link.header(), name=name)
             renew = functools.partial(link.notify, "Renew", renewal, _RENEW_SECONDS)
-            self._renewals.append(Pulse(_RENEW_SECONDS, renew))
+            self._renewals.append(Heartbeat(_RENEW_SECONDS, renew))
         return connection.each(take, every)
 
     def check_sound(self, action: str = "saved") -> None:
@@ -181,6 +181,6 @@ def read_at_one_step(
     return attempt()
 
 
-def _stop(pulses: list[Pulse]) -> None:
+def _stop(pulses: list[Heartbeat]) -> None:
     while pulses:
         pulses.pop().stop()

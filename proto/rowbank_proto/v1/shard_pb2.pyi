@@ -411,7 +411,7 @@ class FinishRequest(_message.Message):
     def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., session: _Optional[str] = ..., step: _Optional[int] = ..., commit: bool = ..., scale: _Optional[float] = ..., reason: _Optional[str] = ..., sizes: _Optional[_Iterable[int]] = ..., payload: _Optional[bytes] = ...) -> None: ...
 
 class Verdict(_message.Message):
-    __slots__ = ("position", "state", "non_finite", "squared_norm", "deciders", "note", "reason", "missing")
+    __slots__ = ("position", "state", "non_finite", "deciders", "note", "reason", "missing", "squared_norms")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         WAITING: _ClassVar[Verdict.State]
@@ -422,23 +422,30 @@ class Verdict(_message.Message):
     READY: Verdict.State
     COMMITTED: Verdict.State
     ABORTED: Verdict.State
+    class SquaredNormsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     POSITION_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     NON_FINITE_FIELD_NUMBER: _ClassVar[int]
-    SQUARED_NORM_FIELD_NUMBER: _ClassVar[int]
     DECIDERS_FIELD_NUMBER: _ClassVar[int]
     NOTE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
+    SQUARED_NORMS_FIELD_NUMBER: _ClassVar[int]
     position: Position
     state: Verdict.State
     non_finite: _containers.RepeatedScalarFieldContainer[str]
-    squared_norm: float
     deciders: _containers.RepeatedScalarFieldContainer[int]
     note: str
     reason: str
     missing: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, position: _Optional[_Union[Position, _Mapping]] = ..., state: _Optional[_Union[Verdict.State, str]] = ..., non_finite: _Optional[_Iterable[str]] = ..., squared_norm: _Optional[float] = ..., deciders: _Optional[_Iterable[int]] = ..., note: _Optional[str] = ..., reason: _Optional[str] = ..., missing: _Optional[_Iterable[int]] = ...) -> None: ...
+    squared_norms: _containers.ScalarMap[str, float]
+    def __init__(self, position: _Optional[_Union[Position, _Mapping]] = ..., state: _Optional[_Union[Verdict.State, str]] = ..., non_finite: _Optional[_Iterable[str]] = ..., deciders: _Optional[_Iterable[int]] = ..., note: _Optional[str] = ..., reason: _Optional[str] = ..., missing: _Optional[_Iterable[int]] = ..., squared_norms: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Selection(_message.Message):
     __slots__ = ("generation", "since")

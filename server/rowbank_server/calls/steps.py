@@ -185,8 +185,9 @@ def judge(state: ShardState, session: ShardSession) -> None:
         Update(state.catalog, messages),
         len(messages) == 1,
     )
-    names, verdict.squared_norm = session.update.judge(any(share.want_norm for share in shares))
+    names, norms = session.update.judge(any(share.want_norm for share in shares))
     verdict.non_finite[:] = names
+    verdict.squared_norms.update(norms)
     session.verdict = verdict
 
 

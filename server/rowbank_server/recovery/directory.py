@@ -12,14 +12,14 @@ from rowbank_proto.errors import StorageError
 from rowbank_proto.sizes import format_size
 
 from ..tiers.file_chores import sync
-from .ballast import Ballast
 from .progress import Progress
 from .records import damaged
+from .reserved_space import ReservedSpace
 from .spares import Spares
 
 FORMAT = 3
 LOG_SUFFIX = ".log"
-_BALLAST_BYTES = 128 << 20
+_RESERVED_BYTES = 128 << 20
 _SHORT_BYTES = 4 << 30  # A disk with less free could soon be filled by someone else.
 _FOLDERS = ("log", "points", "live")
 _OURS = {*_FOLDERS, "LOCK", "shard.json", "UNFLUSHED", "ballast", "lost+found"}
@@ -57,7 +57,7 @@ class DataDirectory:
         disk = shutil.disk_usage(path)
         self._reserve = min(256 << 20, disk.total // 20)
         self.free = disk.free  # As of the last `check_space` or `watch_space`.
-        self._ballast = Ballast(path / "ballast", min(self._reserve, _BALLAST_BYTES))
+        self._reserved = ReservedSpace(path / "ballast", min(self._reserve, _RESERVED_BYTES))
 
     def log_file(self, number: int) -> Path:
         return self.log / f"{number:010}{LOG_SUFFIX}"
@@ -132,14 +132,14 @@ class DataDirectory:
     def watch_space(self) -> None:
         """While the disk is short of room but not yet full, set some aside for `make_room`."""
         self.free = shutil.disk_usage(self.path).free
-        if self._reserve + 2 * self._ballast.size < self.free < _SHORT_BYTES:
-            self._ballast.hold()
+        if self._reserve + 2 * self._reserved.size < self.free < _SHORT_BYTES:
+            self._reserved.hold()
 
     def make_room(self) -> None:
         """If the disk is full, give up what was set aside, so that more can be freed."""
         if shutil.disk_usage(self.path).free < self._reserve:
             self.spares.clear()
-            self._ballast.release()
+            self._reserved.release()
         self.free = shutil.disk_usage(self.path).free
 
     def close(self) -> None:

@@ -125,21 +125,19 @@ class Update:
         parts = [message.values for message in self._messages]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def judge(self, want_norm: bool) -> tuple[list[str], float]:
-        """The tables whose summed gradient is not finite and, if wanted, its squared norm."""
+    def judge(self, want_norm: bool) -> tuple[list[str], dict[str, float]]:
+        """The tables whose summed gradient is not finite and, if wanted, their squared norms."""
         if self._reach < _SAFE and not want_norm:
-            return [], 0.0
+            return [], {}
         self.prepare()
-        sums = (*self._terms, self._values, np.empty(MAX_DIM, np.float32))
-        norm = squared_norm(self._segments, *sums)
-        if np.isfinite(norm):
-            return [], norm
-        names = {
-            self._catalog.owners[number].name
-            for at, number in enumerate(self._groups.cells.tolist())
-            if not np.isfinite(squared_norm(self._segments[at : at + 1], *sums))
-        }
-        return sorted(names), norm
+        sums, norms = (
+            (*self._terms, self._values, np.empty(MAX_DIM, np.float32)),
+            dict[str, float](),
+        )
+        for at, number in enumerate(self._groups.cells.tolist()):
+            name = self._catalog.owners[number].name
+            norms[name] = norms.get(name, 0.0) + squared_norm(self._segments[at : at + 1], *sums)
+        return sorted(name for name, norm in norms.items() if not np.isfinite(norm)), norms
 
     def override(self, numbers: NDArray[np.int64], hyper: NDArray[np.void]) -> None:
         """Replace the hyper-parameters of those of these cells that are in the update."""

@@ -1,0 +1,52 @@
+"""Where a lazy tensor's values come from, and where changes to them go."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from .arrays import Ids
+from .graph import attach_rows, trains
+from .table import RemoteTable
+
+
+class TableRows(NamedTuple):
+    """Some of a table's rows or all of them: their weights, or one kind of optimizer state."""
+
+    table: RemoteTable
+    ids: Ids | None = None
+    state: str | None = None
+    form: tuple[Any, ...] = ()  # The device and type that state has been moved to.
+    token: object = None  # Tells the state that one optimizer was given from another's.
+
+    def fetch(self, tracked: bool, pinned: bool) -> torch.Tensor:
+        with torch.inference_mode(False):  # Inference tensors do not count their changes.
+            rows = self.table.read(self.ids, self.state, pinned)
+            rows = rows.to(*self.form) if self.form else rows
+        return attach_rows(rows, self.table, self.ids) if tracked and trains(self.table) else rows
+
+    def store(self, values: torch.Tensor) -> None:
+        self.table.write(self.ids, values, self.state)
+
+
+@dataclass(eq=False)
+class Filled:
+    """A constant of a table's size, which takes no memory until it is changed.
+
+    Optimizers make their first state so, and the shards' own takes its place at the first step.
+    """
+
+    table: RemoteTable
+    value: torch.Tensor  # Of no dimensions.
+    shape: torch.Size
+    changed: torch.Tensor | None = None
+
+    def fetch(self, tracked: bool, pinned: bool) -> torch.Tensor:
+        if self.changed is not None:
+            return self.changed
+        self.table.check_whole(self.shape.numel() // self.table.dim)
+        with torch.inference_mode(False):
+            return self.value.expand(self.shape).clone()
+
+    def store(self, values: torch.Tensor) -> None:
+        self.changed = values

@@ -1,0 +1,86 @@
+"""Slices touch only their rows, so that torch.distributed.checkpoint can save and load tables."""
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+import rowbank as rb
+from rowbank.parameters import tensors
+from tests.models.modes import IDS, MODES, Twins, every_mode, local
+from tests.models.plain import close
+
+ROWS = 10**10  # To fetch them all would be refused.
+START = ROWS // 2
+
+
+@every_mode
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda w: w[START : START + 4],
+        lambda w: w.narrow(0, START, 4),
+        lambda w: torch.narrow(w, 0, START - 2, 10)[2:6],
+        lambda w: w.split([START, 4, START - 4])[1],
+        lambda w: w.chunk(2)[1][:4],
+        lambda w: torch.split(w, START)[1].narrow(0, 0, 4),
+    ],
+)
+def test_a_slice_of_a_huge_table(mode, cut, cluster):
+    model = nn.Sequential(nn.Embedding(ROWS, 3, device="meta"))
+    weight, values = rb.offload(model, cluster, **MODES[mode])[0].weight, torch.randn(4, 3)
+    cut(weight.detach()).copy_(values)
+    assert cluster.table("0").read(torch.arange(START, START + 4)).equal(values)
+    assert len(cluster.table("0")) == 4
+    cut(weight).square().sum().backward()
+    torch.optim.SGD([weight], 0.5).step()
+    if mode == "stepped":
+        rb.optim.SparseOptimizer(model).step()
+    assert not cut(weight).any() and len(cluster.table("0")) == 4
+
+
+def test_optimizer_state_takes_no_memory_wherever_it_is_moved(cluster):
+    model = rb.offload(nn.Sequential(nn.Embedding(ROWS, 3, device="meta")), cluster)
+    optimizer = torch.optim.Adagrad(model.parameters(), initial_accumulator_value=0.25)
+    for expected in (0.25, 1.25):
+        state = optimizer.state_dict()
+        assert state["state"][0]["sum"].to("meta").shape == (ROWS, 3)
+        state["state"][0]["sum"] = state["state"][0]["sum"].double().to("cpu", copy=True)
+        optimizer.load_state_dict(state)
+        assert (optimizer.state[model[0].weight]["sum"][7] == expected).all()
+        model(IDS).sum().backward()
+        optimizer.step(), optimizer.zero_grad()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_distributed_checkpoint_resumes_a_model_and_its_optimizer(
+    steps, cluster, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(tensors, "_CHECKPOINT_VALUES", 15)  # Five rows to a piece.
+
+    def train(model, optimizer, count):
+        for _ in range(count):
+            model(torch.arange(12)).square().sum().backward()
+            optimizer.step(), optimizer.zero_grad()
+
+    def state_of(model, optimizer):
+        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer)))
+
+    pair = Twins(cluster)
+    for name, each in zip(("plain", "ours"), pair):
+        optimizer = torch.optim.Adam(each.parameters(), 0.1)
+        train(each, optimizer, steps)
+        dcp.save(state_of(each, optimizer), checkpoint_id=tmp_path / name)
+        train(each, optimizer, 2)
+    pair.check()
+    for name, is_remote in [("ours", True), ("ours", False), ("plain", True)]:
+        model = rb.offload(local(), cluster, if_exists="reset") if is_remote else local()
+        optimizer = torch.optim.Adam(model.parameters(), 0.5)
+        dcp.load(state := state_of(model, optimizer), checkpoint_id=tmp_path / name)
+        set_state_dict(
+            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+        )
+        train(model, optimizer, 2)
+        close([p.detach().clone() for p in model.parameters()], list(pair.plain.parameters()))
