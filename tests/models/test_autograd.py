@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import rowbank as rb
 from tests.models.modes import IDS, Twins, every_mode, local, rows
@@ -107,3 +108,93 @@ def test_torch_clips_by_the_shards_norm(mode, cluster):
     assert norms[0] > 1
     close(norms[1], norms[0])
     close(model[0].weight[:12].detach().clone(), rows(plain))
+
+
+@every_mode
+def test_backward_with_inputs_recomputes_a_checkpointed_lookup(mode, cluster):
+    pair = Twins(cluster, mode)
+    for each in pair:
+        loss = checkpoint(loss_of, each, use_reentrant=False)
+        loss.backward(inputs=list(each.parameters()))
+    pair.step()
+
+
+@every_mode
+def test_the_weight_or_a_view_may_be_the_output(mode, cluster):
+    pair = Twins(cluster, mode)
+    close(*(torch.autograd.grad(each[0].weight[1, 1], each[0].weight) for each in pair))
+    for each in pair:
+        each[0].weight.backward(torch.ones(12, 3))
+    pair.step()
+
+
+@every_mode
+def test_a_sparse_table_has_a_sparse_gradient(mode, cluster):
+    pair = Twins(cluster, mode, local(sparse=True))
+    close(*(torch.autograd.grad(loss_of(each), each[0].weight)[0].coalesce() for each in pair))
+    if mode != "in backward":
+        for each in pair:
+            loss_of(each).backward()
+        close(*(each[0].weight.grad.coalesce() for each in pair))
+
+
+@every_mode
+def test_a_hook_on_all_the_parameters(mode, cluster):
+    pair, seen = Twins(cluster, mode), []
+    for each in pair:
+        torch.autograd.graph.register_multi_grad_hook(
+            list(each.parameters()), lambda gradients: seen.append([g.clone() for g in gradients])
+        )
+    pair.train()
+    close(*seen)
+
+
+@pytest.mark.parametrize("mode", ["followed", "in backward"])
+def test_a_torch_optimizer_in_a_hook(mode, cluster):
+    def step(weight):
+        optimizer = torch.optim.SGD([weight], 0.5)
+        optimizer.step(), optimizer.zero_grad()
+
+    pair = Twins(cluster, mode)
+    for each in pair:
+        each[0].weight.register_post_accumulate_grad_hook(step)
+    pair.train()
+
+
+class Doubled(torch.autograd.Function):
+    forward = backward = staticmethod(lambda ctx, values: values * 2)
+
+
+@every_mode
+def test_a_gradient_that_would_not_reach_its_place_is_refused(mode, cluster):
+    pair = Twins(cluster, mode)
+    weight = pair.model[0].weight
+    for attempt in [
+        lambda: Doubled.apply(weight),
+        lambda: Doubled.apply(weight[:4]).sum().backward(),
+        lambda: weight[:4].register_hook(torch.neg),
+        lambda: weight[3].retain_grad(),
+        lambda: (view := weight[:4]).sum().backward(inputs=[view]),
+        lambda: torch.autograd.grad((view := weight[:4]).sum(), view, allow_unused=True),
+        lambda: torch.autograd.graph.get_gradient_edge(weight),
+    ]:
+        with pytest.raises(rb.InvalidInput, match=r"clone\(\).*exclude="):
+            attempt()
+    pair.train(lambda each: Doubled.apply(each[0].weight[:4].clone()).sum())
+
+
+@pytest.mark.parametrize("mode", ["followed", "stepped"])
+def test_a_dropped_gradient_does_not_turn_into_the_next(mode, cluster):
+    model = Twins(cluster, mode).model
+    loss_of(model).backward()
+    held = model[0].weight.grad.detach(), model[0].weight.grad.view(-1)
+    model.zero_grad()
+    loss_of(model).backward()
+    for gradient in held:
+        with pytest.raises(rb.InvalidInput, match=r"clone\(\) it before zero_grad"):
+            gradient.norm()
+
+
+def test_a_table_that_is_stepped_in_backward_takes_no_assigned_gradient(cluster):
+    with pytest.raises(rb.InvalidInput, match="fused=False"):
+        Twins(cluster, "in backward").model[0].weight.grad = torch.ones(12, 3)

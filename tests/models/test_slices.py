@@ -55,10 +55,12 @@ def test_optimizer_state_takes_no_memory_wherever_it_is_moved(cluster):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.Adagrad])
+@pytest.mark.parametrize("piece", [15, 36])  # Five rows, or all.
 def test_a_distributed_checkpoint_resumes_a_model_and_its_optimizer(
-    steps, cluster, tmp_path, monkeypatch
+    piece, kind, steps, cluster, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(tensors, "_CHECKPOINT_VALUES", 15)  # Five rows to a piece.
+    monkeypatch.setattr(tensors, "_CHECKPOINT_VALUES", piece)
 
     def train(model, optimizer, count):
         for _ in range(count):
@@ -70,17 +72,36 @@ def test_a_distributed_checkpoint_resumes_a_model_and_its_optimizer(
 
     pair = Twins(cluster)
     for name, each in zip(("plain", "ours"), pair):
-        optimizer = torch.optim.Adam(each.parameters(), 0.1)
+        optimizer = kind(each.parameters(), 0.1)
         train(each, optimizer, steps)
         dcp.save(state_of(each, optimizer), checkpoint_id=tmp_path / name)
         train(each, optimizer, 2)
     pair.check()
     for name, is_remote in [("ours", True), ("ours", False), ("plain", True)]:
         model = rb.offload(local(), cluster, if_exists="reset") if is_remote else local()
-        optimizer = torch.optim.Adam(model.parameters(), 0.5)
+        optimizer = kind(model.parameters(), 0.5)
         dcp.load(state := state_of(model, optimizer), checkpoint_id=tmp_path / name)
         set_state_dict(
             model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
         )
         train(model, optimizer, 2)
         close([p.detach().clone() for p in model.parameters()], list(pair.plain.parameters()))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("steps", [0, 1])
+def test_a_background_save_has_the_values_of_its_start(steps, cluster, tmp_path):
+    pair, states = Twins(cluster), []
+    for each in pair:
+        optimizer = torch.optim.Adagrad(each.parameters(), initial_accumulator_value=0.5)
+        for _ in range(steps):
+            each(torch.arange(12)).sum().backward()
+            optimizer.step()
+        states.append(
+            {"weight": each[0].weight.data, "sum": optimizer.state[each[0].weight]["sum"]}
+        )
+    saving = dcp.async_save(states[1], checkpoint_id=tmp_path)
+    pair.model[0].weight.data.add_(1)
+    saving.result()
+    dcp.load(back := {name: torch.empty(12, 3) for name in states[0]}, checkpoint_id=tmp_path)
+    close(back, states[0])

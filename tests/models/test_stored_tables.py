@@ -101,3 +101,39 @@ def test_a_fill_sets_the_initialiser_of_a_table_of_any_size(fill, mean, spread, 
     out = model(torch.arange(0, 10**10, 10**7)).detach()
     assert abs(out.mean() - mean) <= spread / 20 and abs(out.std() - spread) <= spread / 20
     assert len(cluster.table("0")) == 0
+
+
+def test_a_models_own_state_dict_does_not_ask_for_the_stored_rows(cluster):
+    Twins(cluster).train()
+    model = rb.offload(local(), cluster)
+    model.load_state_dict(model.state_dict() | {"1.bias": torch.ones(1)})
+    with pytest.raises(rb.InvalidInput, match="other rows"):
+        model(IDS)
+
+
+@pytest.mark.parametrize("way", ["torch", "newer optimizer", "saved again"])
+def test_an_old_dense_state_is_noticed_however_it_is_restored(way, cluster):
+    pair = Twins(cluster)
+    model, old = pair.model, copy.deepcopy(rb.dense_state_dict(pair.model))
+    pair.train()
+    newer = rb.dense_state_dict(optimizer := torch.optim.SGD(model.parameters()))
+    model.load_state_dict(old, strict=False)
+    if way == "newer optimizer":
+        rb.load_dense_state_dict(optimizer, newer)
+    elif way == "saved again":
+        rb.load_dense_state_dict(model, rb.dense_state_dict(model))
+    with pytest.raises(rb.InvalidInput, match="allow_other_steps"):
+        pair.train()
+
+
+def test_a_parent_module_has_the_last_word_on_a_meta_tables_distribution(cluster):
+    class Model(nn.Sequential):
+        def _init_weights(self, module):
+            if isinstance(module, nn.Embedding):
+                nn.init.normal_(module.weight)
+            elif module is self:
+                module[0].weight.data.fill_(3)
+                nn.init.zeros_(module[1].weight)
+
+    model = rb.offload(Model(nn.Embedding(12, 3, device="meta"), nn.Linear(3, 1)), cluster)
+    assert (rows(model) == 3).all() and model[1].weight.any()

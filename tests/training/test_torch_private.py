@@ -376,3 +376,21 @@ def test_any_names_load_strictly():
     assert list(state) == ["a.b.weight", "items.weight"]
     children.load_state_dict(state)
     assert children.load_state_dict(state | {"c.weight": 1}, False).unexpected_keys == ["c.weight"]
+
+
+def test_a_module_loads_its_own_entries_in_the_method_named():
+    module, seen = nn.Linear(1, 1), []
+    state = module.state_dict()
+    private.metadata_of(state)[""]["note"] = 7
+    vars(module)[private.STATE_LOADER] = lambda _, prefix, metadata, *rest: seen.append(metadata)
+    module.load_state_dict(state, assign=True)
+    assert seen[0]["note"] == 7 and seen[0][private.ASSIGNS]
+
+
+def test_a_functions_apply_has_its_arguments_in_its_frame():
+    class Asks(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * ((lambda: private.torch_caller({"apply"}))().f_locals["args"][0] is x)
+
+    assert Asks.apply(torch.ones(())) == 1

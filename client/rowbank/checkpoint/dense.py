@@ -14,6 +14,7 @@ from rowbank_proto.errors import InvalidInput
 
 from ..optim import SparseOptimizer
 from ..parameters import is_remote
+from ..parameters.holders import STEPS, expect_step
 from ..parameters.table import RemoteTable, Stepper
 from ..utils.dtensors import gathered, is_dtensor, placed_like
 from ..utils.torch_private import (
@@ -24,8 +25,6 @@ from ..utils.torch_private import (
     unwrapped,
 )
 
-_STEPS = "rowbank_steps"  # By table: its step when the state was taken.
-
 
 def dense_state_dict(model: nn.Module | Optimizer) -> dict[str, Any]:
     """The `state_dict` of a model or an optimizer, less what `cluster.save` stores.
@@ -33,13 +32,18 @@ def dense_state_dict(model: nn.Module | Optimizer) -> dict[str, Any]:
     It notes each table's step. Under FSDP2 every rank calls this, and gets whole tensors on the
     host.
     """
-    steps = {table.name: table.handle.step for table in _tables(model) if table.can_train}
+    steps = {
+        table.name: table.handle.step if table.expected_step is None else table.expected_step
+        for table in _tables(model)
+        if table.can_train
+    }
     if isinstance(model, SparseOptimizer):
-        return model.state_dict() | {"state": {}, _STEPS: steps}
+        return model.state_dict() | {"state": {}, STEPS: steps}
     if isinstance(model, Optimizer):
-        return _optimizer_state(model) | ({_STEPS: steps} if steps else {})
+        return _optimizer_state(model) | ({STEPS: steps} if steps else {})
     state = _unwrapped(model).state_dict()
-    metadata_of(state)[_STEPS] = steps  # Beside the modules' versions, so that it adds no key.
+    for own in metadata_of(state).values():  # Beside each module's version, so that it adds no key.
+        own[STEPS] = steps
     for key, value in list(state.items()):
         if is_remote(value):
             del state[key]
@@ -63,16 +67,19 @@ def load_dense_state_dict(
     """
     if not isinstance(state_dict, Mapping):
         raise InvalidInput(f"state_dict must be a dict, not {type(state_dict).__name__}")
-    steps, result = state_dict.get(_STEPS) or metadata_of(state_dict).get(_STEPS), None
+    steps, result = state_dict.get(STEPS) or metadata_of(state_dict).get("", {}).get(STEPS), None
     if isinstance(model, SparseOptimizer):
         model.load_state_dict({**state_dict, "state": {}})
     elif isinstance(model, Optimizer):
         _load_optimizer_state(model, state_dict)
     else:
         result = _load_model_state(_unwrapped(model), state_dict, strict, is_ours=steps is not None)
-    expected = {} if allow_other_steps else steps or {}
     for table in _tables(model):
-        table.expected_step = expected.get(table.name) if table.trainer.job.is_synchronous else None
+        if isinstance(model, nn.Module):
+            table.unwanted_rows = 0
+        # An optimizer's step does not excuse a model from another.
+        if isinstance(model, nn.Module) or allow_other_steps or table.expected_step is None:
+            expect_step(table, None if allow_other_steps else (steps or {}).get(table.name))
     return result
 
 
@@ -148,13 +155,9 @@ def _load_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any]) -> Non
 
 
 def _with_tables(optimizer: Optimizer, saved: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A state without `_STEPS` may have no place for the tables that have their own rules."""
+    """A state without `STEPS` may have no place for the tables that have their own rules."""
     groups = saved.get("param_groups")
-    if (
-        _STEPS in saved
-        or not isinstance(groups, list)
-        or len(groups) != len(optimizer.param_groups)
-    ):
+    if STEPS in saved or not isinstance(groups, list) or len(groups) != len(optimizer.param_groups):
         return saved
     spare, filled = itertools.count(-1, -1), []
     for group, own in zip(groups, optimizer.param_groups):

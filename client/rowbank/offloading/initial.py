@@ -16,7 +16,7 @@ from ..parameters.fills import distribution_of
 from ..tables.rows import RowBlock, check_finite, read_rows, write_rows
 from ..tables.survey import Found
 from ..utils.checks import ROW_TYPES
-from ..utils.torch_private import parameters_of, version_of
+from ..utils.torch_private import version_of
 from .finding import Use, base_of
 
 _CHUNK_BYTES = 32 << 20
@@ -27,16 +27,18 @@ def initialiser_of(use: Use, model: nn.Module) -> Initialiser | None:
     base: Any = base_of(use.owner)
     weight, padding = use.holder.weight, use.holder.padding_idx
     # A transformers model has this method, and calls it on its modules unless they are on meta.
-    owners = [
-        m for m in model.modules() if hasattr(m, "_init_weights") and use.holder in m.modules()
-    ]
-    if owners and weight.is_meta:
+    around: list[Any] = [m for m in model.modules() if weight.is_meta and use.holder in m.modules()]
+    if owners := [module for module in around if hasattr(module, "_init_weights")]:
 
         def fill(stand_in: torch.Tensor) -> None:
-            holder = copy.copy(use.holder)
-            vars(holder).update(vars(nn.Module()))
-            parameters_of(holder)["weight"] = nn.Parameter(stand_in, requires_grad=False)
-            owners[-1]._init_weights(holder)  # type: ignore[operator]
+            """Initialise a copy from the holder outwards, since a parent may have the last word."""
+            tensors = (*owners[0].parameters(), *owners[0].buffers())
+            memo: Any = {id(t): torch.empty(t.shape, dtype=t.dtype, device="meta") for t in tensors}
+            memo[id(weight)] = stand_in
+            copy.deepcopy(owners[0], memo)
+            for module in reversed(around):
+                for owner in [own for own in owners if module in own.modules()][-1:]:
+                    memo[id(owner)]._init_weights(memo[id(module)])
 
         return distribution_of(fill, weight, padding)
     if type(use.owner).reset_parameters is not base.reset_parameters:

@@ -12,11 +12,12 @@ from ..utils.torch_private import DispatchMode, is_mutating
 class _Watch(DispatchMode):
     def __init__(self, weight: torch.Tensor, padding: int | None) -> None:
         super().__init__()
-        self._weight, self._padding = weight, padding
+        self._weight, self._padding, self._memory = weight, padding, weight.untyped_storage()
         self.found: Initialiser | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_mutating(func) and args and isinstance(target := args[0], torch.Tensor):
+        target = args[0] if args and is_mutating(func) else None
+        if isinstance(target, torch.Tensor) and target.untyped_storage() is self._memory:
             aten, values, before = torch.ops.aten, args[1:], self.found
             whole, self.found = target.shape == self._weight.shape, None
             is_fill = func in (aten.fill_.Scalar, aten.zero_.default)

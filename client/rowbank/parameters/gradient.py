@@ -4,9 +4,12 @@ Zeroing, scaling and the 2-norm leave those rows as they are, so they work at an
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
+
+from rowbank_proto.errors import InvalidInput
 
 from ..exchange.store import SparseRows
 from ..exchange.trainer import Trainer
@@ -15,7 +18,7 @@ from ..utils.dtensors import gathered
 from ..utils.torch_private import FOREACH_PREFIX, backward_pass_id, check_and_unscale, not_compiled
 from .graph import first_order
 from .table import RemoteTable, Stepper
-from .tensors import LazyView, Recipe, RemoteTensor, name_of
+from .tensors import LazyView, RemoteTensor, name_of
 
 _PRODUCTS = {"mul_", "__imul__"}
 _QUOTIENTS = {"div_", "__itruediv__", "__idiv__", "true_divide_"}
@@ -30,6 +33,14 @@ def dense_gradient(table: RemoteTable, rows: SparseRows) -> torch.Tensor:
         return dense.to(table.parameter.device, table.parameter.dtype)
 
 
+def torch_gradient(table: RemoteTable, rows: SparseRows) -> torch.Tensor:
+    """As autograd would give it, which is sparse under `sparse=True`."""
+    if not table.is_sparse:
+        return dense_gradient(table, rows)
+    values = torch.sparse_coo_tensor(rows.ids[None], rows.rows, table.shape, check_invariants=False)
+    return values.to(table.parameter.device, table.parameter.dtype)
+
+
 def sparse_rows(values: torch.Tensor, looked_up: torch.Tensor) -> SparseRows:
     """The rows that were looked up still count as such, even if they are now zero."""
     values = values.detach().to("cpu", torch.float32)
@@ -40,13 +51,20 @@ def sparse_rows(values: torch.Tensor, looked_up: torch.Tensor) -> SparseRows:
     return SparseRows(kept.nonzero()[:, 0], values[kept])
 
 
-class DenseGradient(NamedTuple):
+@dataclass(eq=False)
+class DenseGradient:
     """The source of the gradient's values, for the operations that need all of them."""
 
     table: RemoteTable
+    is_dropped: bool = False  # The parameter has had its `grad` set since.
 
     def fetch(self, tracked: bool, pinned: bool) -> torch.Tensor:
         table = self.table
+        if self.is_dropped:
+            raise InvalidInput(
+                f"this gradient of table {table.name!r} has been dropped or replaced; to keep one,"
+                " clone() it before zero_grad"
+            )
         dense = dense_gradient(table, table.trainer.store.joint(table))
         is_graph = table.is_second_order and torch.is_grad_enabled()
         return first_order(dense, f"table {table.name!r}") if is_graph else dense
@@ -59,10 +77,6 @@ class DenseGradient(NamedTuple):
 class RemoteGradient(LazyView):
     """A table's gradient, summed over all ranks as DDP would have it."""
 
-    @classmethod
-    def of(cls, table: RemoteTable, like: Any) -> "RemoteGradient":
-        return cls(Recipe(DenseGradient(table)), like)
-
     def _detached(self) -> RemoteTensor:
         return self
 
@@ -74,8 +88,10 @@ class RemoteGradient(LazyView):
             return _unscale(*args)
         if name.startswith(FOREACH_PREFIX) and name.endswith(("_", "_norm")):
             return _each(name.removeprefix(FOREACH_PREFIX), args, kwargs)
-        if isinstance(first, RemoteGradient):
+        if isinstance(first, RemoteGradient) and not first._recipe.source.is_dropped:
             table = first._recipe.source.table
+            if name == "coalesce" and table.is_sparse:
+                return torch_gradient(table, table.trainer.store.joint(table)).coalesce()
             if name == "zero_":
                 table.zero_gradient()
                 return first
@@ -177,15 +193,8 @@ def relayed(table: RemoteTable, hook: Callable[[torch.Tensor], Any]) -> Callable
 
     def relay(_: Any) -> None:
         store, backward = table.trainer.captured or table.trainer.store, backward_pass_id()
-        rows, weight = store.take(table, backward), table.parameter
-        if table.is_sparse:
-            gradient = torch.sparse_coo_tensor(
-                rows.ids[None], rows.rows, table.shape, check_invariants=False
-            )
-            gradient = gradient.to(weight.device, weight.dtype)
-        else:
-            gradient = dense_gradient(table, rows)
-        changed = hook(gradient)
+        rows = store.take(table, backward)
+        changed = hook(gradient := torch_gradient(table, rows))
         store.add_rows(
             table, backward, sparse_rows(gradient if changed is None else changed, rows.ids)
         )

@@ -9,13 +9,15 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from rowbank_proto.errors import InvalidInput
 
-from ..utils.torch_private import is_fx_or_fake, parameters_of
+from ..utils.torch_private import ASSIGNS, STATE_LOADER, is_fx_or_fake, parameters_of
 from ..utils.tracing import refuse_export
 from .hooks import add_attributes, add_forward_hooks
 from .parameter import RemoteParameter, make_remote
 from .table import RemoteTable
+from .tensors import RemoteTensor
 
 _TABLE = "_rowbank_table"
+STEPS = "rowbank_steps"  # By table: its step when a dense state was taken.
 
 
 def table_of(holder: nn.Module) -> RemoteTable | None:
@@ -27,8 +29,23 @@ def table_of(holder: nn.Module) -> RemoteTable | None:
 def watch_holder(holder: nn.Module, table: RemoteTable) -> None:
     _install()
     refuse = functools.partial(refuse_export, table.name, "torch.jit.script")
-    add_attributes(holder, __prepare_scriptable__=refuse, **{_TABLE: table})
+    load = functools.partial(_load, holder)
+    add_attributes(holder, __prepare_scriptable__=refuse, **{_TABLE: table, STATE_LOADER: load})
     add_forward_hooks(holder, check_holder)
+
+
+def _load(holder: nn.Module, state: Any, prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
+    """`load_state_dict` notes the step of a dense state, and copies a weight that is lazy."""
+    table, given = vars(holder)[_TABLE], state.get(f"{prefix}weight")
+    if given is None and table.name in metadata.get(STEPS, ()):
+        expect_step(table, metadata[STEPS][table.name])
+    if isinstance(given, RemoteTensor):
+        metadata = metadata | {ASSIGNS: False}
+    getattr(type(holder), STATE_LOADER)(holder, state, prefix, metadata, *rest)
+
+
+def expect_step(table: RemoteTable, step: int | None) -> None:
+    table.expected_step = step if table.trainer.job.is_synchronous else None
 
 
 def check_holder(holder: nn.Module, *_: Any) -> None:

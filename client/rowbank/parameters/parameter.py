@@ -25,26 +25,42 @@ from ..utils.torch_private import (
     PARAMETER_MOVERS,
     gradient_hooks,
     hide_from_compiler,
+    is_forward_grad_enabled,
     native,
     not_compiled,
     swap_contents,
     torch_caller,
+    tree_map_only,
     without_dispatch_modes,
 )
 from . import following
 from .batching import served
-from .gradient import DenseGradient, RemoteGradient, dense_gradient, relayed
+from .gradient import DenseGradient, RemoteGradient, relayed, torch_gradient
 from .lookups import on_own_rows, read_arguments
 from .scaling import watch_scalers
-from .sources import Filled, TableRows
-from .table import REAL_SHAPE, RemoteTable, Stepper
-from .tensors import Form, LazyView, Recipe, RemoteTensor, is_metadata, name_of, operate, source_of
+from .sources import TableRows
+from .table import MAX_WHOLE_BYTES, REAL_SHAPE, RemoteTable, Stepper
+from .tensors import (
+    FUNCTION,
+    Form,
+    LazyView,
+    Recipe,
+    RemoteTensor,
+    are_same,
+    constant_of,
+    is_metadata,
+    name_of,
+    operate,
+    plain_outputs,
+    refuse_use,
+)
 
 _SHAPES = {
     *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "nbytes", "stride"),
     *("__len__", "names"),
 }
-_OWN = {"requires_grad_", "register_post_accumulate_grad_hook", "retain_grad"}
+_OWN = {"requires_grad_", "register_post_accumulate_grad_hook", "retain_grad", "register_hook"}
+_GIVEN_THE_REAL = {*PARAMETER_MOVERS, "register_multi_grad_hook"}
 _ARGUMENTS = {f: list(inspect.signature(f).parameters)[2:] for f in (F.embedding, F.embedding_bag)}
 
 
@@ -52,6 +68,7 @@ class RemoteParameter(RemoteTensor, nn.Parameter):
     """A table's weight. Operations on it fetch the rows that they need."""
 
     _table: RemoteTable
+    _gradients: dict[Form, RemoteGradient]  # What `grad` has given since it was last set.
 
     @property
     def grad(self) -> Any:
@@ -66,7 +83,9 @@ class RemoteParameter(RemoteTensor, nn.Parameter):
         ):
             return real
         if table.stepper is not Stepper.SPARSE_OPTIMIZER:
-            is_there = real is not None
+            is_there = real is not None and (
+                table.stepper is Stepper.TORCH_OPTIMIZER or not _calling_optimizer()
+            )
         elif optimizer := _calling_optimizer():  # Only its own may unscale it or zero it.
             is_there, dtype = hasattr(optimizer, "tables"), torch.float32
         else:  # Another rank may have a gradient, and then this one must take part in its norm.
@@ -75,24 +94,29 @@ class RemoteParameter(RemoteTensor, nn.Parameter):
             )
         if not is_there:
             return None
-        if vars(self).get("_gradient_form") != (form := Form(table.shape, dtype, device)):
-            self._gradient, self._gradient_form = RemoteGradient.of(table, form), form
-        return self._gradient
+        if (form := Form(table.shape, dtype, device)) not in self._gradients:
+            self._gradients[form] = RemoteGradient(Recipe(DenseGradient(table)), form)
+        return self._gradients[form]
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
         table = self._table
-        if value is not None and value is vars(self).get("_gradient"):
+        if any(value is own for own in self._gradients.values()):
             return
         if value is None or not torch_caller(PARAMETER_MOVERS):
             if value is not None and value.shape != self.shape:
                 raise InvalidInput(
                     f"the gradient of table {table.name!r} must have shape {self.shape}"
                 )
-            source = None if value is None else source_of(value)
-            is_zero = isinstance(source, Filled) and source.changed is None and not source.value
-            values = None if value is None or is_zero else value.detach().clone()
+            values = None if value is None or constant_of(value) == 0 else value.detach().clone()
+            if values is not None and table.stepper is Stepper.BACKWARD and values.any():
+                raise InvalidInput(
+                    f"table {table.name!r} is updated during backward, so nothing would apply this"
+                    " gradient; let your optimizer step the table, or use fused=False"
+                )
             table.zero_gradient()
+            while self._gradients:
+                self._gradients.popitem()[1]._recipe.source.is_dropped = True
             if values is not None:
                 DenseGradient(table).store(values)
             value = None if value is None else table.leaf_gradient()
@@ -105,7 +129,10 @@ class RemoteParameter(RemoteTensor, nn.Parameter):
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        """More rows than the table has make it grow, which is how transformers resizes one."""
+        """More rows than the table has make it grow, which is how transformers resizes one.
+
+        As in torch, earlier views keep the earlier values, so that they can be assigned back.
+        """
         table = self._table
         if torch_caller(PARAMETER_MOVERS):
             with native():
@@ -117,9 +144,20 @@ class RemoteParameter(RemoteTensor, nn.Parameter):
             )
         if values.is_meta:
             raise InvalidInput(f"table {table.name!r} cannot take values from the meta device")
-        if len(values) > table.shape[0]:
+        if are_same(values, self):
+            return
+        rows, former = table.shape[0], self._recipe.source.former
+        is_kept = table.unwanted_rows <= 0 and 0 < 4 * self.numel() <= MAX_WHOLE_BYTES
+        with torch.inference_mode(False):
+            kept = table.read(range(rows)) if is_kept else None
+        if len(values) > rows:
             table.resize(len(values))
         self.detach().copy_(values)
+        former.append(kept)
+        self._recipe = Recipe(TableRows(table, former=[]), tracked=True)
+        with native():
+            real = self.detach().to(values.device, values.dtype)
+            torch.Tensor.data.__set__(self, real)  # type: ignore[attr-defined]
 
     def follow_marks(self) -> None:
         following.follow_marks(self._table)
@@ -149,6 +187,8 @@ class RemoteParameter(RemoteTensor, nn.Parameter):
             if name == "view_as" and torch_caller(PARAMETER_MARKERS):
                 # torch hangs its hook on this, and would step the table a second time.
                 return torch.zeros((), device="cpu", requires_grad=True).view(())
+            if name == "view_as" and torch_caller({"get_gradient_edge"}):
+                refuse_use(table, "give a gradient edge, though the weight takes hooks")
             is_stepped = name == "requires_grad" and table.stepper is not Stepper.TORCH_OPTIMIZER
             if is_stepped and torch_caller(DDP_CHOOSERS):
                 return False  # The shards combine its gradients, and a rank may have none.
@@ -158,19 +198,20 @@ class RemoteParameter(RemoteTensor, nn.Parameter):
                 if not table.is_sparse:
                     table.check_whole()
                 args = (first, relayed(table, args[1]))
-            if (
-                name in _OWN
-                or name == "register_hook"
-                or is_metadata(func, name)
-                or torch_caller(PARAMETER_MOVERS)
-            ):
+            if name in _OWN or is_metadata(func, name) or torch_caller(_GIVEN_THE_REAL):
                 with native():
                     return func(*args, **kwargs)
+        if not is_forward_grad_enabled() and (frame := torch_caller({"apply"})):
+            for own in frame.f_locals.get("args", ()):
+                if isinstance(own, RemoteParameter) and own.requires_grad:
+                    refuse_use(own._table, FUNCTION)
         if func is torch.autograd.grad:
-            return _grad(*args, **kwargs)
-        if func in (torch.autograd.backward, torch.Tensor.backward):  # It is among `inputs`.
-            with native():
-                return func(*args, **kwargs)
+            return _grad(*plain_outputs(args, kwargs), **kwargs)
+        if func is torch.autograd.backward:
+            args, kwargs = (
+                plain_outputs(args, kwargs),
+                kwargs | {"inputs": _edges(kwargs["inputs"])},
+            )
         return operate(func, name, args, kwargs)
 
 
@@ -198,32 +239,33 @@ def _look_up(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
     return call.shaped(call.call(ids, weights).run()[1] if out is None else out, ids)
 
 
+def _edges(inputs: Any) -> Any:
+    with native():
+        return tree_map_only(RemoteParameter, get_gradient_edge, inputs)
+
+
 def _grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     """`torch.autograd.grad`. The tables' gradients go to a store of their own."""
-    if any(isinstance(own, LazyView) for own in inputs):
-        raise InvalidInput("autograd.grad cannot take a view of a rowbank table; pass the table")
     tables = {at: own._table for at, own in enumerate(inputs) if isinstance(own, RemoteParameter)}
-    if kwargs.get("create_graph") or kwargs.get("is_grads_batched"):
+    if tables and (kwargs.get("create_graph") or kwargs.get("is_grads_batched")):
         raise InvalidInput(
             f"the gradient of table {next(iter(tables.values())).name!r} can be neither"
             " differentiated nor batched; take it for the table's output, or keep the table local"
             " with exclude="
         )
-    with native():
-        edges = [get_gradient_edge(own) if at in tables else own for at, own in enumerate(inputs)]
     stores = {table.trainer: GradientStore(table.trainer.catalog) for table in tables.values()}
     zeros, kwargs["materialize_grads"] = kwargs.get("materialize_grads"), False
     kwargs["allow_unused"] = kwargs.get("allow_unused") or zeros
     try:
         for trainer, store in stores.items():
             trainer.captured = store
-        results: list[Any] = list(torch.autograd.grad(outputs, edges, *args, **kwargs))
+        results: list[Any] = list(torch.autograd.grad(outputs, _edges(inputs), *args, **kwargs))
     finally:
         for trainer in stores:
             trainer.captured = None
     for at, table in tables.items():
         if results[at] is not None:
-            results[at] = dense_gradient(table, stores[table.trainer].own_sum(table))
+            results[at] = torch_gradient(table, stores[table.trainer].own_sum(table))
     return tuple(torch.zeros_like(i) if zeros and r is None else r for r, i in zip(results, inputs))
 
 
@@ -246,8 +288,9 @@ def make_remote(parameter: Any, table: RemoteTable) -> None:
         parameter.data = real
     hooks.update({key: relayed(table, hook) for key, hook in hooks.items()})
     parameter.__class__, table.parameter = RemoteParameter, parameter
-    parameter._table, parameter._recipe = table, Recipe(TableRows(table), tracked=True)
-    parameter.grad = gradient
+    parameter._table, parameter._gradients = table, {}
+    parameter._recipe = Recipe(TableRows(table, former=[]), tracked=True)
+    parameter.grad = None if table.stepper is Stepper.BACKWARD else gradient
     ForkingPickler.register(RemoteParameter, _refuse_sharing)
     hide_from_compiler(RemoteParameter, LazyView, RemoteGradient)
     if table.stepper is Stepper.BACKWARD:

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .arrays import Ids
+from rowbank_proto.errors import InvalidInput
+
+from .arrays import Ids, id_array
 from .graph import attach_rows, trains
 from .table import RemoteTable
 
@@ -18,15 +20,30 @@ class TableRows(NamedTuple):
     state: str | None = None
     form: tuple[Any, ...] = ()  # The device and type that state has been moved to.
     token: object = None  # Tells the state that one optimizer was given from another's.
+    former: Any = None  # A list, which gets the weights when others are assigned in their place.
 
     def fetch(self, tracked: bool, pinned: bool) -> torch.Tensor:
+        if self.former and self.former[0] is None:
+            raise InvalidInput(
+                f"other values have been assigned to table {self.table.name!r} since this view was"
+                " taken; clone() the rows that you need before that"
+            )
         with torch.inference_mode(False):  # Inference tensors do not count their changes.
-            rows = self.table.read(self.ids, self.state, pinned)
+            if self.former:
+                rows = self.former[0][self._index()]
+            else:
+                rows = self.table.read(self.ids, self.state, pinned)
             rows = rows.to(*self.form) if self.form else rows
         return attach_rows(rows, self.table, self.ids) if tracked and trains(self.table) else rows
 
     def store(self, values: torch.Tensor) -> None:
-        self.table.write(self.ids, values, self.state)
+        if self.former:
+            self.former[0][self._index()] = values.clone()
+        else:
+            self.table.write(self.ids, values, self.state)
+
+    def _index(self) -> Any:
+        return ... if self.ids is None else id_array(self.ids)
 
 
 @dataclass(eq=False)

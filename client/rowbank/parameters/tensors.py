@@ -5,8 +5,9 @@ torch would return a view, the result is lazy too: it remembers how to get from 
 view, and does so anew each time it is used. So no view is ever stale, and no write is lost.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -46,7 +47,11 @@ _CONVERSIONS = {"to", "cpu", "cuda", "float", "half", "bfloat16", "double", "typ
 _LIKES = {"empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"}
 _ROW_VIEWS = {"__getitem__", "narrow", "split", "split_with_sizes", "chunk", "tensor_split"}
 _FILLS = {"uniform_", "normal_", "fill_", "zero_", "constant_", "kaiming_uniform_"}
+_RESHAPES = {"t_", "transpose_", "swapdims_", "swapaxes_", "squeeze_", "unsqueeze_", "as_strided_"}
+_NEED_A_COPY = {*_RESHAPES, "resize_", "resize_as_", "register_hook", "retain_grad"}
 _KEEP_CONSTANT = {"mean", "view", "reshape", "clone", "narrow", "__getitem__"}
+FUNCTION = "be the input of an autograd.Function"
+AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 _PRINTED_VALUES = 1 << 16  # A larger part of a table is described, and not fetched.
 _CHECKPOINT_VALUES = 16 << 20  # In one piece of torch.distributed.checkpoint's.
 
@@ -62,10 +67,14 @@ class Recipe(NamedTuple):
         first, tracked = self.view, self.tracked and torch.is_grad_enabled()
         return Recipe(self.source, (lambda values: view(first(values))) if first else view, tracked)
 
+    def __deepcopy__(self, memo: Any) -> None:
+        """`async_save` copies a tensor's attributes to a plain one, which has the values."""
+
     @property
     def rows(self) -> TableRows | None:
         """Its source, if it is simply all of a table's rows or a range of them."""
         is_plain = self.view is None and isinstance(self.source, TableRows)
+        is_plain = is_plain and not self.source.former
         return self.source if is_plain and isinstance(self.source.ids, range | None) else None
 
 
@@ -80,6 +89,13 @@ def is_metadata(func: Any, name: str) -> bool:
     return name in _METADATA or (is_property and name not in _COMPUTED)
 
 
+def refuse_use(table: RemoteTable, use: str, *_: Any) -> NoReturn:
+    raise InvalidInput(
+        f"table {table.name!r} and its views cannot {use}; work on a clone(), or keep the table"
+        " local with exclude="
+    )
+
+
 class RemoteTensor(torch.Tensor):
     """What a remote parameter, its views, its gradient and its state have in common."""
 
@@ -92,6 +108,11 @@ class RemoteTensor(torch.Tensor):
     @data.setter
     def data(self, values: torch.Tensor) -> None:
         self.detach().copy_(values)
+
+    def set_(self, source: torch.Tensor) -> Any:  # type: ignore[override]
+        """torch's own passes over `__torch_function__`."""
+        self.data = source
+        return self
 
     def full_tensor(self) -> torch.Tensor:
         """All its values, in a plain tensor."""
@@ -114,10 +135,8 @@ class RemoteTensor(torch.Tensor):
         return (self[index] for index in range(len(self)))
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
-        source = self._recipe.source
-        if isinstance(source, Filled) and source.changed is None:
-            return source.value.clone().expand(self.shape)
-        return self.detach().clone()
+        value = constant_of(self)
+        return self.detach().clone() if value is None else value.clone().expand(self.shape)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.__deepcopy__({}).__reduce_ex__(protocol)
@@ -163,7 +182,7 @@ class RemoteTensor(torch.Tensor):
 class LazyView(RemoteTensor):
     """Any such tensor but the parameter itself."""
 
-    def __new__(cls, recipe: Recipe, like: torch.Tensor) -> Any:
+    def __new__(cls, recipe: Recipe, like: "torch.Tensor | Form") -> Any:
         with torch.inference_mode(False):
             view = tensor_without_storage(
                 cls,
@@ -173,6 +192,9 @@ class LazyView(RemoteTensor):
                 device=like.device,
                 requires_grad=recipe.tracked and recipe.source.table.parameter.requires_grad,
             )
+            with native():  # Only code that passes over `__torch_function__` reaches this leaf.
+                if view.requires_grad:
+                    view.register_hook(functools.partial(refuse_use, recipe.source.table, FUNCTION))
         view._recipe = recipe
         return view
 
@@ -183,8 +205,7 @@ class LazyView(RemoteTensor):
         setting = name == "requires_grad_" or (name, func.__name__) == ("requires_grad", "__set__")
         if setting and isinstance(first, LazyView):
             if (args[1] if len(args) > 1 else True) and not first._recipe.tracked:
-                table = first._recipe.source.table.name
-                raise InvalidInput(f"a view of table {table!r} cannot become a leaf; clone() it")
+                refuse_use(first._recipe.source.table, "become a new leaf")
             first._recipe = first._recipe._replace(
                 tracked=first._recipe.tracked and args[1:] != (False,)
             )
@@ -224,6 +245,20 @@ def source_of(value: Any) -> Any:
     return value._recipe.source if is_whole else None
 
 
+def constant_of(value: Any) -> torch.Tensor | None:
+    """The one number that a lazy tensor is filled with, if it is known to be."""
+    source = source_of(value)
+    return source.value if isinstance(source, Filled) and source.changed is None else None
+
+
+def plain_outputs(args: Any, kwargs: dict[str, Any]) -> Any:
+    """The arguments for one of `AUTOGRAD`, in which only parameters among the inputs are lazy."""
+    for own in tree_flatten((args[1:], kwargs))[0]:
+        if isinstance(own, LazyView):
+            refuse_use(own._recipe.source.table, "be given to autograd, but for the weight itself")
+    return tree_map_only(RemoteTensor, torch.clone, args[0]), *args[1:]
+
+
 class Form(NamedTuple):
     """What a lazy tensor takes from the tensor that it is to be like."""
 
@@ -246,6 +281,8 @@ def _filled(table: RemoteTable, value: torch.Tensor, shape: torch.Size) -> LazyV
 def operate(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run a torch function that has lazy arguments, fetching as little as it can."""
     first = args[0] if args else kwargs.get("tensor")  # nn.init gives it by name.
+    if func in AUTOGRAD:
+        return func(*plain_outputs(args, kwargs), **kwargs)
     if name == "detach":
         return args[0]._detached()
     if name in _CONVERSIONS:  # Only the first argument's values matter, and only if it changes.
@@ -259,19 +296,22 @@ def operate(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
             return moved
         args, kwargs = (first, *probes[0][1:]), probes[1]
     if isinstance(first, RemoteTensor):
-        source = source_of(first)
         refuse_tracing((table := first._recipe.source.table).name)
+        if name in _NEED_A_COPY:
+            refuse_use(table, f"take {name}")
         if name in _LIKES:
             return _new_like(func, first, args[1:], kwargs)
-        is_constant = isinstance(source, Filled) and source.changed is None
-        if is_constant and name == "untyped_storage":  # As that of an expanded tensor.
-            return source.value.untyped_storage()
-        if is_constant and name in _KEEP_CONSTANT:
+        value = constant_of(first)
+        if value is not None and name == "untyped_storage" and "_pinned" not in vars(first):
+            return value.untyped_storage()  # As that of an expanded tensor.
+        if value is not None and name in _KEEP_CONSTANT:
             shape = func(torch.empty(first.shape, device="meta"), *args[1:], **kwargs).shape
-            if name in ("mean", "clone") or shape.numel() == first.numel():
-                return _filled(table, source.value, shape)
+            if shape == first.shape and name not in ("mean", "clone"):
+                return first  # A write to the view must reach it.
+            if name == "mean" or shape.numel() == first.numel():
+                return _filled(table, value, shape)
             if 4 * first.numel() > MAX_WHOLE_BYTES:  # It is never changed, so a copy stays true.
-                return source.value.clone().expand(shape)
+                return value.clone().expand(shape)
         if first._recipe.rows and (result := _on_rows(func, name, first, args, kwargs)) is not None:
             return result[0]
     return _on_values(func, name, args, kwargs)
@@ -280,8 +320,8 @@ def operate(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
 def _moved_state(tensor: RemoteTensor, like: torch.Tensor) -> LazyView | None:
     """Optimizer state stays lazy on any device, and in any type."""
     source = source_of(tensor)
-    if isinstance(source, Filled) and source.changed is None:
-        return _filled(source.table, source.value.to(like), tensor.shape)
+    if (value := constant_of(tensor)) is not None:
+        return _filled(source.table, value.to(like), tensor.shape)
     if isinstance(source, TableRows) and source.state:
         moved = source._replace(form=(like.device, like.dtype))
         return LazyView(Recipe(moved), _like(like, tensor.shape))
@@ -317,15 +357,14 @@ def _on_rows(
     if name in _FILLS and is_table and not is_seeded and (init := distribution_of(on, tensor)):
         return (tensor,) if table.initialise(init) else None
     if name == "copy_" and isinstance(other := args[1] if len(args) > 1 else None, torch.Tensor):
-        given = source_of(other)
-        if not (isinstance(given, TableRows) and _are_same(given, rows)):
+        if is_table and (value := constant_of(other)) is not None:
+            return (tensor.fill_(value.item()),)
+        if not are_same(other, tensor):
             table.write(
                 rows.ids,
                 other if other.shape == tensor.shape else other.expand(tensor.shape),
                 rows.state,
             )
-        elif is_table:
-            table.unwanted_rows = 0
         return (tensor,)
     # A table with open ids has no length, and can be sliced anywhere.
     every = range(len(tensor) or 2**58 // table.dim) if rows.ids is None else rows.ids
@@ -346,9 +385,10 @@ def _on_rows(
     return (_on_values(func, name, (view_of(ids), (place, *rest), *args[2:]), {}),)
 
 
-def _are_same(one: TableRows, other: TableRows) -> bool:
-    is_comparable = isinstance(one.ids, range | None)
-    return one.table.bound is other.table.bound and is_comparable and one[1:3] == other[1:3]
+def are_same(given: Any, tensor: RemoteTensor) -> bool:
+    """Whether both stand for the same range of one table's weights or state."""
+    one, other = isinstance(given, RemoteTensor) and given._recipe.rows, tensor._recipe.rows
+    return bool(one and other and one.table.bound is other.table.bound and one[1:3] == other[1:3])
 
 
 def _row_spans(

@@ -52,6 +52,8 @@ MODULE_REGISTRIES = ("_buffers", "_parameters", "_modules")
 FORWARD_HOOKS = tuple(name for name in vars(nn.Module()) if name.startswith("_forward_"))
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 COMPILED_CHILD = "_orig_mod"
+# The method that loads a module's own entries, and what its metadata says of `assign=True`.
+STATE_LOADER, ASSIGNS = "_load_from_state_dict", "assign_to_params_buffers"
 
 _TRACING_MODES = (_C._TorchDispatchModeKey.PROXY, _C._TorchDispatchModeKey.FAKE)
 
