@@ -1,5 +1,7 @@
 """Slices touch only their rows, so that torch.distributed.checkpoint can save and load tables."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -55,7 +57,9 @@ def test_optimizer_state_takes_no_memory_wherever_it_is_moved(cluster):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("steps", [0, 2])
-@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.Adagrad])
+@pytest.mark.parametrize(
+    "kind", [torch.optim.Adam, functools.partial(torch.optim.Adagrad, lr_decay=0.3)]
+)
 @pytest.mark.parametrize("piece", [15, 36])  # Five rows, or all.
 def test_a_distributed_checkpoint_resumes_a_model_and_its_optimizer(
     piece, kind, steps, cluster, tmp_path, monkeypatch
@@ -105,3 +109,22 @@ def test_a_background_save_has_the_values_of_its_start(steps, cluster, tmp_path)
     saving.result()
     dcp.load(back := {name: torch.empty(12, 3) for name in states[0]}, checkpoint_id=tmp_path)
     close(back, states[0])
+
+
+@pytest.mark.filterwarnings("ignore")
+@every_mode
+def test_a_distributed_checkpoint_loads_a_first_state_straight_into_the_shards(
+    mode, cluster, tmp_path, monkeypatch
+):
+    pair = Twins(cluster, mode)
+    saved, fresh = (torch.optim.Adagrad(each.parameters(), 0.5) for each in pair)
+    pair.plain(IDS).sum().backward()
+    saved.step()
+    dcp.save({"optimizer": saved}, checkpoint_id=tmp_path)
+    monkeypatch.setattr(tensors, "_CHECKPOINT_VALUES", 15)
+    monkeypatch.setattr(tensors, "MAX_WHOLE_BYTES", 100)
+    state = {"state": {str(at): own for at, own in fresh.state_dict()["state"].items()}}
+    dcp.load({"optimizer": state}, checkpoint_id=tmp_path)
+    if mode == "followed":
+        stored = tensors.state_views(pair.model[0].weight._table)["sum"]
+        close(stored.clone(), saved.state[pair.plain[0].weight]["sum"])

@@ -37,6 +37,7 @@ from . import following
 from .batching import served
 from .gradient import DenseGradient, RemoteGradient, relayed, torch_gradient
 from .lookups import on_own_rows, read_arguments
+from .rules import reader_for
 from .scaling import watch_scalers
 from .sources import TableRows
 from .table import MAX_WHOLE_BYTES, REAL_SHAPE, RemoteTable, Stepper
@@ -60,6 +61,7 @@ _SHAPES = {
     *("__len__", "names"),
 }
 _OWN = {"requires_grad_", "register_post_accumulate_grad_hook", "retain_grad", "register_hook"}
+_GRADIENT_CHORES = PARAMETER_MOVERS | OPTIMIZER_CHORES
 _GIVEN_THE_REAL = {*PARAMETER_MOVERS, "register_multi_grad_hook"}
 _ARGUMENTS = {f: list(inspect.signature(f).parameters)[2:] for f in (F.embedding, F.embedding_bag)}
 
@@ -69,6 +71,7 @@ class RemoteParameter(RemoteTensor, nn.Parameter):
 
     _table: RemoteTable
     _gradients: dict[Form, RemoteGradient]  # What `grad` has given since it was last set.
+    _for_chores: dict[Form, RemoteGradient]  # Torch does not keep these, so they serve every step.
 
     @property
     def grad(self) -> Any:
@@ -78,14 +81,13 @@ class RemoteParameter(RemoteTensor, nn.Parameter):
         with native():
             real = torch.Tensor.grad.__get__(self)  # type: ignore[attr-defined, union-attr]
             dtype, device = self.dtype, self.device
-        if (real is not None or table.stepper is Stepper.SPARSE_OPTIMIZER) and torch_caller(
-            PARAMETER_MOVERS
-        ):
+        if real is None and table.stepper is not Stepper.SPARSE_OPTIMIZER:
+            return None
+        caller = (frame := torch_caller(_GRADIENT_CHORES)) and frame.f_code.co_name
+        if caller in PARAMETER_MOVERS:
             return real
         if table.stepper is not Stepper.SPARSE_OPTIMIZER:
-            is_there = real is not None and (
-                table.stepper is Stepper.TORCH_OPTIMIZER or not _calling_optimizer()
-            )
+            is_there = table.stepper is Stepper.TORCH_OPTIMIZER or not _calling_optimizer()
         elif optimizer := _calling_optimizer():  # Only its own may unscale it or zero it.
             is_there, dtype = hasattr(optimizer, "tables"), torch.float32
         else:  # Another rank may have a gradient, and then this one must take part in its norm.
@@ -94,9 +96,10 @@ class RemoteParameter(RemoteTensor, nn.Parameter):
             )
         if not is_there:
             return None
-        if (form := Form(table.shape, dtype, device)) not in self._gradients:
-            self._gradients[form] = RemoteGradient(Recipe(DenseGradient(table)), form)
-        return self._gradients[form]
+        made = self._for_chores if caller else self._gradients
+        if (form := Form(table.shape, dtype, device)) not in made:
+            made[form] = RemoteGradient(Recipe(DenseGradient(table)), form)
+        return made[form]
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
@@ -161,6 +164,20 @@ class RemoteParameter(RemoteTensor, nn.Parameter):
 
     def follow_marks(self) -> None:
         following.follow_marks(self._table)
+
+    def share_state(self, optimizer: torch.optim.Optimizer, constant: RemoteTensor) -> None:
+        """Start the optimizer's state on the shards, and make that entry of it a view of them.
+
+        The state keeps its tensors, since a checkpoint is about to be loaded into them.
+        """
+        state = optimizer.state.get(self, {})
+        before, names = dict(state), [name for name, own in state.items() if own is constant]
+        for table, group in following._held(optimizer) if names else ():
+            if table is self._table and table.is_trainable():
+                following._prepare(table, reader_for(optimizer, table.name)(group), optimizer)
+                if state[names[0]].shape == constant.shape:
+                    constant._recipe = state[names[0]]._recipe
+                state.update(before)
 
     def __hash__(self) -> int:
         """FSDP2 asks whether each parameter is among its `ignored_params`. A table always is."""
@@ -288,7 +305,7 @@ def make_remote(parameter: Any, table: RemoteTable) -> None:
         parameter.data = real
     hooks.update({key: relayed(table, hook) for key, hook in hooks.items()})
     parameter.__class__, table.parameter = RemoteParameter, parameter
-    parameter._table, parameter._gradients = table, {}
+    parameter._table, parameter._gradients, parameter._for_chores = table, {}, {}
     parameter._recipe = Recipe(TableRows(table, former=[]), tracked=True)
     parameter.grad = None if table.stepper is Stepper.BACKWARD else gradient
     ForkingPickler.register(RemoteParameter, _refuse_sharing)

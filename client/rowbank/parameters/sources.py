@@ -56,6 +56,7 @@ class Filled:
     table: RemoteTable
     value: torch.Tensor  # Of no dimensions.
     shape: torch.Size
+    optimizer: Any = None  # Whose state it is.
     changed: torch.Tensor | None = None
 
     def fetch(self, tracked: bool, pinned: bool) -> torch.Tensor:

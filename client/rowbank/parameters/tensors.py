@@ -32,7 +32,7 @@ from ..utils.tracing import refuse_tracing
 from .arrays import Ids, state_shapes
 from .fills import distribution_of
 from .sources import Filled, TableRows
-from .table import MAX_WHOLE_BYTES, RemoteTable
+from .table import MAX_WHOLE_BYTES, RemoteTable, Stepper
 
 # These properties need a tensor's values.
 _COMPUTED = {"T", "mT", "H", "mH", "real", "imag", "data", "__cuda_array_interface__"}
@@ -155,10 +155,19 @@ class RemoteTensor(torch.Tensor):
                 kind,
                 tensor_data=planner.TensorWriteData(piece, properties, self.shape),
             )
-            for piece in self.__create_chunk_list__()
+            for piece in self._pieces()
         ]
 
     def __create_chunk_list__(self) -> list[Any]:
+        """Only loading calls this. An optimizer's first state must then become the shards'."""
+        source = self._recipe.source
+        if constant_of(self) is not None and isinstance(source.optimizer, torch.optim.Optimizer):
+            if source.table.stepper is not Stepper.TORCH_OPTIMIZER:
+                return []  # That optimizer leaves the table alone.
+            source.table.parameter.share_state(source.optimizer, self)
+        return self._pieces()
+
+    def _pieces(self) -> list[Any]:
         from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
         step, (rows, *rest) = self._piece_rows(), self.shape
@@ -274,8 +283,10 @@ def _like(tensor: torch.Tensor, shape: Any) -> Any:
     return Form(shape, tensor.dtype, tensor.device)
 
 
-def _filled(table: RemoteTable, value: torch.Tensor, shape: torch.Size) -> LazyView:
-    return LazyView(Recipe(Filled(table, value, shape)), _like(value, shape))
+def _filled(like: Any, value: torch.Tensor, shape: torch.Size, optimizer: Any = None) -> LazyView:
+    """`like` is the source of the tensor that it is made from."""
+    source = Filled(like.table, value, shape, optimizer or getattr(like, "optimizer", None))
+    return LazyView(Recipe(source), _like(value, shape))
 
 
 def operate(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -309,7 +320,7 @@ def operate(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
             if shape == first.shape and name not in ("mean", "clone"):
                 return first  # A write to the view must reach it.
             if name == "mean" or shape.numel() == first.numel():
-                return _filled(table, value, shape)
+                return _filled(first._recipe.source, value, shape)
             if 4 * first.numel() > MAX_WHOLE_BYTES:  # It is never changed, so a copy stays true.
                 return value.clone().expand(shape)
         if first._recipe.rows and (result := _on_rows(func, name, first, args, kwargs)) is not None:
@@ -321,7 +332,7 @@ def _moved_state(tensor: RemoteTensor, like: torch.Tensor) -> LazyView | None:
     """Optimizer state stays lazy on any device, and in any type."""
     source = source_of(tensor)
     if (value := constant_of(tensor)) is not None:
-        return _filled(source.table, value.to(like), tensor.shape)
+        return _filled(source, value.to(like), tensor.shape)
     if isinstance(source, TableRows) and source.state:
         moved = source._replace(form=(like.device, like.dtype))
         return LazyView(Recipe(moved), _like(like, tensor.shape))
@@ -332,8 +343,12 @@ def _new_like(func: Any, tensor: RemoteTensor, args: Any, kwargs: dict[str, Any]
     table = tensor._recipe.source.table
     if func.__name__.startswith("rand"):
         table.check_whole(tensor.numel() // table.dim)
-    elif 4 * tensor.numel() > MAX_WHOLE_BYTES or torch_caller({"__init__"}):
-        return _filled(table, func(tensor.new_empty(()), *args, **kwargs), tensor.shape)
+    elif (frame := torch_caller({"__init__"})) or 4 * tensor.numel() > MAX_WHOLE_BYTES:
+        value, maker = (
+            func(tensor.new_empty(()), *args, **kwargs),
+            frame and frame.f_locals.get("self"),
+        )
+        return _filled(tensor._recipe.source, value, tensor.shape, maker)
     return func(tensor.new_empty(tensor.shape), *args, **kwargs)
 
 
