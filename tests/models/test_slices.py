@@ -128,3 +128,14 @@ def test_a_distributed_checkpoint_loads_a_first_state_straight_into_the_shards(
     if mode == "followed":
         stored = tensors.state_views(pair.model[0].weight._table)["sum"]
         close(stored.clone(), saved.state[pair.plain[0].weight]["sum"])
+
+
+def test_row_wise_state_has_torchrecs_shape(cluster):
+    kind = pytest.importorskip("torchrec.optim.rowwise_adagrad").RowWiseAdagrad
+    states = []
+    for each in Twins(cluster):
+        optimizer = kind([each[0].weight])
+        each(IDS).sum().backward()
+        optimizer.step()
+        states.append(optimizer.state[each[0].weight]["sum"].clone())
+    close(*states)

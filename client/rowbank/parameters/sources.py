@@ -9,7 +9,12 @@ from rowbank_proto.errors import InvalidInput
 
 from .arrays import Ids, id_array
 from .graph import attach_rows, trains
-from .table import RemoteTable
+from .table import RemoteTable, Stepper
+
+
+def state_row(table: RemoteTable, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """TorchRec's RowWiseAdagrad keeps its number for each row in a column."""
+    return shape or ((1,) if table.stepper is Stepper.TORCH_OPTIMIZER else ())
 
 
 class TableRows(NamedTuple):
@@ -33,6 +38,7 @@ class TableRows(NamedTuple):
                 rows = self.former[0][self._index()]
             else:
                 rows = self.table.read(self.ids, self.state, pinned)
+            rows = rows.view(len(rows), *state_row(self.table, ())) if rows.dim() == 1 else rows
             rows = rows.to(*self.form) if self.form else rows
         return attach_rows(rows, self.table, self.ids) if tracked and trains(self.table) else rows
 

@@ -31,7 +31,7 @@ from ..utils.torch_private import (
 from ..utils.tracing import refuse_tracing
 from .arrays import Ids, state_shapes
 from .fills import distribution_of
-from .sources import Filled, TableRows
+from .sources import Filled, TableRows, state_row
 from .table import MAX_WHOLE_BYTES, RemoteTable, Stepper
 
 # These properties need a tensor's values.
@@ -242,7 +242,8 @@ def state_views(table: RemoteTable, token: object = None) -> dict[str, LazyView]
     one = torch.empty((), device="cpu")
     return {
         name: LazyView(
-            Recipe(TableRows(table, None, name, (), token)), _like(one, (table.shape[0], *shape))
+            Recipe(TableRows(table, None, name, (), token)),
+            _like(one, (table.shape[0], *state_row(table, shape))),
         )
         for name, shape in state_shapes(table.stored()).items()
     }
