@@ -103,6 +103,10 @@ class _LightningFiles:
                 " offload it as it was when it was saved"
             )
         self.cluster.load(folder, extra=False)
+        if "optimizer_states" not in checkpoint:  # It has weights alone, so a fit starts from none.
+            for table in {value._table for value in model.parameters() if is_remote(value)}:
+                if table.can_train:
+                    table.handle.reset_optimizer()
         # Loading a table's own weight changes nothing, and satisfies a strict load.
         own = model.state_dict()
         checkpoint["state_dict"].update({key: own[key] for key in keys if key in own})

@@ -22,7 +22,7 @@ KERNEL_SEGMENT = np.dtype(
     [
         ("dim", np.int64),
         ("row_type", np.int64),  # A layout.RowType.
-        ("rule", np.int64),  # A layout.Rule; only `update` reads it.
+        ("rule", np.int64),  # A layout.Rule; only `update` and `catch_up` read it.
         ("first", np.int64),  # The segment's first row, or first bag in `pool`.
         ("count", np.int64),  # How many rows or bags; may be zero.
         ("out", np.int64),  # Where its [count, dim] results start in `out`; any alignment.
@@ -41,11 +41,27 @@ _HYPER_FIELDS = (
     "unbias2",  # 1 / (1 - beta2 ** step).
     "l2",  # Decay that is added to the gradient: all but partial row-wise Adam and the LAMBs.
     "decay",  # Decoupled decay: row-wise Adagrad, the Adams, the LAMBs.
-    "l1",  # FTRL. For the Adagrads, the value that their sums start from.
+    "l1",  # FTRL. For the Adagrads, what a sum of zero stands for.
     "eta",  # LARS. For MOMENTUM, above zero means Nesterov momentum.
     "max_norm",  # Row-wise Adagrad; zero is off.
 )
 KERNEL_HYPER = np.dtype([(name, np.float32) for name in _HYPER_FIELDS])
+
+# What the steps without a gradient have done to one row. `Kernels.catch_up` has the formulas.
+KERNEL_SPAN = np.dtype(
+    [
+        *((name, np.float32) for name in ("keep", "shrink", "pull", "leak", "first", "second")),
+        ("peak", np.float32),
+        ("has_state", np.int32),  # Otherwise its state is zero, and its record may not hold any.
+        ("first_node", np.int32),
+        ("nodes", np.int32),
+    ]
+)
+
+
+class Spans(NamedTuple):
+    rows: NDArray[np.void]  # KERNEL_SPAN, parallel to the addresses.
+    nodes: NDArray[np.float32]  # A weight and an offset for each node.
 
 
 class Store(NamedTuple):
@@ -218,6 +234,27 @@ class Kernels(Protocol):
             FP16, below: ((trunc(magnitude * 2**37) + (bits >> 19)) >> 13) * 2**-24
 
         so a weight saturates rather than becoming infinite. The sign bit is kept.
+        """
+
+    def catch_up(
+        self,
+        store: Store,
+        addresses: NDArray[np.int64],
+        segments: NDArray[np.void],
+        spans: Spans,
+        noise: NDArray[np.uint32],
+        out: tuple[Buffer, NDArray[np.int64]] | None = None,
+    ) -> None:
+        """Apply each row's span to its record in place, or put just its weights in `out`.
+
+        That is a buffer, with each row's place in it. A row whose address is `SKIP` is left out.
+        With `m`, `v` and `third` the state that `layout.moments_of` finds:
+
+            third = max(third, peak * v) under AMSGrad, which then has it for the `v` below
+            w' = keep * w - (shrink * w + pull * m + sum(weight * m / (sqrt(v) + offset)))
+            m' = leak * w + first * m;  v' = second * v;  any other third' = second * third
+
+        16-bit weights are rounded as in `update` or, if `noise` is empty, to the nearest.
         """
 
 

@@ -89,3 +89,17 @@ def record_words(dim: int, row_type: int, rule: int) -> int:
     state = STATE[Rule(rule)]
     vectors = len(state.vectors) * padded(dim)
     return weight_words(dim, row_type) + vectors + padded(len(state.scalars))
+
+
+def moments_of(rule: int) -> tuple[int, int, int]:
+    """Which of a rule's vectors are its momentum, its second moment and a third; -1 for none."""
+    vectors = STATE[Rule(rule)].vectors
+    kinds = (
+        ("exp_avg", "momentum_buffer"),
+        ("exp_avg_sq", "square_avg"),
+        ("max_exp_avg_sq", "grad_avg"),
+    )
+    first, second, third = (
+        [at for at, v in enumerate(vectors) if v in own] or [-1] for own in kinds
+    )
+    return first[0], second[0], third[0]

@@ -8,9 +8,12 @@ from .errors import InvalidInput
 WIRE_SEGMENT = np.dtype([("cell", "<i8"), ("ids", "<i8"), ("bags", "<i8")])
 ROWS_FORM = -1  # As a segment's `bags`.
 
-# `l2` is decay that is added to the gradient, and `decay` is decoupled. Several names have another
-# meaning under some rules, which docs/protocol.md lists.
-HYPER_NAMES = ("lr", "eps", "beta1", "beta2", "l2", "decay", "l1", "eta", "max_norm")
+# docs/protocol.md says which rules read each of these.
+HYPER_NAMES = (
+    *("rule", "moves_idle_rows", "lr", "lr_decay", "eps", "sparse_adam", "initial_sum"),
+    *("beta1", "beta2", "momentum", "dampening", "nesterov", "alpha", "eta", "beta"),
+    *("l1", "l2", "decay", "max_norm"),
+)
 WIRE_HYPER = np.dtype([(name, "<f8") for name in HYPER_NAMES])
 
 # What a row carries besides its record, in scans and loads.

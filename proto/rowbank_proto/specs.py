@@ -37,7 +37,10 @@ def covers(size: int, other: int) -> bool:
 
 
 def continues(table: Table, base: Table, in_place: bool = True) -> bool:
-    """Whether `base` can take on the table's settings and rows, `in_place` in the same cells."""
+    """Whether `base` can take on the table's settings and rows, `in_place` in the same cells.
+
+    A table that resets it may have another rule.
+    """
 
     def fixed(own: Table) -> list[object]:
         spec = own.spec
@@ -50,7 +53,8 @@ def continues(table: Table, base: Table, in_place: bool = True) -> bool:
             spec.padding_id,
         ]
         cells = [(c.shard, c.column_end, c.bucket_end) for c in own.cells if in_place]
-        return [spec.row_type, spec.optimizer.rule, own.hash_version, initial, cells]
+        rule = None if table.resets == base.generation else spec.optimizer.rule
+        return [spec.row_type, rule, own.hash_version, initial, cells]
 
     return fixed(table) == fixed(base) and covers(
         table.spec.num_embeddings, base.spec.num_embeddings
@@ -136,7 +140,14 @@ def check_table(table: Table, is_new: bool = True) -> None:
     planned = set(map(extent_of, table.destination))
     if table.moves and (table.patches or not planned.issuperset(map(extent_of, table.cells))):
         raise InvalidInput(f"the new cells of table {name!r} are not among those it is to have")
-    if is_new and any(cell.handle for cell in table.cells):
+    if is_new and not table.resets and any(cell.handle for cell in table.cells):
         raise InvalidInput(f"a new table such as {name!r} cannot choose its cells' handles")
     if not {cell.shard for cell in table.cells} <= set(table.shards):
         raise InvalidInput(f"table {name!r} has a cell outside its own list of shards")
+
+
+def can_step_every_row(spec: TableSpec) -> bool:
+    """Whether the shards may update all of a table's rows at each step."""
+    size = spec.num_embeddings * spec.dim * (2 if spec.row_type else 4)
+    keeps_all = spec.admit_after == 1 and not spec.expire_after_steps
+    return keeps_all and 0 < size <= limits.MAX_STEPPED_BYTES

@@ -142,6 +142,12 @@ class StrictKernels:
         )
         self._later(self._host.update, Store(*map(_inside, store)), *arrays, terms, noise)
 
+    def catch_up(self, store, addresses, segments, spans, noise, out=None):
+        *arrays, rows, nodes, noise = self._arguments(addresses, segments, *spans, noise)
+        out = out and (_inside(out[0]), *self._arguments(out[1]))
+        given = (Store(*map(_inside, store)), *arrays, type(spans)(rows, nodes), noise, out)
+        self._later(self._host.catch_up, *given)
+
     def _uploaded(self, array, source):
         buffer = self.empty(len(array))
         self.counts["bytes up"] += array.nbytes

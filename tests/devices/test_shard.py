@@ -1,5 +1,6 @@
 """What a shard asks of its device, counted on the strict one."""
 
+import copy
 import json
 
 import numpy as np
@@ -43,6 +44,23 @@ def test_a_hot_step_waits_once_and_uploads_its_gradient_when_it_is_staged(wire):
     finish = cost(wire, "Finish", wire.finish())
     assert [own["syncs"] for own in (lookup, stage, finish)] == [1, 0, 0]
     assert [own["bytes up"] for own in (lookup, stage, finish)] == [0, 500 * 256, 0]
+
+
+def test_catching_up_idle_rows_adds_no_wait(servers, connect):
+    """Each step meets rows that were uploaded under another rule, and rows that have been idle."""
+    (server,) = servers(strict=True, device="cpu")
+    cluster, counts = connect(server.address), server.data_dir.with_suffix(".counts")
+    plain = torch.nn.Embedding(500, 16)
+    model = rb.offload(copy.deepcopy(plain), cluster)
+    assert model(torch.tensor(3)).equal(plain.weight[3])
+    before = json.loads(counts.read_text())["syncs"]
+    for each in (plain, model):
+        optimizer = torch.optim.AdamW(each.parameters(), 0.1)
+        for step in range(10):
+            each(torch.arange(step % 7, 500, 9)).sum().backward()
+            optimizer.step(), optimizer.zero_grad()
+    torch.testing.assert_close(model(torch.arange(500)), plain.weight)
+    assert json.loads(counts.read_text())["syncs"] - before == 11  # One for each lookup.
 
 
 def test_a_reply_is_narrowed_before_it_leaves_the_device(wire):

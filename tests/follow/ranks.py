@@ -26,8 +26,8 @@ def train(model, clip):
     for step in range(4):
         optimizer.zero_grad(set_to_none=step % 2)
         with getattr(model, "no_sync", contextlib.nullcontext)():
-            model(batch(4 * step + rank, False)[: 20 + rank]).backward()
-        model(batch(4 * step + rank + 2, False)).backward()
+            model(batch(4 * step + rank)[: 20 + rank]).backward()
+        model(batch(4 * step + rank + 2)).backward()
         if clip:
             norms.append(gathered(nn.utils.clip_grad_norm_(model.parameters(), 0.1)))
         optimizer.step()

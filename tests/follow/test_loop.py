@@ -22,7 +22,7 @@ def test_gradients_accumulate_until_they_are_zeroed(cluster, set_to_none, owner)
     def program(model):
         optimizer = adagrad(model)
         for step in range(9):
-            model(batch(step, False)).backward()
+            model(batch(step)).backward()
             if step % 2:
                 optimizer.step()  # Some steps apply what an earlier one did too.
             if step % 3 == 2:
@@ -35,7 +35,7 @@ def test_gradients_accumulate_until_they_are_zeroed(cluster, set_to_none, owner)
 def test_a_long_accumulation_and_a_retained_graph_add_up(cluster):
     def program(model):
         for step in range(35):
-            loss = model(batch(step, False))
+            loss = model(batch(step))
             loss.backward(retain_graph=True)
             (loss / 2).backward()
         optim.SGD(model.parameters(), 0.01).step()
@@ -62,9 +62,9 @@ def test_gradients_can_be_read_and_changed(cluster, change):
         optimizer, results = optim.SGD(model.parameters(), 0.1), []
         for step in range(3):
             optimizer.zero_grad()
-            model(batch(step, False)).backward()
+            model(batch(step)).backward()
             results.append(change(list(model.parameters())))
-            model(batch(step + 5, False)).backward()
+            model(batch(step + 5)).backward()
             optimizer.step()
         return results
 

@@ -12,7 +12,7 @@ from torch import nn, optim
 import rowbank as rb
 from tests.follow.twins import DIM, ROWS, Model, assert_close, assert_twins, batch, follow, train
 
-IDS = batch(7, False)
+IDS = batch(7)
 FLAT, OFFSETS = IDS.reshape(-1), torch.tensor([0, 0, 7, 50])
 
 
@@ -37,7 +37,9 @@ FLAT, OFFSETS = IDS.reshape(-1), torch.tensor([0, 0, 7, 50])
             FLAT, w, OFFSETS, mode="sum", per_sample_weights=FLAT / 999
         ).sum(),
         lambda w: (
-            F.embedding_bag(IDS, w, mode="sum", per_sample_weights=w[:40, :3] / 9).sin().sum()
+            F.embedding_bag(IDS, w, mode="sum", per_sample_weights=w[: len(IDS), :3] / 9)
+            .sin()
+            .sum()
         ),
         lambda w: F.embedding(IDS[:0], w).sum(),
     ],
@@ -47,7 +49,7 @@ def test_any_term_of_the_weight_has_torchs_value_and_gradient(cluster, term):
         optimizer, losses = optim.SGD(model.parameters(), 0.1), []
         for step in range(2):
             optimizer.zero_grad()
-            losses.append(term(model.users.weight) / 100 + model(batch(step, False)))
+            losses.append(term(model.users.weight) / 100 + model(batch(step)))
             losses[-1].backward()
             optimizer.step()
         return losses

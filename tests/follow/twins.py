@@ -21,23 +21,20 @@ class Model(nn.Module):
         return self.head(self.users(ids[:, 0]) * self.items(ids[:, 1:])).sub(1).square().mean()
 
 
-def batch(seed, every_row=True):
-    """With `every_row`, the rules that move unused rows in torch have none to move."""
-    generator = torch.Generator().manual_seed(seed)
-    ids = torch.randint(ROWS, (40, 3), generator=generator)
-    every = [torch.randperm(ROWS, generator=generator) for _ in range(3)]
-    return torch.cat([ids, torch.stack(every, 1)]) if every_row else ids
+def batch(seed):
+    """It leaves most rows idle."""
+    return torch.randint(ROWS, (24, 3), generator=torch.Generator().manual_seed(seed))
 
 
-def train(model, optimizer, steps=range(4), every_row=True):
+def train(model, optimizer, steps=range(4)):
     for step in steps:
         optimizer.zero_grad()
-        model(batch(step, every_row)).backward()
+        model(batch(step)).backward()
         optimizer.step()
 
 
 def follow(model, cluster, **options):
-    assert rb.offload(model, cluster, optimizer="follow", **options) is model
+    assert rb.offload(model, cluster, **options) is model
     return model
 
 

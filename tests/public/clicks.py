@@ -32,7 +32,7 @@ def loader(ranks=1):
 
 
 def optimizer_and_schedule(model):
-    optimizer = torch.optim.Adagrad(model.parameters(), lr=0.1, lr_decay=0.05, eps=1e-3)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.03, eps=1e-3, weight_decay=0.1)
     return optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.7)
 
 

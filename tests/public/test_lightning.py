@@ -56,6 +56,18 @@ def test_tables_last_as_long_as_their_checkpoint(fresh, tmp_path, weights_only):
         trainer(1).validate(other, clicks.loader(), files[0])
 
 
+def test_a_fit_from_a_checkpoint_of_weights_starts_from_no_state(fresh, tmp_path):
+    cluster, plain = fresh(), built(module)
+    start, saving = values(plain), ModelCheckpoint(tmp_path, "weights", save_weights_only=True)
+    trainer(1, [saving, SaveTables(cluster, tmp_path)]).fit(built(module, cluster), clicks.loader())
+    model = built(module, cluster, seed=1)
+    loading = trainer(1, [SaveTables(cluster, tmp_path)])
+    loading.validate(model, clicks.loader(), tmp_path / "weights.ckpt")
+    for each in (plain, plain, model):
+        trainer(1).fit(each, clicks.loader())
+    clicks.assert_same_model(model, plain, start, cluster)
+
+
 def test_a_plain_models_checkpoint_resumes_under_the_callback(fresh, tmp_path):
     plain, cluster = built(module), fresh()
     start = values(plain)

@@ -12,6 +12,7 @@ from tests.public.twins import (
     adam,
     assert_trains_alike,
     assert_trains_alike_under_a_rule,
+    assert_trains_under_adamw,
     every_rule_mode,
     momentum,
     sgd,
@@ -114,6 +115,11 @@ CASES = [
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case[0].__name__)
 def test_a_model_trains_like_its_twin(fresh, case):
     assert_trains_alike(fresh(), *case)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case[0].__name__)
+def test_a_model_trains_under_adamw(fresh, case):
+    assert_trains_under_adamw(fresh(), *case[:2])
 
 
 @every_rule_mode

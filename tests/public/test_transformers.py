@@ -55,6 +55,7 @@ def words(model):
 
 
 CASES = [(gpt2, adamw), (gpt2, momentum), (bert, adagrad), (llama, sgd), (bart, adagrad)]
+CASES += [(build, adamw) for build in (bert, llama, bart)]
 
 
 @pytest.mark.parametrize(("build", "optimizer"), CASES)

@@ -77,6 +77,17 @@ def assert_trains_alike(cluster, build, loss_of, optimizer_of):
     return model, plain
 
 
+def assert_trains_under_adamw(cluster, build, loss_of):
+    def dense():  # torch's AdamW takes no sparse gradient.
+        model = build()
+        for module in model.modules():
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                module.sparse = False
+        return model
+
+    assert_trains_alike(cluster, dense, loss_of, adamw)
+
+
 every_rule_mode = pytest.mark.parametrize("fused", [True, False], ids=["in backward", "stepped"])
 
 
@@ -105,7 +116,7 @@ def sparse_adam(parameters):
     return torch.optim.SparseAdam(list(parameters), lr=0.01, eps=1e-3)
 
 
-# In torch these also move rows that were not looked up, so they suit models that use every row.
+# These also move the rows that a step did not use.
 def momentum(parameters):
     return torch.optim.SGD(parameters, lr=0.05, momentum=0.9, weight_decay=0.01)
 

@@ -18,6 +18,7 @@ from rowbank_server.tiers.captures import Capture
 from rowbank_server.tiers.entries import CELL, DIRTY, blank_entries
 from rowbank_server.tiers.index import Filter, Index
 from rowbank_server.tiers.memory import HOST, MemoryTier
+from rowbank_server.tiers.pasts import Pasts
 from rowbank_server.tiers.stripes import Stripes
 from tests.recovery.workload import train
 from tests.servers import Server
@@ -239,7 +240,7 @@ def test_a_point_orders_its_rows_so_that_restoring_them_does_not_crowd_the_index
     entries, cells = blank_entries(1, np.arange(200_000)), np.zeros(2, CELL)
     entries["flags"], cells["words"] = DIRTY, 4
     budget, restored = 16 << 20, Index()
-    tier, stripes = MemoryTier(HOST, HOST.empty(budget // 4), budget, cells), Stripes(budget)
+    tier, stripes = MemoryTier(HOST, HOST.empty(budget // 4), budget, Pasts(cells)), Stripes(budget)
     tier.admit(entries, HOST.empty(4), 0)
     stripes.note(entries)
     capture = Capture([tier], stripes, Filter(np.full(2, -1), 0, DIRTY), None, copies=True)

@@ -24,8 +24,9 @@ def encode(message, arrays=()):
     return frame(message, arrays)[0] if arrays else message.SerializeToString()
 
 
-def hyper(count):
-    values = np.zeros(count, WIRE_HYPER)
+def hyper(*tables):
+    values = np.zeros(len(tables), WIRE_HYPER)
+    values["rule"] = [table.spec.optimizer.rule for table in tables]
     values["lr"], values["eps"], values["beta1"], values["beta2"] = 0.1, 1e-3, 0.9, 0.99
     return values
 
@@ -113,7 +114,7 @@ class Wire:
         turn = pb.Turn(job="job", session="s", step=step, rank=rank, world=world, rank_timeout=-1)
         bags = [np.empty(0, np.int32), np.empty(0, np.float32)]
         gradient = np.ones(len(ids) * table.spec.dim, np.float32)
-        arrays = [*self.lookup(table, ids)[1], *bags, gradient, hyper(1)]
+        arrays = [*self.lookup(table, ids)[1], *bags, gradient, hyper(table)]
         return pb.StageRequest(header=self.header, turn=turn), arrays
 
     def finish(self, step=0):

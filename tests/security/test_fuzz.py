@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from rowbank_kernels.idle.settings import SETTING_CHANGE
 from rowbank_proto import errors, limits
 from rowbank_proto.arrays import HISTORY, ROWS_FORM, STORED, WIRE_SEGMENT
 from rowbank_proto.framing import unframe
@@ -128,20 +129,26 @@ class Fuzzer(Wire):
                 return request, []
             case "Write":
                 request, arrays = self.next_write(self.hidden if often else self.bounded)
+                if often and self.chance.random() < 0.3:
+                    request.settings = True
+                    return request, [np.zeros(0, SETTING_CHANGE)]
                 return request, arrays + [np.array([(0, 1, STORED)] * 6, HISTORY)] * often
             case "Stage":
                 (arrays, values), request = self.work(), self.stage(self.open, [])[0]
                 request.wire_type = int(often)
                 gradient = np.ones(values, np.uint16 if often else np.float32)
-                return request, [*arrays, gradient, hyper(2)]
+                return request, [*arrays, gradient, hyper(self.bounded, self.open)]
             case "Await":
                 return pb.AwaitRequest(header=header, turn=turn), []
             case "Finish":
                 handles = np.int64([self.bounded.generation, self.open.generation])
-                return self.finish(), [handles, hyper(2)]
+                return self.finish(), [handles, hyper(self.bounded, self.open)]
             case "Scan":
                 name, cell = self.snapshot.name, self.open.generation
-                return pb.ScanRequest(header=header, name=name, cell=cell, limit=4), []
+                request = pb.ScanRequest(header=header, name=name, cell=cell, limit=4)
+                if self.chance.random() < 0.2:
+                    request.settings_after = 0
+                return request, []
             case "Move":
                 return self.next_move(often), []
             case "Rank":

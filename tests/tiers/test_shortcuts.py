@@ -7,6 +7,7 @@ from rowbank_kernels.cpu.backend import CpuKernels
 from rowbank_server.settings import Settings
 from rowbank_server.tiers.entries import CELL
 from rowbank_server.tiers.lease import Keys
+from rowbank_server.tiers.pasts import Pasts
 from rowbank_server.tiers.store import RowStore
 from rowbank_server.tiers.stripes import Stripes
 
@@ -18,7 +19,10 @@ def store(tmp_path):
     cells = np.zeros(3, CELL)
     for number, words in WORDS.items():
         cells[["handle", "dim", "words", "key", "b"]][number] = number, words - 4, words, number, 1
-    store = RowStore(CpuKernels(), cells, Settings(tmp_path, hot_bytes=1 << 20), tmp_path / "live")
+    cells["room"] = cells["words"]
+    store = RowStore(
+        CpuKernels(), Pasts(cells), Settings(tmp_path, hot_bytes=1 << 20), tmp_path / "live"
+    )
     store.hot.arena.buffer[:] = np.nan
     yield store
     store.cold.close()

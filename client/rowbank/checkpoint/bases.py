@@ -37,7 +37,9 @@ def read_base(base: Folder, folder: Folder, kind: str) -> tuple[Manifest, dict[s
                 " folder, or save in full"
             )
         tables = (table for layers in chains.values() for at, table in layers if at is layer)
-        check_present(layer.folder, (part for table in tables for part in table.parts))
+        check_present(
+            layer.folder, (file for own in tables for file in (*own.parts, own.settings) if file)
+        )
     # An increment that names no root has left no note either.
     for older, newer in {
         (older.id, newer.id)

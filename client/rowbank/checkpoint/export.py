@@ -4,16 +4,15 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from rowbank_proto.arrays import DELETED, STORED
 from rowbank_proto.errors import InvalidInput
 from rowbank_proto.v1.table_pb2 import Table, TableSpec
 
 from ..tables.catalog import Catalog
+from ..tables.idle_rows import NO_CHANGES, Changes
 from ..tables.pages import SnapshotReader, Span
 from ..tables.quantising import PACKINGS, quantise
-from ..tables.rows import RowBlock, converted, initial_weights
+from ..tables.rows import RowBlock, converted
 from ..tables.snapshot import Snapshot
 from ..tables.survey import Found
 from ..utils.checks import ROW_TYPES, TYPE_NAMES, names_in, type_name
@@ -74,6 +73,7 @@ class _Exporting(Saving):
             spec.num_embeddings == base.spec.num_embeddings
             and (self._kind_for(spec), _is_aged(spec)) == (_kind_of(base), base.aged)
             and record.generation == base.generation
+            and not record.drifts  # Each step has changed every row.
         )
 
     def _describe(self, found: Found, incremental: bool) -> SavedTable:
@@ -83,10 +83,15 @@ class _Exporting(Saving):
         return dataclasses.replace(
             super()._describe(found, incremental),
             spec=spec,
+            drifts=False,
             exported=True,
             packing=kind if kind in PACKINGS else "",
             aged=_is_aged(spec),
         )
+
+    def _changes(self, snapshot: Snapshot, name: str) -> Changes:
+        """Only what the ids without a row have been multiplied by, which no step changes here."""
+        return NO_CHANGES if name in snapshot.incremental else snapshot.settled(name, 0)
 
     def _least_rows(self, found: Found) -> int:
         return found.table.spec.num_embeddings or super()._least_rows(found)
@@ -94,7 +99,7 @@ class _Exporting(Saving):
     def _blocks(self, reader: SnapshotReader, table: SavedTable, span: Span) -> Iterator[RowBlock]:
         name = table.spec.name
         for block in (
-            _changes(reader, name) if table.incremental else reader.served_blocks(name, span)
+            _changed_rows(reader, name) if table.incremental else reader.served_blocks(name, span)
         ):
             if table.packing:
                 block.weights = quantise(name, block.ids, block.weights, table.packing)
@@ -103,13 +108,11 @@ class _Exporting(Saving):
             yield block
 
 
-def _changes(snapshot: SnapshotReader, name: str) -> Iterator[RowBlock]:
+def _changed_rows(snapshot: SnapshotReader, name: str) -> Iterator[RowBlock]:
     """An id that has lost its row is deleted or, in a bounded table, has its initial weights."""
     spec = snapshot.tables[name].table.spec
     for block in snapshot.blocks(name):
         assert block.history is not None
         block.state, absent = {}, block.history["flags"] != STORED
         block.history["flags"][absent] = DELETED
-        if spec.num_embeddings:
-            block.weights[torch.from_numpy(absent)] = initial_weights(spec, block.ids[absent])
-        yield block
+        yield snapshot.completed(name, block) if spec.num_embeddings else block

@@ -21,6 +21,7 @@ from ..net.workers import Task
 from ..tables.bound import BoundTable
 from ..tables.catalog import Catalog, same_rows, shape_of
 from ..tables.config import optimizer_spec
+from ..tables.idle_rows import caught_up, history_of, write_history
 from ..tables.planner import plan
 from ..tables.rows import RowBlock, column_slices, delete_rows, reslice, write_rows
 from ..tables.survey import Survey
@@ -32,7 +33,7 @@ from .files import as_folder
 from .held import held_layers
 from .helpers import Helpers, Work
 from .manifest import Layers, Manifest, SavedTable, read_layers, read_manifest
-from .parts import read_part
+from .parts import read_changes, read_part
 from .together import meet
 
 log = logging.getLogger("rowbank")
@@ -95,6 +96,14 @@ class _Loading:
         self._catalog, self._connection = catalog, catalog.connection
         self._manifest, self._layers, self._weights_only = manifest, layers, weights_only
         self._row_type = row_type
+        self._changes = {
+            n: [read_changes(m.folder, t) for m, t in own] for n, own in layers.items()
+        }
+        # Rows that lose their state must first be brought up to date with it.
+        self._histories = {
+            name: history_of(own[-1][1].spec, own[-1][1].step, self._changes[name])
+            for name, own in (layers.items() if weights_only else ())
+        }
         self._unverified = {name: len(own) for name, own in layers.items()}  # Leading layers.
         self._advance: Callable[[int], None] = lambda rows: None
 
@@ -119,9 +128,18 @@ class _Loading:
             needed = {name: range(held[name], len(own)) for name, own in self._layers.items()}
             plan = (self._manifest.id, {own.table.spec.name: own for own in creations})
             with catalog.creating(creations, True), self._progress("loading", needed):
+                for creation in creations:
+                    self._write_history(creation, held[creation.table.spec.name])
                 for depth in range(max(map(len, self._layers.values()))):  # Each over the last.
                     layer = {name: [depth] for name, own in needed.items() if depth in own}
                     self._helpers.share(self._streaming, plan, self._parts(layer))
+
+    def _write_history(self, creation: pb.Creation, held: int) -> None:
+        layers = self._changes[creation.table.spec.name][held:]
+        if history := self._histories.get(creation.table.spec.name):
+            layers = [history.settled(creation.step)]
+        for changes in layers:
+            write_history(self._connection, creation.table, changes)
 
     def _held(self) -> dict[str, int]:
         """Asynchronous trainers are not fenced, so beside them any table may yet change."""
@@ -268,7 +286,7 @@ class _Loading:
         table, history = layers[0], block.history
         assert history is not None
         if self._weights_only:
-            block.state = {}
+            caught_up(table.spec, self._histories[record.spec.name], block).state = {}
         # Statistics pass through the slices of each later layer, as they did when it was loaded.
         slices = [*(own.slices for own in layers), column_slices(record)]
         for name in block.state.keys() & STATE[Rule(table.spec.optimizer.rule)].scalars:

@@ -30,9 +30,11 @@ from .remote import Url
 Folder = Path | Url
 NAME = "manifest.json"
 CHECKPOINT, EXPORT = "rowbank-checkpoint", "rowbank-export"
-_VERSIONS = {CHECKPOINT: 1, EXPORT: 2}  # The latest of each.
+_VERSIONS = {CHECKPOINT: 2, EXPORT: 3}  # The latest of each.
 DATA_FOLDER = re.compile(r"data-[0-9a-f]{32}")
-DATA_FILE = re.compile(r"table\d+-part\d+\.safetensors|extra\.pt|manifest\.tmp|increment-\w{16}")
+DATA_FILE = re.compile(
+    r"table\d+-(part\d+|settings)\.safetensors|extra\.pt|manifest\.tmp|increment-\w{16}"
+)
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class SavedTable:
     parts: list[File]
     hash_version: int
     root: Base | None = None  # Of an increment: the checkpoint that has the table whole.
+    settings: File | None = None  # Its history of settings, or the changes since the base.
+    drifts: bool = False  # Its rows are as they last changed, and its history leads on from there.
     # The rest are of exports alone.
     exported: bool = False
     packing: str = ""  # "int8" or "int4", if its rows are quantised.
@@ -89,9 +93,12 @@ class Manifest:
         tables = self.tables.values()
         # Version 1 of an export has every table whole, as floats.
         newer = any(table.exported and (table.incremental or table.packing) for table in tables)
+        version = 2 if newer else 1
+        if any(table.settings or table.optimizer_start < 0 or table.drifts for table in tables):
+            version = _VERSIONS[self.kind]  # A reader without idle rows would get them wrong.
         fields = {
             "format": self.kind,
-            "version": 2 if newer else 1,
+            "version": version,
             "id": self.id,
             "base": self.base,
             # The highest, so that a reader which lacks any table's hashes refuses the checkpoint.
@@ -219,7 +226,7 @@ def _file(entry: dict[str, Any]) -> File:
 
 
 def _table(entry: dict[str, Any], hash_version: int, exported: bool) -> SavedTable:
-    """In version 1 a table may lack `root`, and `hash_version`, which is then the manifest's."""
+    """In version 1 a table may lack the newer fields. Its `hash_version` is then the manifest's."""
     spec = json_format.ParseDict(entry["spec"], table_pb2.TableSpec())
     check_spec(spec)
     from_spec(spec)  # Checks the settings that are stored as JSON.
@@ -234,12 +241,14 @@ def _table(entry: dict[str, Any], hash_version: int, exported: bool) -> SavedTab
         int(entry["generation"], 16),
         step,
         integer(entry["horizon"], "horizon", 0, step),
-        integer(entry["optimizer_start"], "optimizer_start", 0, step),
+        integer(entry["optimizer_start"], "optimizer_start", -MAX_STEP, step),
         slices,
         bool(entry["incremental"]),
         list(map(_file, entry["parts"])),
         integer(entry.get("hash_version", hash_version), "hash_version", 1, hash_version),
         _base(entry.get("root")),
+        _file(entry["settings"]) if entry.get("settings") else None,
+        bool(entry.get("drifts")),
         exported,
         packing,
         exported and bool(entry["aged"]),

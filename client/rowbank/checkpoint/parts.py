@@ -8,10 +8,12 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from rowbank_kernels.idle.settings import are_changes
 from rowbank_proto.arrays import HISTORY, STORED
 from rowbank_proto.errors import CheckpointError
 
 from ..net.workers import Task, Workers
+from ..tables.idle_rows import NO_CHANGES, Changes
 from ..tables.quantising import dequantise, packed_bytes
 from ..tables.rows import RowBlock, state_widths
 from ..utils.checks import ROW_TYPES
@@ -108,11 +110,39 @@ def _grouped(blocks: Iterable[RowBlock], enough: int) -> Iterator[tuple[list[Row
         yield group, rows
 
 
-def read_part(folder: Folder, table: SavedTable, part: File) -> RowBlock:
+def write_changes(draft: Draft, number: int, changes: Changes) -> File | None:
+    """The file for a table's changes of settings, if it has any."""
+    if not len(changes):
+        return None
+    arrays = {name: changes[name].astype(np.int64) for name in ("step", "field")}
+    arrays["value"] = changes["value"].copy()
+    data = safetensors.torch.save({name: torch.from_numpy(own) for name, own in arrays.items()})
+    return draft.write(f"table{number:04}-settings.safetensors", data, len(changes))
+
+
+def read_changes(folder: Folder, table: SavedTable) -> Changes:
+    if (file := table.settings) is None:
+        return NO_CHANGES
+    tensors, kinds = _tensors(folder, file), (torch.int64, torch.int64, torch.float64)
+    wanted = {name: (kind, (file.rows,)) for name, kind in zip(("step", "field", "value"), kinds)}
+    if {name: (own.dtype, own.shape) for name, own in tensors.items()} == wanted:
+        changes = np.empty(file.rows, NO_CHANGES.dtype)
+        for name, own in tensors.items():
+            changes[name] = own.numpy()
+        if are_changes(changes) and changes["step"].max(initial=0) <= table.step + 1:
+            return changes
+    raise CheckpointError(f"{folder / file.file} is not a history of table {table.spec.name!r}")
+
+
+def _tensors(folder: Folder, file: File) -> dict[str, torch.Tensor]:
     try:
-        tensors = safetensors.torch.load(read_file(folder, part))
+        return safetensors.torch.load(read_file(folder, file))
     except (safetensors.SafetensorError, KeyError):  # A KeyError is for a type that torch lacks.
-        tensors = {}
+        return {}
+
+
+def read_part(folder: Folder, table: SavedTable, part: File) -> RowBlock:
+    tensors = _tensors(folder, part)
     wanted = {name: (kind, (part.rows, *shape)) for name, (kind, shape) in _schema(table).items()}
     if not part.rows or {name: (t.dtype, t.shape) for name, t in tensors.items()} != wanted:
         raise CheckpointError(

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,7 @@ from rowbank_proto.v1 import table_pb2
 
 from ..net.workers import Task
 from ..tables.catalog import Catalog
+from ..tables.idle_rows import Changes
 from ..tables.pages import SnapshotReader, Span, TornRow
 from ..tables.rollbacks import check_replacing, descends_from
 from ..tables.rows import RowBlock, column_slices
@@ -29,7 +31,7 @@ from .extra import write_extra
 from .files import Draft, as_folder, check_present, drafting, path_between
 from .helpers import Helpers, Work
 from .manifest import CHECKPOINT, Base, File, Folder, Manifest, SavedTable, read_manifest
-from .parts import PartWriter, bytes_a_row, rows_in_a_part
+from .parts import PartWriter, bytes_a_row, rows_in_a_part, write_changes
 from .together import meet
 
 _SPANS_A_RANK, _LEAST_PARTS = 4, 2  # A table is shared out in spans of at least that many parts.
@@ -149,7 +151,8 @@ class Saving:
     def _commit(self, draft: Draft, manifest: Manifest) -> None:
         """Much time may have passed, and another rank's folder may only have looked shared."""
         parts = [part for table in manifest.tables.values() for part in table.parts]
-        check_present(self._folder, [*parts, *filter(None, [manifest.extra])])
+        others = [manifest.extra, *(table.settings for table in manifest.tables.values())]
+        check_present(self._folder, [*parts, *filter(None, others)])
         if self._base and manifest.base:
             leave_note(self._base, self._folder)
             if read_manifest(self._base.folder).id != self._base.id:
@@ -180,6 +183,7 @@ class Saving:
             [],
             record.hash_version,
             self._roots[record.spec.name] if incremental else None,
+            drifts=record.drifts,
         )
 
     def _least_rows(self, found: Found) -> int:
@@ -188,6 +192,10 @@ class Saving:
 
     def _blocks(self, reader: SnapshotReader, table: SavedTable, span: Span) -> Iterator[RowBlock]:
         return reader.blocks(table.spec.name, span=span)
+
+    def _changes(self, snapshot: Snapshot, name: str) -> Changes:
+        base = self._base if name in snapshot.incremental else None
+        return snapshot.changes(name, base.tables[name].step if base else 0)
 
     def _since(self, record: table_pb2.Table, shard: str) -> pb.Position | None:
         base, name = self._base, record.spec.name
@@ -200,6 +208,8 @@ class Saving:
         tables = {n: self._describe(one, n in snapshot.incremental) for n, one in found.items()}
         tasks = []
         for number, (name, table) in enumerate(tables.items()):
+            changes = write_changes(draft, number, self._changes(snapshot, name))
+            tables[name] = dataclasses.replace(table, settings=changes)
             count = found[name].rows // (_LEAST_PARTS * rows_in_a_part(table))
             count = 1 if ranks == 1 or table.incremental else min(count, _SPANS_A_RANK * ranks)
             spans = snapshot.spans(name, max(count, 1))

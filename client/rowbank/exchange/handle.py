@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,8 +20,8 @@ from ..tables.bound import BoundTable
 from ..tables.config import Table, from_spec
 from ..tables.growing import resize
 from ..tables.ranking import top_k
-from ..tables.rebuild import rebuilding
 from ..tables.rows import RowBlock, check_finite, delete_rows, read_rows, write_rows
+from ..tables.rule_changes import reset_optimizer
 from ..tables.snapshot import Snapshot
 from ..tables.survey import Found
 from ..tables.update_rules import Optimizer, check_optimizer
@@ -131,7 +132,7 @@ class TableHandle:
         ids = torch.empty(0, dtype=torch.int64, device="cpu")
         rows = ids.new_empty(0, self._bound.spec.dim, dtype=torch.float32)
         with Snapshot(self._catalog, [self.name]) as snapshot:
-            for block in snapshot.blocks(self.name):
+            for block in snapshot.current_blocks(self.name):
                 assert block.history is not None
                 stored = torch.from_numpy(block.history["flags"] & STORED > 0)
                 ids = torch.cat([ids, torch.from_numpy(block.ids)[stored]])
@@ -177,25 +178,24 @@ class TableHandle:
         move_table(self._connection, self.name, sharding)
         self._find()
 
-    def reset_optimizer(self, optimizer: Optimizer) -> None:
-        """Keep the weights and start `optimizer` from zero state. In a job, call it on every rank.
+    def reset_optimizer(self, optimizer: Optimizer | None = None) -> None:
+        """Keep the weights, and start `optimizer` or else the table's own from zero state.
 
-        The table is copied through this process, and switches when the copy is whole.
+        It copies no row, whatever the table's size. In a job, call it on every rank.
         """
-        check_optimizer(optimizer, f"the optimizer of table {self.name!r}")
+        if optimizer is not None:
+            check_optimizer(optimizer, f"the optimizer of table {self.name!r}")
         self._job.claim(f"change the optimizer of table {self.name!r}")
         self._find()
-        self._job.on_rank_zero(
-            lambda: self._connection.following(lambda: self._copy_for(optimizer))
+        reset = functools.partial(
+            reset_optimizer,
+            self._catalog,
+            self.name,
+            optimizer := optimizer or self._bound.optimizer(),
         )
+        self._job.on_rank_zero(lambda: self._connection.following(reset))
         self._find()
         self._bound.use(optimizer)
-
-    def _copy_for(self, optimizer: Optimizer) -> None:
-        with rebuilding(self._catalog, self.name, optimizer) as (snapshot, write):
-            for block in snapshot.blocks(self.name):
-                block.state = {}
-                write(block)
 
     def _find(self) -> Found:
         self._job.drain()

@@ -165,9 +165,11 @@ class Mirror:
             if copy not in drafts:
                 copy.mark(snapshot)
                 if _differs(survey, copy.record, found) or snapshot.has_changes(copy.name):
-                    patches.append(patch := self._copy(target.renew(copy.record)))
-                    patch.record.patches = generation
-                    patch.bookmark.CopyFrom(copy.bookmark)
+                    record = target.renew(copy.record)
+                    record.patches = generation
+                    record.bookmark.CopyFrom(copy.bookmark)
+                    patches.append(patch := self._copy(record))
+                    patch.known_step = copy.known_step
                 else:
                     unchanged.append(copy.creation(found))
         target.alter(create=[patch.creation(snapshot.tables[patch.name]) for patch in patches])
@@ -234,10 +236,14 @@ class Mirror:
             and spec.name not in self._whole
             and record.bookmark.generation == source.generation
             and (spec.row_type, spec.optimizer.rule) == (wanted.row_type, wanted.optimizer.rule)
-            and record.bookmark.with_state == self._with_state
+            and record.bookmark.with_state == self._has_state(source)
             and covers(wanted.num_embeddings, spec.num_embeddings)
             and column_slices(record) == column_slices(source)
         )
+
+    def _has_state(self, source: Table) -> bool:
+        """Idle rows move by their state. Without it, every round would have to bring them all."""
+        return self._with_state or source.drifts
 
     def _spec(self, source: Table) -> TableSpec:
         spec, slices = TableSpec(), len(column_slices(source))
@@ -247,9 +253,9 @@ class Mirror:
         spec.sharding = sharding_text(ColumnWise(slices) if slices > 1 else None)
         if self._row_type is not None and spec.row_type == RowType.FP32:
             spec.row_type = self._row_type  # type: ignore[assignment]
-        if not self._with_state:
+        if not self._has_state(source):
             spec.optimizer.CopyFrom(optimizer_spec(SGD()))
-            spec.frozen = True
+        spec.frozen |= not self._with_state
         return spec
 
     def _follow_settings(self, record: Table, source: Table) -> None:
@@ -265,11 +271,11 @@ class Mirror:
             record.lineage, record.hash_version = source.lineage, source.hash_version
             record.bookmark.namespace = self._source.connection.options.namespace
             record.bookmark.generation = source.generation
-            record.bookmark.with_state = self._with_state
+            record.bookmark.with_state = self._has_state(source)
         return list(map(self._copy, records))
 
     def _copy(self, record: Table) -> TableCopy:
-        return (TableCopy if self._with_state else _Weights)(record)
+        return (TableCopy if record.bookmark.with_state else _Weights)(record)
 
     def _counter(self, advance: Callable[[int], None]) -> Callable[[RowBlock], None]:
         def count(block: RowBlock) -> None:

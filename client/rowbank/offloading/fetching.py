@@ -63,7 +63,9 @@ class _LocalCopy:
         rows = torch.empty(self._count, self._width, dtype=self._dtype, device="cpu")
         ids = torch.empty(0 if self._dense else self._count, dtype=torch.int64, device="cpu")
         with progress(f"localizing {spec.name!r}", self._count) as advance:
-            for block in (snapshot.dense_blocks if self._dense else snapshot.blocks)(spec.name):
+            for block in (snapshot.dense_blocks if self._dense else snapshot.current_blocks)(
+                spec.name
+            ):
                 assert block.history is not None
                 block.state = {}
                 block = block if self._dense else block.select(block.history["flags"] & STORED > 0)
@@ -81,6 +83,11 @@ class _LocalCopy:
         recipe = {"key": table_key(spec.name, spec.seed), "dtype": ROW_TYPES[spec.row_type]}
         recipe |= {"kind": spec.init.kind, "a": spec.init.a, "b": spec.init.b}
         recipe["padding"] = spec.padding_id if spec.HasField("padding_id") else None
+        if history := snapshot.history(spec.name):
+            first_ids, scales = history.initial_scales()
+            recipe["scales"] = list(
+                zip(first_ids.view("i8").tolist(), scales.astype("f4").tolist())
+            )
         shape = (spec.num_embeddings or None, spec.dim)
         return LocalRows(rows, None if self._dense else ids, shape, self._packing, recipe)
 

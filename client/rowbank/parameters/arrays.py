@@ -14,14 +14,15 @@ from rowbank_proto.errors import InvalidInput
 from ..exchange.handle import TableHandle
 from ..tables.bound import BoundTable
 from ..tables.catalog import Catalog
-from ..tables.rebuild import rebuilding
 from ..tables.rows import RowBlock, check_finite, column_slices, state_widths, write_rows
+from ..tables.rule_changes import rebuilding, set_step_count
 from ..tables.snapshot import Snapshot
 from ..tables.update_rules import Optimizer
 from ..utils.checks import ROW_TYPES
 
 Ids = range | NDArray[np.int64]  # Distinct and ascending.
 _CHUNK_VALUES = 4 << 20
+_NEARLY_ZERO = np.float32(1e-37)
 
 
 def id_array(ids: Ids) -> NDArray[np.int64]:
@@ -49,23 +50,27 @@ def chunks(
         yield some, rows.contiguous()
 
 
-def read_state(handle: TableHandle, ids: NDArray[np.int64]) -> tuple[dict[str, Any], Any]:
-    """Every kind of state of these ids, as a block has it, and which of them have a row."""
-    record = handle._find().table
+def _as_stored(bound: BoundTable, name: str, values: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Shards keep Adagrad's initial sum as zero, which all new rows have."""
+    if name != "sum" or not bound.initial_sum:
+        return values
+    return np.where(
+        values == np.float32(bound.initial_sum), 0, np.where(values, values, _NEARLY_ZERO)
+    )
+
+
+def read_state(handle: TableHandle, ids: NDArray[np.int64], name: str) -> NDArray[np.float32]:
+    values, initial = _read_block(handle, ids).state[name], np.float32(handle._bound.initial_sum)
+    if name != "sum" or not initial:
+        return values
+    return np.where(values == _NEARLY_ZERO, 0, np.where(values, values, initial))
+
+
+def _read_block(handle: TableHandle, ids: NDArray[np.int64]) -> RowBlock:
+    handle._find()
     handle._bound.check_ids(ids)
-    widths = state_widths(record.spec, column_slices(record))
-    state = {name: np.zeros((len(ids), width), np.float32) for name, width in widths.items()}
-    stored, unsigned = np.zeros(len(ids), bool), ids.view(np.uint64)
     with Snapshot(handle._catalog, [handle.name]) as snapshot:
-        span = (int(unsigned.min()) - 1, int(unsigned.max())) if len(ids) else (0, 0)
-        for block in snapshot.blocks(handle.name, span=span):
-            assert block.history is not None
-            ours = np.searchsorted(ids, block.ids).clip(max=len(ids) - 1)
-            found = (ids[ours] == block.ids) & (block.history["flags"] & STORED > 0)
-            stored[ours[found]] = True
-            for name, values in block.state.items():
-                state[name][ours[found]] = values[found]
-    return state, stored
+        return snapshot.block_of(handle.name, ids)
 
 
 def write_values(handle: TableHandle, ids: Ids, values: torch.Tensor, name: str | None) -> None:
@@ -77,29 +82,31 @@ def write_values(handle: TableHandle, ids: Ids, values: torch.Tensor, name: str 
         if name is None:
             write_rows(connection, bound.record, RowBlock(some, rows), weights_only=True)
             continue
-        state, stored = read_state(handle, some)
-        state[name][:] = rows.numpy()
-        block = RowBlock(some, handle.read(some), state)
-        write_rows(connection, bound.record, block.select(stored | state[name].any(1)))
+        block, new = _read_block(handle, some), _as_stored(bound, name, rows.numpy())
+        changed, block.history = (block.state[name] != new).any(1), None
+        block.state[name][:] = new
+        write_rows(connection, bound.record, block.select(changed))
 
 
 def restore_state(
     catalog: Catalog, table: BoundTable, optimizer: Optimizer, step: int, state: dict[str, Any]
 ) -> None:
-    """Replace a table by one with this optimizer, at that step of it.
+    """Give a table this optimizer, at that step of it.
 
     Each kind of `state` has a row for every id, or is None to keep what the table has.
     """
     slices = len(column_slices(table.record))
     given = {name: values for name, values in state.items() if values is not None}
+    if not given and table.spec.optimizer.rule == optimizer.rule:
+        return set_step_count(catalog, table.name, step)
     with rebuilding(catalog, table.name, optimizer, step) as (snapshot, write):
-        for block in (snapshot.dense_blocks if given else snapshot.blocks)(table.name):
+        for block in (snapshot.dense_blocks if given else snapshot.current_blocks)(table.name):
             history = block.history
             assert history is not None
             block.state = {name: block.state[name] for name in state.keys() - given.keys()}
             for name, values in given.items():
                 rows = values[int(block.ids[0]) : int(block.ids[-1]) + 1].detach()
-                rows = rows.to("cpu", torch.float32).clone().numpy()
+                rows = _as_stored(table, name, rows.to("cpu", torch.float32).clone().numpy())
                 rows = rows[:, None] if rows.ndim == 1 else rows
                 if len(rows) < len(block.ids):  # The table has grown since.
                     rows = np.pad(rows, ((0, len(block.ids) - len(rows)), (0, 0)))

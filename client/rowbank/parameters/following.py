@@ -12,8 +12,12 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from rowbank_kernels.layout import STATE
+from rowbank_kernels.idle.settings import IdleRows
+from rowbank_kernels.layout import STATE, Rule
 from rowbank_proto.errors import InvalidInput
+from rowbank_proto.limits import MAX_STEPPED_BYTES
+from rowbank_proto.sizes import format_size
+from rowbank_proto.specs import can_step_every_row
 
 from ..exchange.trainer import Trainer
 from ..tables import update_rules
@@ -22,7 +26,7 @@ from ..utils.torch_private import marked_instances, not_compiled, optimizer_mark
 from .arrays import restore_state
 from .marks import marked_optimizer
 from .rules import Setting, reader_for
-from .sources import TableRows
+from .sources import Filled, TableRows
 from .table import RemoteTable, Stepper
 from .tensors import source_of, state_views
 
@@ -60,7 +64,7 @@ def follow_marks(table: RemoteTable, is_step: bool = True) -> None:
     if not table.bound.has_own_rule and is_step:  # The mark came after `rb.offload`.
         rule: Any = marked_optimizer(table.parameter)
         if table.bound.spec.optimizer.rule != rule.rule:
-            table.handle.reset_optimizer(rule)
+            _start_anew(table, rule)
         table.bound.use(rule)
         table.bound.has_own_rule = True
     for live in marked_instances(table.parameter) if table.bound.has_own_rule else ():
@@ -156,22 +160,63 @@ def _count_step(table: RemoteTable, state: dict[str, Any]) -> None:
 
 def _prepare(table: RemoteTable, setting: Setting, optimizer: Optimizer) -> None:
     """Give the table the optimizer's rule, settings and state. Every rank decides alike."""
-    bound, rule = table.stored(), setting.rule
-    if setting.moves_all:
-        table.log_once(
-            "follows %s on the rows that a step used. torch would also decay or move the others",
-            type(optimizer).__name__,
+    bound, known = table.stored(), table.shared_state
+    if bound.spec.optimizer.rule != setting.rule:
+        is_ours = known and known.generation == bound.record.generation
+        if (
+            not is_ours
+            or optimizer.state.get(table.parameter, {}).get("momentum_buffer") is not None
+        ):
+            setting = setting.keeping(bound.spec.optimizer.rule)
+    rule = setting.rule
+    if setting.idle_rows is IdleRows.STEP and not can_step_every_row(bound.spec):
+        raise InvalidInput(
+            f"under these settings of {type(optimizer).__name__}, such as weight_decay inside an"
+            " adaptive rule or a first beta near the root of the second, each step must update"
+            f" every row of table {table.name!r}. The shards do that for a bounded table of up to"
+            f" {format_size(MAX_STEPPED_BYTES)} without admission or expiry. Use AdamW with its"
+            " usual betas, which gives torch's numbers at any size, or SparseAdam, which leaves"
+            " unused rows alone"
         )
+    bound.initial_sum, plain = (
+        setting.values["initial_sum"],
+        _plain_rule(rule, setting.values["lr"]),
+    )
     if any(STATE[rule]):
-        _share_state(table, _plain_rule(rule, setting.hyper[0]), optimizer.state[table.parameter])
+        _share_state(table, plain, optimizer.state[table.parameter])
     elif bound.spec.optimizer.rule != rule:
-        table.handle.reset_optimizer(_plain_rule(rule, setting.hyper[0]))
+        _start_anew(table, plain)
     bound.impose(setting.hyper)
+
+
+def _start_anew(table: RemoteTable, rule: update_rules.Optimizer) -> None:
+    """Give the table a rule and no state, unless that would wipe state from another program."""
+    found, known = table.handle._find(), table.shared_state
+    stored, is_ours = (
+        found.table.spec.optimizer.rule,
+        known and known.generation == found.table.generation,
+    )
+    if any(STATE[Rule(stored)]) and found.step > found.table.optimizer_start and not is_ours:
+        raise InvalidInput(
+            f"table {table.name!r} was attached or loaded with the state of"
+            f" {update_rules.BY_RULE[stored].__name__}, which a step under another optimizer would"
+            f" wipe. To start from no state, call cluster.table({table.name!r}).reset_optimizer()"
+        )
+    table.handle.reset_optimizer(rule)
 
 
 @functools.lru_cache(64)
 def _plain_rule(rule: Any, lr: float) -> update_rules.Optimizer:
     return update_rules.BY_RULE[rule](lr)
+
+
+def _is_initial(bound: BoundTable, name: str, values: torch.Tensor) -> bool:
+    """Whether state is just as an optimizer makes it before its first step."""
+    if isinstance(source := source_of(values), TableRows):
+        return False
+    if isinstance(source, Filled):
+        values = source.value if source.changed is None else source.changed
+    return bool(values.is_meta or (values == (bound.initial_sum if name == "sum" else 0)).all())
 
 
 def _share_state(table: RemoteTable, rule: update_rules.Optimizer, state: dict[str, Any]) -> None:
@@ -197,7 +242,8 @@ def _share_state(table: RemoteTable, rule: update_rules.Optimizer, state: dict[s
     kept = same_rule and len(views) == len(names)
     # Views of rows that a checkpoint has replaced since say nothing: its own state holds.
     is_outdated = bool(views) and not same_rows and not is_recounted
-    if is_recounted or (steps and not kept and not is_outdated):
+    is_set = steps or not all(_is_initial(bound, *item) for item in given.items())
+    if is_recounted or (is_set and not kept and not is_outdated):
         for name, values in given.items():
             if len(values) > table.shape[0]:
                 raise InvalidInput(
@@ -212,7 +258,7 @@ def _share_state(table: RemoteTable, rule: update_rules.Optimizer, state: dict[s
         table.trainer.job.on_rank_zero(restore)
     elif not kept and (same_rows or not same_rule):
         # A new optimizer starts from nothing, unless it resumes rows that were attached or loaded.
-        table.handle.reset_optimizer(rule)
+        _start_anew(table, rule)
     found = table.handle._find()
     steps = found.step - found.table.optimizer_start
     token = known.token if known and views else object()

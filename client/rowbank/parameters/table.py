@@ -168,7 +168,7 @@ class RemoteTable:
         if state:
             check_state_name(self.stored(), state)
             some = id_array(range(self.shape[0]) if ids is None else ids)
-            values = read_state(self.handle, some)[0][state]
+            values = read_state(self.handle, some, state)
             return torch.from_numpy(values.reshape(len(some), *state_shapes(self.bound)[state]))
         job, form = self.trainer.job, (self.parameter.device, self.parameter.dtype)
         record = self.readable().record

@@ -48,5 +48,10 @@ def initial_values(ids: torch.Tensor, dim: int, recipe: dict[str, Any]) -> torch
     else:
         rows = torch.full_like(share, a)
     rows = rows.float().to(recipe["dtype"]).float()
+    if scales := recipe.get("scales"):  # Weight decay has moved them. The first ids are unsigned.
+        factors = torch.ones_like(rows[:, 0])
+        for first, scale in scales:
+            factors = factors.masked_fill((ids >= first) | (ids < 0), scale)
+        rows = (rows * factors[:, None]).to(recipe["dtype"]).float()
     padding = recipe["padding"]
     return rows if padding is None else rows.masked_fill((ids == padding)[:, None], 0)

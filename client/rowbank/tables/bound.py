@@ -35,6 +35,7 @@ class BoundTable:
         self.check_sound: Callable[[], None] = lambda: None  # Asks the shards whether it has.
         # The optimizer's settings. SparseOptimizer makes this very dict a parameter group.
         self.group: dict[str, Any] = {}
+        self.initial_sum = 0.0  # What a stored sum of zero stands for, under a torch Adagrad.
         self._settings: dict[str, Any] = {}
         self.use(stored_optimizer(record.spec))
 

@@ -184,6 +184,7 @@ class Catalog:
         record.generation = _random_generation()
         for name in ("origin", "patches", "last_patch", "bookmark", "moves", "destination"):
             record.ClearField(name)  # type: ignore[arg-type]
+        record.resets = 0
         for cell in record.cells:
             cell.handle = 0
         record.epoch, record.job = self.job.epoch, self.job.team.job

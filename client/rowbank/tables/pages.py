@@ -19,6 +19,7 @@ from rowbank_proto.v1 import table_pb2
 from ..net.connection import Connection
 from ..net.workers import Task
 from ..utils.checks import ROW_TYPES
+from .idle_rows import NO_CHANGES, Changes, caught_up, history_of, read_changes
 from .rows import (
     Columns,
     RowBlock,
@@ -58,6 +59,22 @@ class SnapshotReader:
         self._connection = connection
         self.name = name  # What the shards know it by.
         self.tables, self.incremental = tables, incremental
+        self._histories: dict[str, Any] = {}
+
+    def changes(self, name: str, step: int = 0) -> Changes:
+        """The changes of a table's settings after that step."""
+        return read_changes(self._connection, self.name, self.tables[name].table, step)
+
+    def history(self, name: str) -> Any:
+        """Its whole history of settings, or None."""
+        if name not in self._histories:
+            found = self.tables[name]
+            self._histories[name] = history_of(found.table.spec, found.step, [self.changes(name)])
+        return self._histories[name]
+
+    def settled(self, name: str, step: int) -> Changes:
+        """The history for a copy of its up-to-date rows, which starts at that step."""
+        return history.settled(step) if (history := self.history(name)) else NO_CHANGES
 
     def spans(self, name: str, count: int) -> list[Span]:
         """Divide a table's ids into about that many spans of equal rows, judging by samples."""
@@ -84,6 +101,7 @@ class SnapshotReader:
     ) -> Iterator[RowBlock]:
         """The table in unsigned id order, ids without a stored row included (see their flags).
 
+        Each row is as it last changed, so it means something only beside the table's history.
         `part` may stand for some of its cells, and `buckets` is as in a ScanRequest.
         """
         record, (last, end) = part or self.tables[name].table, span
@@ -105,6 +123,29 @@ class SnapshotReader:
             if whole.any():
                 yield block.select(whole)
 
+    def current_blocks(self, name: str, span: Span = EVERY_ID) -> Iterator[RowBlock]:
+        """The same rows as they are at the snapshot's step."""
+        spec = self.tables[name].table.spec
+        return (caught_up(spec, self.history(name), own) for own in self.blocks(name, span=span))
+
+    def block_of(self, name: str, ids: NDArray[np.int64]) -> RowBlock:
+        """The rows of these distinct, ascending ids, stored or not, as they are at that step."""
+        dense, unsigned = _blank(self.tables[name].table, ids, np.zeros), ids.view(np.uint64)
+        span = (int(unsigned.min()) - 1, int(unsigned.max())) if len(ids) else (0, 0)
+        for block in self.blocks(name, span=span):
+            places = np.searchsorted(ids, block.ids).clip(max=len(ids) - 1)
+            wanted = ids[places] == block.ids
+            _put(dense, places[wanted], block.select(wanted), slice(None))
+        return self.completed(name, dense)
+
+    def completed(self, name: str, block: RowBlock) -> RowBlock:
+        """Give a block's ids without a row their initial ones, and bring all up to date."""
+        assert block.history is not None
+        spec, absent = self.tables[name].table.spec, block.history["flags"] & STORED == 0
+        if absent.any():
+            block.weights[torch.from_numpy(absent)] = initial_weights(spec, block.ids[absent])
+        return caught_up(spec, self.history(name), block)
+
     def has_changes(self, name: str) -> bool:
         """Whether there is any row to read."""
         record = self.tables[name].table
@@ -114,32 +155,32 @@ class SnapshotReader:
     def served_blocks(self, name: str, span: Span = EVERY_ID) -> Iterator[RowBlock]:
         """Weights alone: of every id of a bounded table, and of the stored rows of any other."""
         bounded = self.tables[name].table.spec.num_embeddings
-        for block in (self.dense_blocks if bounded else self.blocks)(name, span=span):
+        for block in (self.dense_blocks if bounded else self.current_blocks)(name, span=span):
             assert block.history is not None
             block.state = {}
             yield block if bounded else block.select(block.history["flags"] & STORED > 0)
 
     def dense_blocks(self, name: str, span: Span = EVERY_ID) -> Iterator[RowBlock]:
-        """Every id of a bounded table in order; one without a row has its initial weights."""
+        """Every id of a bounded table in order, stored or not, as it is at the snapshot's step."""
         record, blocks = self.tables[name].table, self.blocks(name, span=span)
         block = next(blocks, None)
         for ids in id_ranges(record, span):
             dense = _blank(record, ids, np.zeros)
-            assert dense.history is not None
             while block:
-                assert block.history is not None
                 own = slice(*np.searchsorted(block.ids, [ids[0], ids[-1] + 1]).tolist())
-                rows = block.ids[own] - ids[0]
-                dense.weights[torch.from_numpy(rows)] = block.weights[own]
-                dense.history[rows] = block.history[own]
-                for part, values in block.state.items():
-                    dense.state[part][rows] = values[own]
+                _put(dense, block.ids[own] - ids[0], block, own)
                 if own.stop < len(block.ids):
                     break
                 block = next(blocks, None)
-            absent = dense.history["flags"] & STORED == 0
-            dense.weights[torch.from_numpy(absent)] = initial_weights(record.spec, ids[absent])
-            yield dense
+            yield self.completed(name, dense)
+
+
+def _put(target: RowBlock, places: NDArray[np.int64], source: RowBlock, own: slice) -> None:
+    assert target.history is not None and source.history is not None
+    target.weights[torch.from_numpy(places)] = source.weights[own]
+    target.history[places] = source.history[own]
+    for name, values in source.state.items():
+        target.state[name][places] = values[own]
 
 
 class _Stream:

@@ -217,7 +217,7 @@ def write_rows(
                 words = weight_words(columns[1] - columns[0], spec.row_type)
             arrays: list[Any] = [block.ids[positions], Blank(np.float32, len(positions) * words)]
             arrays += [] if block.history is None else [block.history[positions]]
-            request = _request(connection, link, handle)
+            request = write_request(connection, link, handle)
             request.weights_only = weights_only
             data, views = frame(request, arrays)
             records = views[0].reshape(-1, words)
@@ -229,7 +229,7 @@ def write_rows(
                     records[:, place] = block.state[name][positions, source]
             link.call("Write", data)
 
-    _in_order(connection, write, calls)
+    in_order(connection, write, calls)
 
 
 def delete_rows(connection: Connection, record: table_pb2.Table, ids: NDArray[np.int64]) -> None:
@@ -237,14 +237,14 @@ def delete_rows(connection: Connection, record: table_pb2.Table, ids: NDArray[np
 
     def delete(link: Link) -> None:
         for handle, _, positions in calls[link]:
-            request = _request(connection, link, handle)
+            request = write_request(connection, link, handle)
             request.delete = True
             link.call("Write", frame(request, [ids[positions]])[0])
 
-    _in_order(connection, delete, calls)
+    in_order(connection, delete, calls)
 
 
-def _in_order(connection: Connection, task: Callable[[Link], None], links: Iterable[Link]) -> None:
+def in_order(connection: Connection, task: Callable[[Link], None], links: Iterable[Link]) -> None:
     def locked(link: Link) -> None:
         before = link.outage
         with link.writing:
@@ -255,6 +255,6 @@ def _in_order(connection: Connection, task: Callable[[Link], None], links: Itera
     connection.each(locked, links)
 
 
-def _request(connection: Connection, link: Link, handle: int, **kind: Any) -> pb.WriteRequest:
+def write_request(connection: Connection, link: Link, handle: int, **kind: Any) -> pb.WriteRequest:
     client, number = connection.client, next(connection.write_numbers)
     return pb.WriteRequest(header=link.header(), client=client, number=number, cell=handle, **kind)

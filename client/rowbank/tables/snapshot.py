@@ -74,7 +74,8 @@ class Snapshot(SnapshotReader):
                     )
                 self.tables = {name: survey.find(name) for name in wanted}
                 for record in records:
-                    if self.tables[record.spec.name].table.generation != record.generation:
+                    now = self.tables[record.spec.name].table
+                    if (now.generation, now.drifts) != (record.generation, record.drifts):
                         raise SnapshotLost(f"table {record.spec.name!r} keeps being replaced")
                 break
             except BaseException as error:

@@ -74,8 +74,11 @@ class Survey:
 
     def record(self, generation: int) -> table_pb2.Table:
         """The table's record. Until a resize has reached every shard, it has the smaller size."""
-        tables = (state.table for state in self.states[generation].values())
-        return min(tables, key=lambda table: table.spec.num_embeddings or 2**63)
+        tables = [state.table for state in self.states[generation].values()]
+        record = min(tables, key=lambda table: table.spec.num_embeddings or 2**63)
+        record.has_history = any(table.has_history for table in tables)  # Only its holders know.
+        record.drifts = any(table.drifts for table in tables)
+        return record
 
     def newest(self, name: str) -> int:
         """The newest generation. A replacement is created everywhere before it is published."""

@@ -8,6 +8,7 @@ from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1.table_pb2 import Bookmark, Table
 
 from .catalog import Catalog
+from .idle_rows import write_history
 from .pages import EVERY_ID
 from .rows import RowBlock, column_slices, slice_of, write_rows
 from .snapshot import BEFORE_ARRIVAL, Snapshot
@@ -49,6 +50,7 @@ class TableCopy:
     def __init__(self, record: Table) -> None:
         """`record` is the target's. A new one has a bookmark without positions."""
         self.record, self.name = record, record.spec.name
+        self.known_step = 0 if self.is_in_first_pass else self.bookmark.step  # Of its history.
 
     @property
     def bookmark(self) -> Bookmark:
@@ -69,7 +71,7 @@ class TableCopy:
         for shard, position in snapshot.positions.items():
             place = self.bookmark.positions[shard]
             place.boot, place.sequence = position.boot, position.sequence
-        self.bookmark.time = snapshot.time
+        self.bookmark.time, self.bookmark.step = snapshot.time, snapshot.tables[self.name].step
 
     def creation(self, found: Found) -> pb.Creation:
         """What creates the target, or advances it, at the source's step."""
@@ -90,6 +92,7 @@ class TableCopy:
     ) -> None:
         """Write the rows of one pass. The target must be at the snapshot's step already."""
         found, bookmark, first = snapshot.tables[self.name], self.bookmark, self.is_in_first_pass
+        write_history(target.connection, self.record, snapshot.changes(self.name, self.known_step))
         start, after = bookmark.slice, bookmark.after if bookmark.HasField("after") else -1
         due = time.monotonic() + _BOOKMARK_SECONDS
         for index, (source, part, buckets) in list(enumerate(self.parts(found.table)))[start:]:

@@ -53,9 +53,7 @@ class Optimizer:
             values["beta1"], values["beta2"] = values["betas"]
         if values.get("weight_decay_mode") == "decouple":
             values["decay"] = values.pop("l2")
-        if values.get("eps_mode") == "sparse_adam":
-            # Only a shard knows the step that eps then depends on. Adam has no other use for eta.
-            values["eta"] = -1.0
+        values |= {"rule": self.rule, "sparse_adam": values.get("eps_mode") == "sparse_adam"}
         return tuple(values.get(name, 1.0 if name == "eps" else 0.0) for name in HYPER_NAMES)
 
 
@@ -119,7 +117,7 @@ class LARS(Optimizer):
     weight_decay: float = 0.0
 
     rule = Rule.LARS
-    _wire_names: ClassVar = {"momentum": "beta1", "weight_decay": "l2"}
+    _wire_names: ClassVar = {"weight_decay": "l2"}
 
 
 @dataclass(frozen=True)
@@ -129,7 +127,6 @@ class FTRL(Optimizer):
     l2: float = 0.0
 
     rule = Rule.FTRL
-    _wire_names: ClassVar = {"beta": "beta1"}
 
 
 # The rest exist for tables that follow one of torch's optimizers, and `rb.optim` leaves them out.
@@ -143,12 +140,7 @@ class Momentum(Optimizer):
     nesterov: bool = False
 
     rule = Rule.MOMENTUM
-    _wire_names: ClassVar = {
-        "momentum": "beta1",
-        "dampening": "beta2",
-        "weight_decay": "l2",
-        "nesterov": "eta",
-    }
+    _wire_names: ClassVar = {"weight_decay": "l2"}
 
 
 @dataclass(frozen=True)
@@ -166,7 +158,7 @@ class RMSprop(Optimizer):
     weight_decay: float = 0.0
 
     rule = Rule.RMSPROP
-    _wire_names: ClassVar = {"alpha": "beta2", "weight_decay": "l2", "momentum": "beta1"}
+    _wire_names: ClassVar = {"weight_decay": "l2"}
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..interface import Bags, Buffer, Hits, Queries, RowGradients, Store
+from ..interface import Bags, Buffer, Hits, Queries, RowGradients, Spans, Store
 from ..layout import MAX_DIM, Rule
-from . import rows, score, update, wire
+from . import catch_up, rows, score, update, wire
 from .crew import Crew
 from .jit import I64, OutI64, kernel
 from .rows import FP32, Segments
@@ -93,6 +93,7 @@ class CpuKernels:
     def prepare(self, dim: int, row_type: int, rule: int) -> None:
         width = int(_WIDTH[dim]) if row_type == FP32 else 0
         rows.lookup_kernels(width)
+        catch_up.catch_up_kernel(width)
         update.update_kernel(width, int(rule) if width else 0)
 
     copy = staticmethod(rows.copy)
@@ -151,5 +152,23 @@ class CpuKernels:
             for width, rule, own in _by_kernel(part, rules=True):
                 given = (addresses, part[own], hyper[own], *gradients, noise)
                 update.update_kernel(width, rule)(*store, *given, *self._spaces[thread])
+
+        self._crew.share(segments, len(addresses), work)
+
+    def catch_up(
+        self,
+        store: Store,
+        addresses: NDArray[np.int64],
+        segments: NDArray[np.void],
+        spans: Spans,
+        noise: NDArray[np.uint32],
+        out: tuple[Buffer, NDArray[np.int64]] | None = None,
+    ) -> None:
+        target = out or (store.scratch, addresses[:0])
+
+        def work(thread: int, part: NDArray[np.void]) -> None:
+            for width, _, own in _by_kernel(part, rules=False):
+                given = (addresses, part[own], *spans, noise, *target, self._spaces[thread][1])
+                catch_up.catch_up_kernel(width)(*store, *given)
 
         self._crew.share(segments, len(addresses), work)

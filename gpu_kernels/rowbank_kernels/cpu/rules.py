@@ -74,7 +74,7 @@ def _adagrad(w: Any, at: int, s: Any, state: int, g: Any, dim: int, h: Any) -> N
     if h["l1"] > 0:
         for c in range(0, dim, LANES):
             sums = load(s, state + c, dim - c)
-            store(s, state + c, dim - c, where_above(h["l1"], sums, h["l1"], sums))
+            store(s, state + c, dim - c, where_above(sums, 0.0, sums, h["l1"]))
     for c in range(0, dim, LANES):
         n = dim - c
         grad = load(g, c, n)
@@ -89,7 +89,7 @@ def _rowwise_adagrad(w: Any, at: int, s: Any, state: int, g: Any, dim: int, h: A
     for c in range(0, dim, LANES):
         grad = load(g, c, dim - c) + h["l2"] * load(w, at + c, dim - c)
         sums = sums + grad * grad
-    if h["l1"] > s[state]:
+    if not s[state] > 0:
         s[state] = h["l1"]
     s[state] += total(sums) / np.float32(dim)
     rate = h["lr"] / (np.sqrt(s[state]) + h["eps"])

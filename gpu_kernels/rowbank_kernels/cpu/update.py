@@ -29,7 +29,7 @@ def _sum(
 
 
 @inline
-def _round(row: Any, dim: int, row_type: int, noise: Any, buffer: Any, at: int) -> None:
+def round_row(row: Any, dim: int, row_type: int, noise: Any, buffer: Any, at: int) -> None:
     """Store `row` as 16-bit weights, rounded as `Kernels.update` specifies."""
     for column in range(dim):
         bits = column_bits(noise, column)
@@ -102,7 +102,7 @@ def update_kernel(width: int, only_rule: int) -> Any:
                         w, w_at = wide, 0
                     apply_rule(rule, w, w_at, buffer, at + state, gradient, dim, h)
                     if row_type != FP32:
-                        _round(wide, dim, row_type, noise[row], buffer, at)
+                        round_row(wide, dim, row_type, noise[row], buffer, at)
 
     return variant(update, width, only_rule)
 

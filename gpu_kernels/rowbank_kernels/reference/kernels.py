@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rowbank_kernels.interface import (
+    KERNEL_SPAN,
     LEAST_NORM,
     SKIP,
     Bags,
@@ -15,9 +16,17 @@ from rowbank_kernels.interface import (
     Metric,
     Queries,
     RowGradients,
+    Spans,
     Store,
 )
-from rowbank_kernels.layout import RowType, Rule, state_columns, weight_words
+from rowbank_kernels.layout import (
+    RowType,
+    Rule,
+    moments_of,
+    record_words,
+    state_columns,
+    weight_words,
+)
 from rowbank_kernels.reference.rounding import round_stochastically
 from rowbank_kernels.reference.rules import FORMULAS
 
@@ -125,6 +134,50 @@ class ReferenceKernels:
                 weights[:] = new
                 for name, words in columns.items():
                     record[words] = state[name]
+
+    def catch_up(
+        self,
+        store: Store,
+        addresses: NDArray[np.int64],
+        segments: NDArray[np.void],
+        spans: Spans,
+        noise: NDArray[np.uint32],
+        out: tuple[Tensor, NDArray[np.int64]] | None = None,
+    ) -> None:
+        for dim, row_type, rule, first, count, _ in segments.tolist():
+            columns = list(state_columns(dim, row_type, rule).values())
+            moments = [columns[at] if at >= 0 else None for at in moments_of(rule)]
+            for row in range(first, first + count):
+                if addresses[row] == SKIP:
+                    continue
+                span = SimpleNamespace(
+                    **dict(zip(KERNEL_SPAN.fields or (), spans.rows[row].tolist()))
+                )
+                record = _record(store, addresses[row])
+                w = _weights(record, dim, row_type).double()
+                m, v, third = (
+                    record[own].double() if own and span.has_state else w.new_zeros(dim)
+                    for own in moments
+                )
+                is_peak = rule == Rule.AMSGRAD
+                third = torch.maximum(third, span.peak * v) if is_peak else span.second * third
+                new = (span.keep - span.shrink) * w - span.pull * m
+                for weight, offset in spans.nodes.reshape(-1, 2)[span.first_node :][
+                    : span.nodes
+                ].tolist():
+                    new -= weight * m / ((third if is_peak else v).sqrt() + offset)
+
+                target = _weights(out[0][out[1][row] :] if out else record, dim, row_type)
+                if row_type != RowType.FP32 and len(noise):
+                    new = round_stochastically(new.float(), target.dtype, int(noise[row]))
+                target[:] = new
+                if not (out or span.has_state):
+                    record[weight_words(dim, row_type) : record_words(dim, row_type, rule)] = 0
+                for own, values in zip(
+                    moments, (span.leak * w + span.first * m, span.second * v, third)
+                ):
+                    if own and not out:
+                        record[own] = values
 
 
 def _record(store: Store, address: int) -> Tensor:

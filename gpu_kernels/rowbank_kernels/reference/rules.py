@@ -29,12 +29,12 @@ def _momentum(w: Tensor, g: Tensor, state: RowState, h: Hyper) -> Tensor:
 
 def _adagrad(w: Tensor, g: Tensor, state: RowState, h: Hyper) -> Tensor:
     g = g + h.l2 * w
-    state["sum"] = state["sum"].clamp(min=h.l1) + g**2
+    state["sum"] = state["sum"].where(state["sum"] > 0, h.l1) + g**2
     return w - h.lr * g / (state["sum"].sqrt() + h.eps)
 
 
 def _rowwise_adagrad(w: Tensor, g: Tensor, state: RowState, h: Hyper) -> Tensor:
-    state["sum"] = state["sum"].clamp(min=h.l1) + ((g + h.l2 * w) ** 2).mean()
+    state["sum"] = state["sum"].where(state["sum"] > 0, h.l1) + ((g + h.l2 * w) ** 2).mean()
     k = h.lr / (state["sum"].sqrt() + h.eps)
     w = (1 - k * h.l2 - h.lr * h.decay) * w - k * g
     return w * h.max_norm / w.norm() if w.norm() > h.max_norm > 0 else w

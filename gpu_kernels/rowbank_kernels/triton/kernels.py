@@ -9,7 +9,7 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..interface import Bags, Hits, Queries, RowGradients, Store
+from ..interface import Bags, Hits, Queries, RowGradients, Spans, Store
 from .copy import copy_kernel
 from .launches import Launch, LaunchPlanner
 from .memory import DeviceMemory
@@ -116,6 +116,17 @@ class TritonKernels(DeviceMemory):
         noise: NDArray[np.uint32],
     ) -> None:
         self.run(self.plan.update(store, addresses, segments, hyper, gradients, noise))
+
+    def catch_up(
+        self,
+        store: Store,
+        addresses: NDArray[np.int64],
+        segments: NDArray[np.void],
+        spans: Spans,
+        noise: NDArray[np.uint32],
+        out: tuple[Tensor, NDArray[np.int64]] | None = None,
+    ) -> None:
+        self.run(self.plan.catch_up(store, addresses, segments, spans, noise, out))
 
     def run(self, launches: Iterable[Launch]) -> None:
         """Queue launches on the device, without waiting for them."""

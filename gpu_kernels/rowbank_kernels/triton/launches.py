@@ -11,8 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..interface import KERNEL_HYPER, KERNEL_SEGMENT, Bags, Queries, RowGradients, Store
-from ..layout import STATE, Rule, padded, record_words
+from ..interface import (
+    KERNEL_HYPER,
+    KERNEL_SEGMENT,
+    KERNEL_SPAN,
+    Bags,
+    Queries,
+    RowGradients,
+    Spans,
+    Store,
+)
+from ..layout import STATE, Rule, moments_of, padded, record_words
+from .catch_up import catch_up_kernel
 from .copy import copy_kernel
 from .lookup import gather_kernel, pool_kernel
 from .memory import DeviceMemory
@@ -126,6 +136,29 @@ class LaunchPlanner:
             for constants in [g.constants | _formula(g.rule)]
         ]
 
+    def catch_up(
+        self,
+        store: Store,
+        addresses: NDArray[np.int64],
+        segments: NDArray[np.void],
+        spans: Spans,
+        noise: NDArray[np.uint32],
+        out: tuple[Tensor, NDArray[np.int64]] | None = None,
+    ) -> list[Launch]:
+        groups = list(self._groups(segments, np.ones(len(segments), np.bool_), by_rule=True))
+        target, places = out or (store.scratch, addresses[:0])
+        (*arrays, at), tiles = self._upload(
+            [addresses, spans.rows.view(np.float32), spans.nodes, noise.view(np.int32), places],
+            [(group.owners, group.table) for group in groups],
+        )
+        shared = (*store, *arrays, target, at, int(len(noise) > 0))
+        return [
+            Launch(
+                catch_up_kernel, len(g.owners), (*own, *shared), _for_catching_up(g, out is None)
+            )
+            for g, own in zip(groups, tiles)
+        ]
+
     def score(
         self, store: Store, addresses: NDArray[np.int64], queries: Queries, out: Tensor
     ) -> list[Launch]:
@@ -157,6 +190,9 @@ class LaunchPlanner:
             )
             launches += self.lookup(store, zero, segment, segment, bags, out)
             launches += self.update(store, zero, segment, hyper, gradients, noise)
+        spans = Spans(np.zeros(1, KERNEL_SPAN), no_weights)
+        for target in (None, (store.scratch, zero)):
+            launches += self.catch_up(store, zero, segment, spans, noise, target)
         return launches
 
     def _groups(
@@ -204,6 +240,13 @@ def _padded_if_aligned(constants: dict[str, Any]) -> dict[str, Any]:
 def _formula(rule: Rule) -> dict[str, Any]:
     state = STATE[rule]
     return {"FORMULA": FORMULAS[rule], "VECTORS": len(state.vectors), "SCALARS": len(state.scalars)}
+
+
+def _for_catching_up(group: _Group, in_place: bool) -> dict[str, Any]:
+    constants = group.constants | _formula(group.rule)
+    del constants["ALIGNED"], constants["FORMULA"]
+    constants |= zip(("M_AT", "V_AT", "THIRD_AT"), moments_of(group.rule))
+    return constants | {"IN_PLACE": in_place, "IS_PEAK": group.rule == Rule.AMSGRAD}
 
 
 def _aligned_sources(segments: NDArray[np.void], gradients: RowGradients) -> NDArray[np.bool_]:

@@ -61,7 +61,7 @@ def _sgd(w: T, g: T, a: T, b: T, c: T, s: T, hyper: T, dim: T) -> tuple:
 @triton.jit
 def _adagrad(w: T, g: T, squares: T, b: T, c: T, s: T, hyper: T, dim: T) -> tuple:
     g = _with_l2(w, g, hyper)
-    squares = _at_least(squares, tl.load(hyper + L1)) + g * g
+    squares = tl.where(squares > 0, squares, tl.load(hyper + L1)) + g * g
     step = tl.div_rn(tl.load(hyper + LR) * g, tl.sqrt_rn(squares) + tl.load(hyper + EPS))
     return w - step, squares, b, c, s
 
@@ -69,7 +69,7 @@ def _adagrad(w: T, g: T, squares: T, b: T, c: T, s: T, hyper: T, dim: T) -> tupl
 @triton.jit
 def _rowwise_adagrad(w: T, g: T, a: T, b: T, c: T, squares: T, hyper: T, dim: T) -> tuple:
     lr, l2, max_norm = tl.load(hyper + LR), tl.load(hyper + L2), tl.load(hyper + MAX_NORM)
-    squares = _at_least(squares, tl.load(hyper + L1)) + _mean_square(g + l2 * w, dim)
+    squares = tl.where(squares > 0, squares, tl.load(hyper + L1)) + _mean_square(g + l2 * w, dim)
     k = tl.div_rn(lr, tl.sqrt_rn(squares) + tl.load(hyper + EPS))
     w = (1.0 - k * l2 - lr * tl.load(hyper + DECAY)) * w - k * g
     if max_norm > 0:

@@ -307,13 +307,14 @@ class AlterRequest(_message.Message):
     def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., create: _Optional[_Iterable[_Union[Creation, _Mapping]]] = ..., publish: _Optional[_Iterable[_Union[Publication, _Mapping]]] = ..., configure: _Optional[_Iterable[_Union[_table_pb2.Table, _Mapping]]] = ..., drop: _Optional[_Iterable[int]] = ..., resize: _Optional[_Iterable[_Union[Resizing, _Mapping]]] = ..., advance: _Optional[_Iterable[_Union[Creation, _Mapping]]] = ...) -> None: ...
 
 class WriteRequest(_message.Message):
-    __slots__ = ("header", "client", "number", "cell", "delete", "weights_only", "sizes", "payload")
+    __slots__ = ("header", "client", "number", "cell", "delete", "weights_only", "settings", "sizes", "payload")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     CELL_FIELD_NUMBER: _ClassVar[int]
     DELETE_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_ONLY_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     header: Header
@@ -322,9 +323,10 @@ class WriteRequest(_message.Message):
     cell: int
     delete: bool
     weights_only: bool
+    settings: bool
     sizes: _containers.RepeatedScalarFieldContainer[int]
     payload: bytes
-    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., client: _Optional[str] = ..., number: _Optional[int] = ..., cell: _Optional[int] = ..., delete: bool = ..., weights_only: bool = ..., sizes: _Optional[_Iterable[int]] = ..., payload: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., client: _Optional[str] = ..., number: _Optional[int] = ..., cell: _Optional[int] = ..., delete: bool = ..., weights_only: bool = ..., settings: bool = ..., sizes: _Optional[_Iterable[int]] = ..., payload: _Optional[bytes] = ...) -> None: ...
 
 class Turn(_message.Message):
     __slots__ = ("job", "session", "step", "rank", "world", "rank_timeout")
@@ -472,20 +474,22 @@ class SnapshotRequest(_message.Message):
     def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., name: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[Selection, _Mapping]]] = ..., marks: bool = ..., unheld: bool = ..., for_copy: bool = ...) -> None: ...
 
 class ScanRequest(_message.Message):
-    __slots__ = ("header", "name", "cell", "after", "limit", "buckets")
+    __slots__ = ("header", "name", "cell", "after", "limit", "buckets", "settings_after")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     CELL_FIELD_NUMBER: _ClassVar[int]
     AFTER_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
     BUCKETS_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_AFTER_FIELD_NUMBER: _ClassVar[int]
     header: Header
     name: str
     cell: int
     after: int
     limit: int
     buckets: bytes
-    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., name: _Optional[str] = ..., cell: _Optional[int] = ..., after: _Optional[int] = ..., limit: _Optional[int] = ..., buckets: _Optional[bytes] = ...) -> None: ...
+    settings_after: int
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., name: _Optional[str] = ..., cell: _Optional[int] = ..., after: _Optional[int] = ..., limit: _Optional[int] = ..., buckets: _Optional[bytes] = ..., settings_after: _Optional[int] = ...) -> None: ...
 
 class ScanReply(_message.Message):
     __slots__ = ("after", "sizes", "payload")

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class StoredCell(_message.Message):
-    __slots__ = ("number", "handle", "step", "horizon", "rows", "spilled", "created", "published", "deleted", "forgotten", "loaded", "strays")
+    __slots__ = ("number", "handle", "step", "horizon", "rows", "spilled", "created", "published", "deleted", "forgotten", "loaded", "strays", "settings", "earlier")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -21,6 +21,8 @@ class StoredCell(_message.Message):
     FORGOTTEN_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
     STRAYS_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_FIELD_NUMBER: _ClassVar[int]
     number: int
     handle: int
     step: int
@@ -33,7 +35,27 @@ class StoredCell(_message.Message):
     forgotten: int
     loaded: int
     strays: int
-    def __init__(self, number: _Optional[int] = ..., handle: _Optional[int] = ..., step: _Optional[int] = ..., horizon: _Optional[int] = ..., rows: _Optional[int] = ..., spilled: bool = ..., created: _Optional[int] = ..., published: _Optional[int] = ..., deleted: _Optional[int] = ..., forgotten: _Optional[int] = ..., loaded: _Optional[int] = ..., strays: _Optional[int] = ...) -> None: ...
+    settings: int
+    earlier: _containers.RepeatedCompositeFieldContainer[StoredRule]
+    def __init__(self, number: _Optional[int] = ..., handle: _Optional[int] = ..., step: _Optional[int] = ..., horizon: _Optional[int] = ..., rows: _Optional[int] = ..., spilled: bool = ..., created: _Optional[int] = ..., published: _Optional[int] = ..., deleted: _Optional[int] = ..., forgotten: _Optional[int] = ..., loaded: _Optional[int] = ..., strays: _Optional[int] = ..., settings: _Optional[int] = ..., earlier: _Optional[_Iterable[_Union[StoredRule, _Mapping]]] = ...) -> None: ...
+
+class StoredRule(_message.Message):
+    __slots__ = ("until", "settings")
+    UNTIL_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    until: int
+    settings: int
+    def __init__(self, until: _Optional[int] = ..., settings: _Optional[int] = ...) -> None: ...
+
+class StoredHistory(_message.Message):
+    __slots__ = ("rule", "step", "changes")
+    RULE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    rule: _table_pb2.Optimizer.Rule
+    step: int
+    changes: bytes
+    def __init__(self, rule: _Optional[_Union[_table_pb2.Optimizer.Rule, str]] = ..., step: _Optional[int] = ..., changes: _Optional[bytes] = ...) -> None: ...
 
 class StoredTable(_message.Message):
     __slots__ = ("table", "hidden", "rolled_back", "cells")
@@ -123,7 +145,7 @@ class StoredMoves(_message.Message):
     def __init__(self, roster: _Optional[_Union[_shard_pb2.Roster, _Mapping]] = ..., numbers: _Optional[_Mapping[str, int]] = ..., begun: _Optional[_Union[_shard_pb2.MoveRequest, _Mapping]] = ..., prepared: _Optional[_Union[_shard_pb2.MoveRequest, _Mapping]] = ..., switched: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StoredShard(_message.Message):
-    __slots__ = ("sequence", "boots", "namespaces", "era", "layers", "freed", "lists_start", "moves", "boot_ids")
+    __slots__ = ("sequence", "boots", "namespaces", "era", "layers", "freed", "lists_start", "moves", "boot_ids", "histories")
     class FreedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -140,6 +162,7 @@ class StoredShard(_message.Message):
     LISTS_START_FIELD_NUMBER: _ClassVar[int]
     MOVES_FIELD_NUMBER: _ClassVar[int]
     BOOT_IDS_FIELD_NUMBER: _ClassVar[int]
+    HISTORIES_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     boots: _containers.RepeatedScalarFieldContainer[int]
     namespaces: _containers.RepeatedCompositeFieldContainer[StoredNamespace]
@@ -149,4 +172,5 @@ class StoredShard(_message.Message):
     lists_start: int
     moves: StoredMoves
     boot_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, sequence: _Optional[int] = ..., boots: _Optional[_Iterable[int]] = ..., namespaces: _Optional[_Iterable[_Union[StoredNamespace, _Mapping]]] = ..., era: _Optional[int] = ..., layers: _Optional[_Iterable[_Union[StoredLayer, _Mapping]]] = ..., freed: _Optional[_Mapping[int, int]] = ..., lists_start: _Optional[int] = ..., moves: _Optional[_Union[StoredMoves, _Mapping]] = ..., boot_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    histories: _containers.RepeatedCompositeFieldContainer[StoredHistory]
+    def __init__(self, sequence: _Optional[int] = ..., boots: _Optional[_Iterable[int]] = ..., namespaces: _Optional[_Iterable[_Union[StoredNamespace, _Mapping]]] = ..., era: _Optional[int] = ..., layers: _Optional[_Iterable[_Union[StoredLayer, _Mapping]]] = ..., freed: _Optional[_Mapping[int, int]] = ..., lists_start: _Optional[int] = ..., moves: _Optional[_Union[StoredMoves, _Mapping]] = ..., boot_ids: _Optional[_Iterable[int]] = ..., histories: _Optional[_Iterable[_Union[StoredHistory, _Mapping]]] = ...) -> None: ...

@@ -122,7 +122,7 @@ class Cell(_message.Message):
     def __init__(self, shard: _Optional[str] = ..., column_start: _Optional[int] = ..., column_end: _Optional[int] = ..., bucket_start: _Optional[int] = ..., bucket_end: _Optional[int] = ..., handle: _Optional[int] = ...) -> None: ...
 
 class Bookmark(_message.Message):
-    __slots__ = ("namespace", "generation", "positions", "serial", "slice", "after", "time", "latest_step", "with_state")
+    __slots__ = ("namespace", "generation", "positions", "serial", "slice", "after", "time", "latest_step", "with_state", "step")
     class Place(_message.Message):
         __slots__ = ("boot", "sequence")
         BOOT_FIELD_NUMBER: _ClassVar[int]
@@ -146,6 +146,7 @@ class Bookmark(_message.Message):
     TIME_FIELD_NUMBER: _ClassVar[int]
     LATEST_STEP_FIELD_NUMBER: _ClassVar[int]
     WITH_STATE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     generation: int
     positions: _containers.MessageMap[str, Bookmark.Place]
@@ -155,10 +156,11 @@ class Bookmark(_message.Message):
     time: float
     latest_step: int
     with_state: bool
-    def __init__(self, namespace: _Optional[str] = ..., generation: _Optional[int] = ..., positions: _Optional[_Mapping[str, Bookmark.Place]] = ..., serial: _Optional[int] = ..., slice: _Optional[int] = ..., after: _Optional[int] = ..., time: _Optional[float] = ..., latest_step: _Optional[int] = ..., with_state: bool = ...) -> None: ...
+    step: int
+    def __init__(self, namespace: _Optional[str] = ..., generation: _Optional[int] = ..., positions: _Optional[_Mapping[str, Bookmark.Place]] = ..., serial: _Optional[int] = ..., slice: _Optional[int] = ..., after: _Optional[int] = ..., time: _Optional[float] = ..., latest_step: _Optional[int] = ..., with_state: bool = ..., step: _Optional[int] = ...) -> None: ...
 
 class Table(_message.Message):
-    __slots__ = ("spec", "generation", "lineage", "cells", "shards", "hash_version", "optimizer_start", "origin", "epoch", "job", "opening", "grown_in", "patches", "last_patch", "bookmark", "moves", "destination", "confirmed")
+    __slots__ = ("spec", "generation", "lineage", "cells", "shards", "hash_version", "optimizer_start", "origin", "epoch", "job", "opening", "grown_in", "patches", "last_patch", "bookmark", "moves", "destination", "confirmed", "resets", "has_history", "drifts")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
@@ -177,6 +179,9 @@ class Table(_message.Message):
     MOVES_FIELD_NUMBER: _ClassVar[int]
     DESTINATION_FIELD_NUMBER: _ClassVar[int]
     CONFIRMED_FIELD_NUMBER: _ClassVar[int]
+    RESETS_FIELD_NUMBER: _ClassVar[int]
+    HAS_HISTORY_FIELD_NUMBER: _ClassVar[int]
+    DRIFTS_FIELD_NUMBER: _ClassVar[int]
     spec: TableSpec
     generation: int
     lineage: int
@@ -195,4 +200,7 @@ class Table(_message.Message):
     moves: int
     destination: _containers.RepeatedCompositeFieldContainer[Cell]
     confirmed: float
-    def __init__(self, spec: _Optional[_Union[TableSpec, _Mapping]] = ..., generation: _Optional[int] = ..., lineage: _Optional[int] = ..., cells: _Optional[_Iterable[_Union[Cell, _Mapping]]] = ..., shards: _Optional[_Iterable[str]] = ..., hash_version: _Optional[int] = ..., optimizer_start: _Optional[int] = ..., origin: _Optional[str] = ..., epoch: _Optional[int] = ..., job: _Optional[str] = ..., opening: _Optional[int] = ..., grown_in: _Optional[int] = ..., patches: _Optional[int] = ..., last_patch: _Optional[int] = ..., bookmark: _Optional[_Union[Bookmark, _Mapping]] = ..., moves: _Optional[int] = ..., destination: _Optional[_Iterable[_Union[Cell, _Mapping]]] = ..., confirmed: _Optional[float] = ...) -> None: ...
+    resets: int
+    has_history: bool
+    drifts: bool
+    def __init__(self, spec: _Optional[_Union[TableSpec, _Mapping]] = ..., generation: _Optional[int] = ..., lineage: _Optional[int] = ..., cells: _Optional[_Iterable[_Union[Cell, _Mapping]]] = ..., shards: _Optional[_Iterable[str]] = ..., hash_version: _Optional[int] = ..., optimizer_start: _Optional[int] = ..., origin: _Optional[str] = ..., epoch: _Optional[int] = ..., job: _Optional[str] = ..., opening: _Optional[int] = ..., grown_in: _Optional[int] = ..., patches: _Optional[int] = ..., last_patch: _Optional[int] = ..., bookmark: _Optional[_Union[Bookmark, _Mapping]] = ..., moves: _Optional[int] = ..., destination: _Optional[_Iterable[_Union[Cell, _Mapping]]] = ..., confirmed: _Optional[float] = ..., resets: _Optional[int] = ..., has_history: bool = ..., drifts: bool = ...) -> None: ...

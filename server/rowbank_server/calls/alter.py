@@ -2,7 +2,7 @@
 
 from rowbank_proto import limits
 from rowbank_proto.errors import InvalidInput, LimitExceeded
-from rowbank_proto.specs import check_spec, check_table, covers
+from rowbank_proto.specs import check_spec, check_table, covers, extent_of, handle_of
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1.table_pb2 import Table
 
@@ -21,7 +21,9 @@ def prepare_alter(state: ShardState, request: pb.AlterRequest, data: bytes) -> C
 
     def change() -> None:
         for creation in new.values():
-            numbers = catalog.add(namespace, creation.table).numbers
+            numbers = catalog.add(
+                namespace, creation.table, [] if creation.table.resets else None
+            ).numbers
             catalog.cells["step"][numbers] = creation.step
             catalog.cells["horizon"][numbers] = creation.horizon
             catalog.cells["created"][numbers] = state.sequence
@@ -35,7 +37,9 @@ def prepare_alter(state: ShardState, request: pb.AlterRequest, data: bytes) -> C
         for publication in request.publish:
             local = catalog.tables(namespace).get(publication.generation)
             rival = catalog.named(namespace, local.name) if local else None
-            if local and local is not rival and (publication.replace or not rival):
+            if local and rival and local.table.resets == rival.table.generation:
+                _reset(state, rival, local)
+            elif local and local is not rival and (publication.replace or not rival):
                 remove(state, [rival] if rival else [])
                 catalog.publish(local, state.sequence)
         tables = catalog.tables(namespace)
@@ -77,6 +81,11 @@ def _check_copies(state: ShardState, request: pb.AlterRequest, new: dict[int, pb
         published = any(own.generation == table.generation for own in request.publish)
         if table.moves and (published or not request.header.mover):
             raise InvalidInput(f"only a move can give table {table.spec.name!r} other cells")
+        if table.resets:
+            old = catalog.require(namespace, table.resets)
+            check_continues(table, old.table)
+            if old.hidden or table.patches or table.moves or _placed(table) != _placed(old.table):
+                raise InvalidInput(f"table {old.name!r} can be reset only in its own cells")
         if table.patches:
             base = catalog.require(namespace, table.patches)
             if base.hidden:
@@ -88,6 +97,10 @@ def _check_copies(state: ShardState, request: pb.AlterRequest, new: dict[int, pb
         check_continues(creation.table, catalog.require(namespace, creation.table.generation).table)
 
 
+def _placed(table: Table) -> list[tuple[object, ...]]:
+    return [(handle_of(table, at), *extent_of(cell)) for at, cell in enumerate(table.cells)]
+
+
 def _published(state: ShardState, request: pb.AlterRequest) -> set[int]:
     """The existing tables that the request publishes."""
     wanted = {publication.generation for publication in request.publish}
@@ -96,7 +109,10 @@ def _published(state: ShardState, request: pb.AlterRequest) -> set[int]:
 
 def _check_step(creation: pb.Creation) -> None:
     table = creation.table
-    if not max(creation.horizon, table.optimizer_start) <= creation.step <= limits.MAX_STEP:
+    if (
+        not max(creation.horizon, table.optimizer_start) <= creation.step <= limits.MAX_STEP
+        or table.optimizer_start < -limits.MAX_STEP
+    ):
         raise InvalidInput(f"table {table.spec.name!r} cannot start at step {creation.step}")
 
 
@@ -152,24 +168,39 @@ def _check_residents(
         state.check_resident_bytes(names[-1], sum(sizes.values()))
 
 
+def _reset(state: ShardState, old: LocalTable, new: LocalTable) -> None:
+    remove(state, [other for other in _meant_for(state, old) if other is not new])
+    _abort_steps(state, old.namespace, old.numbers)
+    state.catalog.reset(old, new, state.sequence)
+    state.recent.clear()
+    state.store.drops += 1  # A read of cold rows that is under way may lack room for them.
+
+
 def remove(state: ShardState, tables: list[LocalTable]) -> None:
-    """Drop tables of one namespace, and any patches and arrivals that were meant for them."""
-    meant = [
-        other
-        for local in tables
-        for other in state.catalog.namesakes(local)
-        if local.table.generation in (other.table.patches, other.table.moves)
-    ]
+    """Drop tables of one namespace, and any hidden ones that were meant for them."""
+    meant = [other for local in tables for other in _meant_for(state, local)]
     tables = list(dict.fromkeys([*tables, *meant]))
     if numbers := [number for local in tables for number in local.numbers]:
-        wanted = state.catalog.mask(numbers)
-        for session in state.writers[tables[0].namespace].sessions.values():
-            if session.touches(wanted):
-                reason = "a table was dropped or replaced in the middle of the step"
-                session.end(pb.FinishRequest(step=session.step, reason=reason))
+        _abort_steps(state, tables[0].namespace, numbers)
         drop_rows(state, numbers)
     for local in tables:
         state.catalog.remove(local)
+
+
+def _meant_for(state: ShardState, local: LocalTable) -> list[LocalTable]:
+    return [
+        other
+        for other in state.catalog.namesakes(local)
+        if local.table.generation in (other.table.patches, other.table.moves, other.table.resets)
+    ]
+
+
+def _abort_steps(state: ShardState, namespace: str, numbers: list[int]) -> None:
+    wanted = state.catalog.mask(numbers)
+    for session in state.writers[namespace].sessions.values():
+        if session.touches(wanted):
+            reason = "a table was dropped or replaced in the middle of the step"
+            session.end(pb.FinishRequest(step=session.step, reason=reason))
 
 
 def drop_rows(state: ShardState, numbers: list[int]) -> None:

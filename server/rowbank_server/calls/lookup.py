@@ -17,6 +17,7 @@ from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..state.checked_share import CheckedShare, OutCheckedSegments, check_sizes
 from ..state.shard_state import ShardState
+from ..tiers.catching_up import Records, show
 from ..tiers.entries import Cells
 from ..tiers.index import Flags
 from .slices import Slices
@@ -40,7 +41,7 @@ def look_up(
         if size > limit:
             raise LimitExceeded(f"a lookup needs {size} bytes for its {what}; the limit is {limit}")
     groups, numbers, refresh = share.groups, share.keys.numbers, request.HasField("since")
-    distinct_bytes = 4 * int(cells["words"][groups.cells] @ groups.counts)
+    distinct_bytes = 4 * int(cells["room"][groups.cells] @ groups.counts)
     arrays_bytes = 6 * share.values + 32 * len(share.ids) + 16 * len(share.lengths)
     store.device.check_room("a lookup", distinct_bytes, arrays_bytes)
     if reading := store.approach(share.keys, not refresh, request.training):
@@ -50,8 +51,12 @@ def look_up(
             return (yield from look_up(state, request, given, allocate))
         expiring = _weigh(cells, segments)[1]
     lease = store.lease(share.keys, not refresh, request.training, expiring, reading=reading)
-    addresses = np.empty(len(share.ids), np.int64)
-    _take(lease.addresses, groups.inverse, addresses)
+    records, places, addresses = lease.store, lease.addresses, np.empty(len(share.ids), np.int64)
+    if drifts := any(cells["drifts"][groups.cells].tolist()):
+        records, places = show(
+            store.kernels, store.pasts, Records(records, places, lease.entries())
+        )
+    _take(places, groups.inverse, addresses)
     changed, presence = np.empty(0, np.int32), np.empty(0, np.uint8)
     if request.presence:
         presence = (lease.field("flags") & STORED).take(groups.inverse)
@@ -60,12 +65,14 @@ def look_up(
         if expiring:
             # Expiry is no change, and leaves no trace: a row that is not there may have been.
             stale |= (cells["horizon"][numbers] > 0) & (lease.field("flags") & STORED == 0)
+        if drifts:  # Every step moves every row.
+            stale |= cells["drifts"][numbers] > 0
         changed, share, kept = _only_stale(share, stale)
         addresses = addresses[kept]
     arrays: list[Any] = [Blank(wire, share.values), changed, presence]
     reply, (vectors,) = frame(pb.LookupReply(position=state.position()), arrays, allocate=allocate)
     described = describe_lookup(cells, share)
-    store.kernels.lookup(lease.store, addresses, *described, vectors, request.wire_type)
+    store.kernels.lookup(records, addresses, *described, vectors, request.wire_type)
     return reply
 
 

@@ -2,6 +2,7 @@
 
 import logging
 
+from rowbank_kernels.idle.history import SettingsHistory
 from rowbank_proto import limits
 from rowbank_proto.errors import InvalidInput, SnapshotLost
 from rowbank_proto.specs import check_name, check_table, continues, handle_of
@@ -81,7 +82,10 @@ def _check_handover(state: ShardState, handover: pb.Handover) -> None:
             for index, cell in enumerate(local.table.cells)
             if cell.shard == catalog.identity
         }
-        sound = not (record.moves or record.patches) and own.horizon <= own.step <= limits.MAX_STEP
+        sound = (
+            not (record.moves or record.patches or record.resets)
+            and own.horizon <= own.step <= limits.MAX_STEP
+        )
         known = catalog.generations.get(record.generation)
         sound &= known is None or known in parts
         sound &= all(_is_alike(record, local.table) for local in parts)
@@ -131,23 +135,26 @@ def _hand_over(state: ShardState, handover: pb.Handover) -> None:
     state.recent.clear()
     old = list(catalog.tables(namespace).values())
     own = (table for table in handover.tables if catalog.identity in table.table.shards)
-    new = [_moved(state, namespace, table) for table in own]
+    histories: dict[SettingsHistory, int] = {}
+    new = [_moved(state, namespace, table, histories) for table in own]
     staying = {cell.number for stored in new for cell in stored.cells}
     if leaving := [number for local in old for number in local.numbers if number not in staying]:
         drop_rows(state, leaving)
     for local in old:
         catalog.remove(local)
     for stored in new:
-        catalog.restore(namespace, stored)
+        catalog.restore(namespace, stored, list(histories))
 
 
-def _moved(state: ShardState, namespace: str, given: pb.TableState) -> StoredTable:
+def _moved(
+    state: ShardState, namespace: str, given: pb.TableState, histories: dict[SettingsHistory, int]
+) -> StoredTable:
     """The table's new record, with the counters of the cells that stay and of those that arrive."""
     catalog, record = state.catalog, given.table
     stored, cells = StoredTable(table=record), dict[int, StoredCell]()
     for local in _parts_of(state, namespace, record):
         stored.rolled_back |= local.rolled_back and not local.hidden
-        for cell in catalog.dump(local).cells:
+        for cell in catalog.dump(local, histories).cells:
             cells[cell.handle] = cell
             if local.hidden and given.has_forgotten:
                 cell.forgotten = state.sequence

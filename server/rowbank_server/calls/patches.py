@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from rowbank_kernels.idle.history import NO_CHANGES
 from rowbank_proto.arrays import HISTORY
 from rowbank_proto.errors import InvalidInput
 from rowbank_proto.framing import unframe, unpack
@@ -45,8 +46,9 @@ def _merge_one(
             if not reply.HasField("after"):
                 break
             request.after = reply.after
+    changes = state.catalog.pasts[patch.numbers[0]].history.changes if patch.numbers else NO_CHANGES
     described = state.catalog.describe(patch)
-    state.catalog.advance(base, patch.table, described.step, described.horizon)
+    state.catalog.advance(base, patch.table, described.step, described.horizon, changes)
     base.table.last_patch = patch.table.generation
     if patch.table.origin:
         cells["loaded"][base.numbers] = state.sequence

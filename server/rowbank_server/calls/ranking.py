@@ -15,6 +15,7 @@ from rowbank_proto.framing import frame, unpack
 from rowbank_proto.routing import BUCKETS, buckets_of
 from rowbank_proto.v1 import shard_pb2 as pb
 
+from ..tiers.catching_up import Records, show
 from ..tiers.entries import GRAIN, LAST_ID, addresses_of, blank_entries, pack, take
 from ..tiers.initial import fill_initial
 from .slices import Slices
@@ -92,35 +93,38 @@ def _locate(
     same, slots = snapshot.unchanged(hot, blank_entries(cell.number, page.ids))
     in_place = take(hot.index.slots, slots)
     in_place = take(in_place, is_live(in_place))
-    ids, guests = [in_place["id"]], [np.zeros((0, cell.words), np.float32)]
+    found, guests = [in_place], [np.zeros((0, cell.words), np.float32)]
     if not same.all():
         entries, records = snapshot.read(cell, page.ids[~same])
-        ids.append(entries["id"][is_live(entries)])
+        found.append(take(entries, is_live(entries)))
         guests.append(records[is_live(entries)])
     for entries, records in page.cold:
         newest = is_live(entries) & ~np.isin(entries["id"], page.ids)
-        ids.append(entries["id"][newest])
+        found.append(take(entries, newest))
         guests.append(records[newest])
     if cell.settings["limit"][1]:
         absent = np.ones(page.last + 1 - first, bool)
-        absent[np.concatenate(ids) - first] = False
+        absent[np.concatenate([own["id"] for own in found]) - first] = False
         unstored, records = _initial(cell, np.flatnonzero(absent) + first)
-        ids.append(unstored)
+        found.append(unstored)
         guests.append(records)
-    count = sum(map(len, guests))
+    count, entries = sum(map(len, guests)), np.concatenate(found)
     scratch = kernels.host_empty(max(count * cell.words, GRAIN))
     np.concatenate(guests, out=scratch[: count * cell.words].reshape(count, cell.words))
     addresses = np.append(addresses_of(in_place, hot.arena.grain), ~(np.arange(count) * cell.words))
-    return np.concatenate(ids), Store(hot.arena.buffer, kernels.upload(scratch)), addresses
+    store, entries["cell"] = Store(hot.arena.buffer, kernels.upload(scratch)), 1
+    if cell.settings["drifts"][1]:
+        store, addresses = show(kernels, cell.pasts, Records(store, addresses, entries))
+    return entries["id"].copy(), store, addresses
 
 
 def _initial(
     cell: HeldCell, ids: NDArray[np.int64]
-) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-    """Those of the ids that are the cell's, and their initial records."""
+) -> tuple[NDArray[np.void], NDArray[np.float32]]:
+    """Entries for those of the ids that are the cell's, and their initial records."""
     buckets, settings = buckets_of(ids), cell.settings[1]
     ids = ids[(settings["bucket_start"] <= buckets) & (buckets < settings["bucket_end"])]
     entries = blank_entries(1, ids)
     records = np.empty(pack(entries, np.full(len(ids), cell.words)), np.float32)
     fill_initial(cell.settings, entries, records, np.empty(MAX_DIM, np.float32))
-    return ids, records[: len(ids) * cell.words].reshape(-1, cell.words)
+    return entries, records[: len(ids) * cell.words].reshape(-1, cell.words)

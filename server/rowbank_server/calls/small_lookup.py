@@ -56,10 +56,11 @@ class SmallLookups:
 
 @inline
 def _resolve(cells: Any, handles: Any, numbers: Any, given: Any, segments: Any) -> bool:
-    """Give each segment its cell's number, and say whether all are plain cells without expiry."""
+    """Give each segment its cell's number, and say whether all hold their rows as they read."""
     for at in range(len(given)):
         number = number_of(handles, numbers, given[at]["cell"])
-        if not number or cells[number]["is_patch"] or cells[number]["horizon"]:
+        cell = cells[number]
+        if not number or cell["is_patch"] or cell["horizon"] or cell["drifts"]:
             return False
         segments[at]["cell"] = number
     return True

@@ -14,13 +14,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowbank_kernels.cpu.backend import aligned_empty
+from rowbank_kernels.interface import Store
 from rowbank_proto.arrays import DELETED, HISTORY, STORED
 from rowbank_proto.errors import InvalidInput, SnapshotLost
 from rowbank_proto.framing import Blank, frame
+from rowbank_proto.limits import MAX_CHANGES, MAX_STEP
 from rowbank_proto.routing import BUCKETS, buckets_of
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..state.shard_state import ShardState
+from ..tiers.catching_up import Records, older_rows, renew
 from ..tiers.change_lists import by_handle
 from ..tiers.cold import fill, fill_from
 from ..tiers.cold_pages import ColdPages, Source
@@ -29,23 +32,24 @@ from ..tiers.index import Filter
 from ..tiers.kept_rows import KeptRows
 from ..tiers.memory import MemoryTier
 from ..tiers.noted_ids import NotedIds
+from ..tiers.pasts import Pasts
 from .slices import Slices, run_through
 
 # A page is read under the shard's lock, so it is small.
 _PAGE_BYTES, _PAGE_ROWS = 4 << 20, 8192
 _LISTED_ROWS = 2048  # In a page whose rows may each need a search of RocksDB.
 _WALKS = 8  # Slices of the capture's walk that are taken together, since they copy no record.
-_FIELDS = ["handle", "words", "horizon", "rows", "spilled", "created"]
+_FIELDS = ["handle", "room", "horizon", "rows", "spilled", "created"]
 
 
 @dataclass
 class HeldCell:
     """One cell of a snapshot."""
 
-    settings: NDArray[np.void]  # A catalog's array of cells, in which it has the number 1.
+    pasts: Pasts  # With a catalog's array of cells, in which it has the number 1.
     number: int
     handle: int
-    words: int
+    words: int  # The room for any of its records.
     horizon: int
     rows: int
     since: int  # -1 for all stored rows.
@@ -53,6 +57,10 @@ class HeldCell:
     marks: bool  # Deleted ids are wanted too.
     scans: bool = False  # Its cold rows are read in order, because `ids` does not name them.
     ids: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))  # Sorted.
+
+    @property
+    def settings(self) -> NDArray[np.void]:
+        return self.pasts.cells
 
 
 class Page(NamedTuple):
@@ -84,8 +92,9 @@ class ShardSnapshot:
         self._cells: dict[int, HeldCell] = {}
         after = np.full(len(store.cells), NEVER)
         for number, sequence in since.items():
-            own = store.cells[[0, number]]
-            handle, *sizes, spilled, created = own[_FIELDS][1].tolist()
+            own = Pasts(store.cells[[0, number]])
+            own[1] = store.pasts[number]
+            handle, *sizes, spilled, created = own.cells[_FIELDS][1].tolist()
             after[number], kinds = max(sequence, created - 1), (spilled > 0, marks or sequence >= 0)
             self._cells[handle] = HeldCell(own, number, handle, *sizes, sequence, *kinds)  # type: ignore[call-arg, arg-type]
         spilled = any(cell.spilled for cell in self._cells.values())
@@ -107,6 +116,8 @@ class ShardSnapshot:
         """Read one page. The same request always gets the same page, so it is safe to retry."""
         cell = self.cell(request.cell)
         first = request.after + 1 if request.HasField("after") else 0
+        if request.HasField("settings_after"):
+            return _settings_page(cell, request.settings_after, first)
         if first > LAST_ID:
             return frame(pb.ScanReply(), [])[0]
         if len(request.buckets) not in (0, BUCKETS // 8):
@@ -115,7 +126,10 @@ class ShardSnapshot:
         buckets = bits > 0 if len(bits) else None
         last, ids, sources = yield from self.page(cell, first, LAST_ID, request.limit, buckets)
         reply = pb.ScanReply(after=last if last < LAST_ID else None)
-        if len(ids):
+        if cell.settings["reset"][1]:
+            sources = [(yield from self._reading(cell, ids)), *sources]
+            sources = [self._renewed(cell, *source) for source in sources]
+        elif len(ids):
             # The rows go right into a reply, which serves unless some must be merged or left out.
             data, records, history = _blank_reply(reply, cell, ids)
             entries = yield from self._read_into(cell, ids, records)
@@ -227,8 +241,28 @@ class ShardSnapshot:
 
     def read(self, cell: HeldCell, ids: NDArray[np.int64]) -> Source:
         """Each id's row as it was: unchanged in memory, or else kept, or else cold."""
+        return run_through(self._reading(cell, ids))
+
+    def _reading(self, cell: HeldCell, ids: NDArray[np.int64]) -> Slices[Source]:
         records = aligned_empty(len(ids) * cell.words).reshape(-1, cell.words)
-        return run_through(self._read_into(cell, ids, records)), records
+        return (yield from self._read_into(cell, ids, records)), records
+
+    def _renewed(
+        self, cell: HeldCell, entries: NDArray[np.void], records: NDArray[np.float32]
+    ) -> Source:
+        """The rows in the present rule's layout."""
+        kernels, entries["cell"] = self.store.kernels, 1
+        older = older_rows(cell.pasts, entries)
+        if len(older := older[entries["flags"][older] & STORED > 0]):
+            buffer, addresses = (
+                kernels.upload(records[older].reshape(-1)),
+                cell.words * np.arange(len(older)),
+            )
+            renew(
+                kernels, cell.pasts, Records(Store(buffer, buffer), addresses, take(entries, older))
+            )
+            records[older] = kernels.download(buffer).reshape(len(older), -1)
+        return entries, records[:, : cell.settings["words"][1]]
 
     def _read_into(
         self, cell: HeldCell, ids: NDArray[np.int64], records: NDArray[np.float32]
@@ -250,6 +284,15 @@ class ShardSnapshot:
             which = fill_from(self._cold.batches, rows, words, which)
             self._cold.cursor.get(cell.handle, rows, which, words)
         return entries
+
+
+def _settings_page(cell: HeldCell, step: int, first: int) -> bytes:
+    changes = cell.pasts[1].history.changes
+    changes = changes[changes["step"].searchsorted(np.uint32(min(step, MAX_STEP)), "right") :][
+        first:
+    ]
+    after = first + MAX_CHANGES - 1 if len(changes) > MAX_CHANGES else None
+    return frame(pb.ScanReply(after=after), [changes[:MAX_CHANGES]])[0]
 
 
 def _merge(reply: pb.ScanReply, cell: HeldCell, sources: list[Source]) -> bytes:
@@ -278,9 +321,10 @@ def _blank_reply(
     reply: pb.ScanReply, cell: HeldCell, ids: NDArray[np.int64]
 ) -> tuple[bytes, NDArray[np.float32], NDArray[np.void]]:
     """A reply for these ids, and the views through which to fill in its records and histories."""
-    blanks = Blank(np.float32, len(ids) * cell.words), Blank(HISTORY, len(ids))
+    words = int(cell.settings["words"][1])
+    blanks = Blank(np.float32, len(ids) * words), Blank(HISTORY, len(ids))
     data, (records, history) = frame(reply, [ids, *blanks])
-    return data, records.reshape(-1, cell.words), history
+    return data, records.reshape(-1, words), history
 
 
 def _complete(

@@ -6,10 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowbank_kernels.cpu.grouping import CHECKED_SEGMENT, group
+from rowbank_kernels.idle.settings import MAX_MOVING_STEPS, SETTING_CHANGE, are_changes
 from rowbank_kernels.layout import RowType, weight_words
 from rowbank_proto import limits
 from rowbank_proto.arrays import DELETED, HISTORY, STORED
-from rowbank_proto.errors import InvalidInput, LimitExceeded
+from rowbank_proto.errors import InvalidInput, LimitExceeded, TableNotFound
 from rowbank_proto.framing import unframe, unpack
 from rowbank_proto.specs import check_name
 from rowbank_proto.v1 import shard_pb2 as pb
@@ -27,9 +28,11 @@ def prepare_write(state: ShardState, request: pb.WriteRequest, data: bytes) -> C
     if request.number <= writers.writes.get(request.client, -1):
         return None
     payload = unframe(pb.WriteRequest, data)[1]
-    ids, records, given = unpack(request, payload, np.int64, np.float32, HISTORY)
     handles = np.array([request.cell], np.uint64).view(np.int64)
     number = int(catalog.resolve(request.header.namespace, handles)[0])
+    if request.settings:
+        return _prepare_settings(state, request, number, *unpack(request, payload, SETTING_CHANGE))
+    ids, records, given = unpack(request, payload, np.int64, np.float32, HISTORY)
     if not state.replaying:
         _check(state, request, number, ids, records, given)
 
@@ -45,6 +48,23 @@ def prepare_write(state: ShardState, request: pb.WriteRequest, data: bytes) -> C
             _store(state, number, ids, records, history, request.weights_only)
 
     return change if len(ids) else None
+
+
+def _prepare_settings(
+    state: ShardState, request: pb.WriteRequest, number: int, changes: NDArray[np.void]
+) -> Change:
+    owner, step = state.catalog.owners[number], state.catalog.cells["step"][number]
+    if not state.replaying:
+        check_name(request.client, "client")
+        fits = owner.hidden and are_changes(changes) and changes["step"].max(initial=0) <= step + 1
+        if not fits or (len(changes) and step > MAX_MOVING_STEPS + int(changes["step"][0])):
+            raise InvalidInput(f"the history of settings does not suit table {owner.name!r}")
+
+    def change() -> None:
+        state.writers[request.header.namespace].note_write(request.client, request.number)
+        state.catalog.splice(owner, changes)
+
+    return change
 
 
 def copy_in(
@@ -79,7 +99,9 @@ def _store(
     # Under new weights, an id with no row, or an expired one, needs its initial zero state.
     expiring = weights_only and bool(cell["horizon"])
     keys = Keys(np.full(len(ids), number, np.uint16), ids)
-    lease = state.store.lease(keys, expiring=expiring, initialise=weights_only)
+    lease = state.store.lease(
+        keys, expiring=expiring, initialise=weights_only, resizing=bool(cell["reset"])
+    )
     if weights_only:
         history["count"] = lease.field("count")
         words = np.full(len(ids), _weight_words(cell), np.int64)
@@ -89,7 +111,8 @@ def _store(
 
 def _delete(state: ShardState, number: int, ids: NDArray[np.int64], steps: NDArray[Any]) -> None:
     cell, store = state.catalog.cells[number], state.store
-    lease = store.lease(Keys(np.full(len(ids), number, np.uint16), ids))
+    keys = Keys(np.full(len(ids), number, np.uint16), ids)
+    lease = store.lease(keys, resizing=bool(cell["reset"]))
     entries = lease.entries()
     # An increment must learn of a deletion from the cell that now has the id's bucket.
     which = np.flatnonzero(has_history(entries) | (state.catalog.owners[number].table.moves > 0))
@@ -116,7 +139,7 @@ def _check(
     table = f"table {owner.name!r}"
     if len(ids) > limits.MAX_IDS or 4 * len(ids) * cell["words"] > limits.MAX_LOOKUP_BYTES:
         raise LimitExceeded(f"{len(ids)} ids are too many for one write to {table}")
-    state.store.device.check_room("a write", 4 * len(ids) * int(cell["words"]), 32 * len(ids))
+    state.store.device.check_room("a write", 4 * len(ids) * int(cell["room"]), 32 * len(ids))
     segments = np.zeros(1, CHECKED_SEGMENT)
     segments["cell"], segments["ids"] = number, len(ids)
     check_ids(catalog, segments, ids)
@@ -127,7 +150,8 @@ def _check(
     words = _weight_words(cell) if request.weights_only else int(cell["words"])
     words *= not request.delete
     if len(records) != len(ids) * words:
-        raise InvalidInput(f"{len(ids)} rows of {table} are not {4 * len(records)} bytes")
+        refusal = TableNotFound if cell["reset"] else InvalidInput  # The client may not know of it.
+        raise refusal(f"{len(ids)} rows of {table} are not {4 * len(records)} bytes")
     # Rows with histories are copies, which must load even if training made them overflow.
     if len(records) and not len(given) and not _are_finite(records.reshape(-1, words), cell):
         raise InvalidInput(f"a row for {table} has a NaN or an infinity")

@@ -15,13 +15,14 @@ from concurrent.futures import wait
 
 import numpy as np
 
+from rowbank_kernels.idle.history import SettingsHistory
 from rowbank_proto.errors import StorageError
 from rowbank_proto.v1.storage_pb2 import StoredLayer, StoredShard
 
 from .. import faults
 from ..state.shard_state import ShardState
 from ..tiers.departures import Departures
-from ..tiers.entries import DIRTY, ENTRY, Rows, record_sizes
+from ..tiers.entries import DIRTY, ENTRY, Rows
 from ..tiers.file_chores import uncache
 from ..tiers.index import BYTES_PER_ROW, Filter
 from ..tiers.store import RowStore
@@ -182,10 +183,14 @@ def _describe_state(state: ShardState) -> StoredShard:
     stored.freed.update(state.freed)
     stored.moves.CopyFrom(state.moves.stored)
     stored.lists_start = state.store.cold.lists.start
+    histories: dict[SettingsHistory, int] = {}
     for name, writers in state.writers.items():
-        namespace = writers.dump(name)
-        namespace.tables.extend(map(state.catalog.dump, state.catalog.tables(name).values()))
+        namespace, tables = writers.dump(name), state.catalog.tables(name).values()
+        namespace.tables.extend(state.catalog.dump(local, histories) for local in tables)
         stored.namespaces.append(namespace)
+    for history in histories:
+        changes = history.changes.tobytes()
+        stored.histories.add(rule=history.rule, step=history.step, changes=changes)  # type: ignore[arg-type]
     return stored
 
 
@@ -208,6 +213,6 @@ def _weigh(store: RowStore, after: int) -> float:
     for tier in store.memory:
         sample = tier.index.slots[:_SAMPLE]  # Slots are in the order of a hash.
         wanted = (sample["cell"] > 0) & (sample["flags"] & DIRTY > 0) & (sample["sequence"] > after)
-        size = (4 * record_sizes(store.cells, sample) + ENTRY.itemsize) @ wanted
+        size = (4 * store.pasts.record_sizes(sample) + ENTRY.itemsize) @ wanted
         total += size * len(tier.index.slots) / len(sample)
     return total

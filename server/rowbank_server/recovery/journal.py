@@ -27,6 +27,7 @@ from .log import Log
 from .points import LatestPoint
 from .power import UnflushedMark
 from .records import Kind, damaged
+from .upgrades import upgraded
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +95,7 @@ class Journal:
                 continue
             if kind not in _CHANGES:
                 raise damaged(path, f"the record before byte {end} is of the unknown kind {kind}")
-            message, prepare = _CHANGES[kind]
+            (message, prepare), data = _CHANGES[kind], upgraded(state.catalog, kind, data)
             with self.timing():
                 self._apply(prepare(state, unframe(message, data)[0], data), data)
             self.settle()

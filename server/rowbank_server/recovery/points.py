@@ -13,6 +13,8 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from rowbank_kernels.idle.history import SettingsHistory
+from rowbank_kernels.idle.settings import SETTING_CHANGE
 from rowbank_proto.errors import StorageError
 from rowbank_proto.v1.storage_pb2 import StoredLayer, StoredShard
 
@@ -26,6 +28,7 @@ from ..tiers.file_chores import sync
 from ..tiers.index import Index
 from .directory import LOG_SUFFIX, DataDirectory, numbered
 from .records import FileRecord, Kind, damaged, read_ahead, read_records
+from .upgrades import upgrade_commit, upgraded
 
 _DRAFT = "draft"
 
@@ -110,22 +113,30 @@ class LatestPoint:
         state.freed.update(dict(stored.freed))
         state.moves.stored = stored.moves
         state.store.cold.lists.start = stored.lists_start if self.layers else stored.sequence
+        histories = [
+            SettingsHistory.empty(own.rule).spliced(
+                np.frombuffer(own.changes, SETTING_CHANGE), own.step
+            )
+            for own in stored.histories
+        ]
         for namespace in stored.namespaces:
-            state.writers[namespace.name] = Writers.restore(namespace)
             for table in namespace.tables:
-                state.catalog.restore(namespace.name, table)
+                state.catalog.restore(namespace.name, table, histories)
+            for own in namespace.sessions:
+                upgrade_commit(state.catalog, own.last)
+            state.writers[namespace.name] = Writers.restore(namespace)
         cells = state.catalog.cells
         if not self.layers:  # Format 1 did not count the marks of deletions.
             cells["deleted"][np.flatnonzero(cells["spilled"])] = -1
         for kind, data in _until_end(self._path, self._records, stored.sequence):
             if kind == Kind.STAGE:
-                restore_message(state, data)
+                restore_message(state, upgraded(state.catalog, kind, data))
             else:  # Format 1 has its rows here.
                 state.store.restore(_rows_in(data))
         # This holds the keys that a later layer has settled. Growing it would take seconds, so it
         # starts with room for the largest such layer.
         largest = max((layer.weight for layer in self.layers[1:]), default=0)
-        newer = Index(largest // (4 * int(cells["words"].max()) + ENTRY.itemsize))
+        newer = Index(largest // (4 * int(cells["room"].max()) + ENTRY.itemsize))
         for layer in reversed(self.layers):
             self._restore_layer(state, layer, newer)
         for writers in state.writers.values():

@@ -100,6 +100,11 @@ class Readers:
         state, starts = self._state, dict[int, int]()
         for selection in request.tables:
             local = state.catalog.require(request.header.namespace, selection.generation)
+            if local.table.resets:
+                raise SnapshotLost(f"table {local.name!r} is being given another optimizer")
+            # A ranking may need these, which are cheap only until the next step.
+            for number in local.numbers if request.unheld else ():
+                state.catalog.pasts[number].history.present()
             if not state.history.includes(selection.since, state.sequence):
                 raise PositionLost(
                     f"table {local.name!r} rolled back after the base was saved; save it in full"

@@ -158,7 +158,7 @@ class Sweeper:
         if not self._is_same(number, then):
             return
         store, cell = self._store, self._cells[number]
-        handle, words, deleted = int(cell["handle"]), int(cell["words"]), int(cell["deleted"])
+        handle, words, deleted = int(cell["handle"]), int(cell["room"]), int(cell["deleted"])
         purging, marks = deleted >= 0 and bool(self._has_marks(number)), 0
         limit, first = min(_PAGE, _PAGE_WORDS // words), 0
         trail = store.cold.rocks.trail() if cell["rows"] + deleted > _PAGE else None

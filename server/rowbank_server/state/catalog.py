@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowbank_kernels.cpu.jit import I64, OutI64, inline, kernel
+from rowbank_kernels.idle.history import NO_CHANGES, SettingsHistory
 from rowbank_kernels.layout import record_words
 from rowbank_proto import limits
 from rowbank_proto.errors import InvalidInput, TableNotFound
@@ -19,6 +20,7 @@ from rowbank_proto.v1.table_pb2 import Table
 
 from ..tiers.entries import CELL, NEVER
 from ..tiers.index import BYTES_PER_ROW
+from ..tiers.pasts import EarlierRule, Past, Pasts
 
 _SEQUENCES = ("created", "published", "loaded", "forgotten", "strays")
 _COUNTERS = ("step", "horizon", "rows", "deleted", *_SEQUENCES)
@@ -63,6 +65,7 @@ class ShardCatalog:
     def __init__(self, identity: str) -> None:
         self.identity = identity
         self.cells = np.zeros(1 << 16, CELL)  # An entry has 16 bits for its cell's number.
+        self.pasts = Pasts(self.cells)
         self.planned_bytes = self.resident_bytes = 0  # Of all published tables.
         self.owners: dict[int, LocalTable] = {}  # By cell number.
         self.generations: dict[int, LocalTable] = {}
@@ -167,6 +170,7 @@ class ShardCatalog:
             for name, value in values.items():
                 self.cells[name][number] = value
             self.owners[number] = local
+            self.pasts[number] = Past(SettingsHistory.empty(spec.optimizer.rule))
         self._apply_settings(local)
         space = self._spaces.setdefault(namespace, _Space())
         space.tables[table.generation] = self.generations[table.generation] = local
@@ -192,7 +196,14 @@ class ShardCatalog:
         self._apply_settings(local)
         self.expire(np.array(local.numbers, np.int64))
 
-    def advance(self, local: LocalTable, wanted: Table, step: int, horizon: int) -> None:
+    def advance(
+        self,
+        local: LocalTable,
+        wanted: Table,
+        step: int,
+        horizon: int,
+        changes: NDArray[np.void] = NO_CHANGES,
+    ) -> None:
         """Take on the settings and counters of a table that these rows now count as equal to."""
         table, cells, numbers = local.table, self.cells, local.numbers
         self._count(local, -1)
@@ -208,10 +219,34 @@ class ShardCatalog:
         cells["optimizer_start"][numbers] = table.optimizer_start
         cells["step"][numbers] = np.maximum(cells["step"][numbers], step)
         cells["horizon"][numbers] = np.maximum(cells["horizon"][numbers], horizon)
+        self.splice(local, changes)
+
+    def splice(self, local: LocalTable, changes: NDArray[np.void]) -> None:
+        """Put changes of settings in the table's history, and bring that to the table's step."""
+        for number in local.numbers:
+            step = int(self.cells["step"][number])
+            self.pasts.extend(number, self.pasts[number].history.spliced(changes, step))
+
+    def reset(self, old: LocalTable, new: LocalTable, sequence: int) -> None:
+        """Publish a table that has no cells yet, with those of the old one. No row is touched."""
+        cells, pasts = self.cells[old.numbers], [self.pasts[number] for number in old.numbers]
+        self.remove(old)
+        self.remove(new)
+        new.table.resets = 0
+        self.publish(self.add(new.namespace, new.table, old.numbers), sequence)
+        for name in ("spilled", *_COUNTERS):
+            self.cells[name][old.numbers] = cells[name]
+        empty = SettingsHistory.empty(new.table.spec.optimizer.rule)
+        for number, step, (history, earlier) in zip(old.numbers, cells["step"].tolist(), pasts):
+            fresh = empty.spliced(history.settled(step), step)
+            self.pasts[number] = Past(fresh, (*earlier, EarlierRule(sequence, history)))
 
     def resize(self, local: LocalTable, num_embeddings: int, epoch: int) -> None:
         """Allow more ids. No row moves or changes, since neither depends on the table's size."""
         self._count(local, -1)
+        for number in local.numbers:
+            first, step = self.cells[number][["limit", "step"]].tolist()
+            self.pasts.extend(number, self.pasts[number].history.with_ids_from(first, step))
         local.table.spec.num_embeddings, local.table.grown_in = num_embeddings, epoch
         self.cells["limit"][local.numbers] = num_embeddings
         self._count(local, 1)
@@ -228,7 +263,7 @@ class ShardCatalog:
         if not space.tables:
             del self._spaces[local.namespace]
         for number in local.numbers:
-            del self.owners[number]
+            del self.owners[number], self.pasts[number]
         self.cells[local.numbers] = np.zeros(1, CELL)
         space.handles = None
 
@@ -258,7 +293,7 @@ class ShardCatalog:
         return listing
 
     def describe(self, local: LocalTable) -> pb.TableState:
-        return pb.TableState(
+        state = pb.TableState(
             table=local.table,
             hidden=local.hidden,
             rolled_back=local.rolled_back,
@@ -268,16 +303,30 @@ class ShardCatalog:
             has_strays=bool(self.cells["strays"][local.numbers].any()),
             has_forgotten=bool(self.cells["forgotten"][local.numbers].any()),
         )
+        histories = [self.pasts[number].history for number in local.numbers]
+        state.table.has_history = any(len(history.changes) for history in histories)
+        state.table.drifts = state.table.has_history and any(own.moving_steps for own in histories)
+        return state
 
-    def dump(self, local: LocalTable) -> StoredTable:
+    def dump(self, local: LocalTable, histories: dict[SettingsHistory, int]) -> StoredTable:
+        """`histories` numbers those that it refers to, from 1."""
+
+        def place(history: SettingsHistory) -> int:
+            return histories.setdefault(history, len(histories) + 1)
+
         stored = StoredTable(table=local.table, hidden=local.hidden, rolled_back=local.rolled_back)
         for number in local.numbers:
             cell = self.cells[number]
             counters = {name: int(cell[name]) for name in ("handle", *_COUNTERS)}
-            stored.cells.add(number=number, spilled=bool(cell["spilled"]), **counters)
+            own = stored.cells.add(number=number, spilled=bool(cell["spilled"]), **counters)
+            own.settings = place(self.pasts[number].history)
+            for until, history in self.pasts[number].earlier:
+                own.earlier.add(until=until, settings=place(history))
         return stored
 
-    def restore(self, namespace: str, stored: StoredTable) -> None:
+    def restore(
+        self, namespace: str, stored: StoredTable, histories: Sequence[SettingsHistory]
+    ) -> None:
         local = self.add(namespace, stored.table, [cell.number for cell in stored.cells])
         local.rolled_back = stored.rolled_back
         if not stored.hidden:
@@ -285,6 +334,9 @@ class ShardCatalog:
         for cell in stored.cells:
             for name in ("spilled", *_COUNTERS):
                 self.cells[name][cell.number] = getattr(cell, name)
+            if cell.settings:
+                earlier = (EarlierRule(r.until, histories[r.settings - 1]) for r in cell.earlier)
+                self.pasts[cell.number] = Past(histories[cell.settings - 1], tuple(earlier))
         if stored.hidden and not stored.table.moves:  # Format 1 has no such field.
             self.cells["published"][local.numbers] = NEVER
 

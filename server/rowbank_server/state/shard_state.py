@@ -16,7 +16,6 @@ from rowbank_proto.sizes import format_size
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..settings import Settings
-from ..tiers.entries import record_sizes
 from ..tiers.store import RowStore
 from .catalog import ShardCatalog
 from .history import History
@@ -54,7 +53,7 @@ class ShardState:
     @classmethod
     def empty(cls, identity: str, kernels: Kernels, settings: Settings, live: Path) -> "ShardState":
         catalog = ShardCatalog(identity)
-        return cls(catalog, RowStore(kernels, catalog.cells, settings, live))
+        return cls(catalog, RowStore(kernels, catalog.pasts, settings, live))
 
     def position(self, into: pb.Position | None = None) -> pb.Position:
         """Filling a reply's own field is quicker than copying a new message `into` it."""
@@ -75,7 +74,7 @@ class ShardState:
     def note_freed(self, entries: NDArray[np.void]) -> None:
         """Note that these entries' space on the disk can be had back."""
         cells = self.catalog.cells
-        records = 4 * record_sizes(cells, entries) * (entries["flags"] & STORED)
+        records = 4 * self.catalog.pasts.record_sizes(entries) * (entries["flags"] & STORED)
         sizes = np.bincount(entries["cell"], records + DISK_BYTES_PER_ID)
         for number in np.flatnonzero(sizes):
             self.freed[int(cells["handle"][number])] += int(sizes[number])

@@ -20,8 +20,10 @@ from rowbank_proto.arrays import STORED, WIRE_HYPER, starts_of, value_type
 from rowbank_proto.errors import InvalidInput
 from rowbank_proto.framing import unpack
 from rowbank_proto.limits import MAX_ADMIT_AFTER
+from rowbank_proto.routing import buckets_of
 from rowbank_proto.v1 import shard_pb2 as pb
 
+from ..tiers.catching_up import Records
 from ..tiers.entries import DIRTY, Cells, OutCells, OutEntries
 from ..tiers.index import OutFlags
 from ..tiers.initial import fill_noise
@@ -30,7 +32,7 @@ from ..tiers.store import RowStore
 from ..tiers.stripes import stripe_of
 from .catalog import ShardCatalog
 from .checked_share import SHARE_TYPES, CheckedShare, check_sizes
-from .hyper import kernel_hyper
+from .hyper import kernel_hyper, record_step
 from .recent_shares import RecentShares
 
 _SAFE = 1e38
@@ -150,14 +152,14 @@ class Update:
         cells, groups, segments = self._catalog.cells, self._groups, self._segments
         # Horizons move afterwards, so that this step updates the rows that its lookups saw.
         steps = np.empty(len(segments), np.int64)
-        words, expiring, narrow = _advance(cells, groups.cells, groups.counts, steps)
-        hyper = kernel_hyper(self._hyper, steps, segments["rule"])
+        words, *traits = _advance(cells, groups.cells, groups.counts, steps)
+        hyper, change = kernel_hyper(self._hyper, steps), _Change(store, sequence, *traits)
         all_numbers = self._keys.numbers
         most = len(all_numbers) + 1
         values, round_words = self._values_for(store), store.device.round_words
         # A row also takes a few words of addresses and lengths.
         if words + 8 * len(all_numbers) > round_words:
-            most = max(round_words // int(cells["words"][groups.cells].max() + 8), 1)
+            most = max(round_words // int(cells["room"][groups.cells].max() + 8), 1)
         for start in range(0, len(all_numbers), most):
             numbers, ids = all_numbers[start : start + most], groups.ids[start : start + most]
             keys, leased = self._keys, segments
@@ -166,17 +168,18 @@ class Update:
                 leased["first"] = (segments["first"] - start).clip(0, len(ids))
                 ends = (segments["first"] + segments["count"] - start).clip(0, len(ids))
                 leased["count"] = ends - leased["first"]
-            lease = store.lease(keys, expiring=expiring)
-            store.preserve(lease)
-            keys.version = -1  # Stamping changes the addresses that they remember.
-            _stamp_all(store, lease, numbers, sequence)
-            noise = np.empty(len(ids) if narrow else 0, np.uint32)
-            fill_noise(cells, numbers, ids[: len(noise)], noise)
+            lease, noise = change.begin(keys)
             starts = self._terms[0][start : start + len(ids) + 1]
             gradients = RowGradients(starts, *self._terms[1:], values, scale)
             if values is None:
                 gradients = self._summed_on_host(store, cells["dim"][numbers], gradients)
             store.kernels.update(lease.store, lease.addresses, leased, hyper, gradients, noise)
+        for at in record_step(store.pasts, groups.cells, self._hyper):
+            own = segments[at]
+            used = groups.ids[own["first"] : own["first"] + own["count"]]
+            change.step_others(
+                int(groups.cells[at]), used, segments[at : at + 1], hyper[at : at + 1]
+            )
         self._catalog.expire(groups.cells)
 
     def _values_for(self, store: RowStore) -> Buffer | None:
@@ -207,6 +210,58 @@ class Update:
         return RowGradients(*terms, store.kernels.upload(sums), gradients.scale)
 
 
+class _Change(NamedTuple):
+    """What holds for all the rows of one step."""
+
+    store: RowStore
+    sequence: int
+    expiring: bool
+    narrow: bool  # Some have 16 bits.
+    has_past: bool  # Their records may be out of date.
+
+    def begin(self, keys: Keys) -> tuple[Lease, NDArray[np.uint32]]:
+        """Make rows ready for the kernel, and give their noise."""
+        store = self.store
+        lease = store.lease(keys, expiring=self.expiring, resizing=self.has_past)
+        store.preserve(lease)
+        old = (
+            Records(lease.store, lease.addresses.copy(), lease.entries()) if self.has_past else None
+        )
+        keys.version = -1  # Stamping changes the addresses that they remember.
+        _stamp_all(store, lease, keys.numbers, self.sequence)
+        if old:
+            store.bring_up_to_date(old, lease.addresses, for_update=True)
+        noise = np.empty(len(keys.ids) if self.narrow else 0, np.uint32)
+        fill_noise(store.cells, keys.numbers, keys.ids[: len(noise)], 0, noise)
+        return lease, noise
+
+    def step_others(
+        self,
+        number: int,
+        used: NDArray[np.int64],
+        segment: NDArray[np.void],
+        hyper: NDArray[np.void],
+    ) -> None:
+        """Update all of a cell's ids but the `used`, with a gradient of zero."""
+        store, cell, segment = self.store, self.store.cells[number], segment.copy()
+        most, values = (
+            max(store.device.round_words // (cell["room"] + 8) // 4, 1),
+            store.kernels.empty(4),
+        )
+        for start in range(0, cell["limit"], most):
+            ids = np.arange(start, min(start + most, cell["limit"]))
+            buckets = buckets_of(ids)
+            wanted = (cell["bucket_start"] <= buckets) & (buckets < cell["bucket_end"])
+            wanted[used[(start <= used) & (used < start + most)] - start] = False
+            if len(ids := ids[wanted]):
+                lease, noise = self.begin(Keys(np.full(len(ids), number, np.uint16), ids))
+                segment["first"], segment["count"] = 0, len(ids)
+                nothing = RowGradients(
+                    np.zeros(len(ids) + 1, np.int64), ids[:0], np.empty(0, np.float32), values, 1.0
+                )
+                store.kernels.update(lease.store, lease.addresses, segment, hyper, nothing, noise)
+
+
 @kernel
 def _describe(cells: Cells, numbers: I64, counts: I64, segments: OutKernelSegments) -> None:
     first = 0
@@ -217,19 +272,22 @@ def _describe(cells: Cells, numbers: I64, counts: I64, segments: OutKernelSegmen
 
 
 @kernel
-def _advance(cells: OutCells, numbers: I64, counts: I64, steps: OutI64) -> tuple[int, bool, bool]:
+def _advance(
+    cells: OutCells, numbers: I64, counts: I64, steps: OutI64
+) -> tuple[int, bool, bool, bool]:
     """Move these cells on by a step, and put their optimizers' steps in `steps`.
 
-    Returns the words of the rows, whether any may have expired, and whether any has 16 bits.
+    Returns the words of the rows, and the last three fields of a `_Change`.
     """
-    words, expiring, narrow = 0, False, False
+    words, expiring, narrow, has_past = 0, False, False, False
     for at in range(len(numbers)):
         cell = cells[numbers[at]]
         cell["step"] += 1
         steps[at] = cell["step"] - cell["optimizer_start"]
-        words += cell["words"] * counts[at]
+        words += cell["room"] * counts[at]
+        has_past = has_past or cell["drifts"] != 0 or cell["reset"] != 0
         expiring, narrow = expiring or cell["horizon"] != 0, narrow or cell["row_type"] != 0
-    return words, expiring, narrow
+    return words, expiring, narrow, has_past
 
 
 def _stamp_all(store: RowStore, lease: Lease, numbers: NDArray[np.uint16], sequence: int) -> None:

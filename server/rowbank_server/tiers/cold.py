@@ -20,9 +20,10 @@ from rowbank_kernels.cpu.rows import copy
 from rowbank_proto.errors import StorageError
 
 from .change_lists import ChangeLists, Note
-from .entries import DIRTY, ENTRY, LAST_ID, Rows, addresses_of, pack, put, record_sizes, take
+from .entries import DIRTY, ENTRY, LAST_ID, Rows, addresses_of, pack, put, take
 from .file_chores import spilled_zeros
 from .index import Index
+from .pasts import Pasts
 from .rocks import Cursor, Rocks
 
 log = logging.getLogger(__name__)
@@ -61,11 +62,11 @@ class _Write:
 def fill(rows: Rows, words: NDArray[np.int64], which: NDArray[np.int64], source: Rows) -> None:
     """Give `rows.entries[which]` the history and records of `source`. Takes over its entries.
 
-    `words` has the size of each record in `rows`.
+    `words` has the room for each record in `rows`. After a smaller one, anything may follow.
     """
     source_at = addresses_of(source.entries)
     source.entries["place"] = rows.entries["place"][which]
-    sizes = words[which] * (len(source.data) > 0)  # Deletions come without records.
+    sizes = (len(source.data) - source_at).clip(0, words[which])  # Deletions have no records.
     copy(source.data, source_at, rows.data, addresses_of(source.entries), sizes)
     put(rows.entries, which, source.entries)
 
@@ -106,15 +107,15 @@ class ColdView(NamedTuple):
 class ColdTier:
     """Rows on disk, used under the shard's lock. A failed write stays readable, and is retried."""
 
-    def __init__(self, path: Path, cells: NDArray[np.void]) -> None:
+    def __init__(self, path: Path, pasts: Pasts) -> None:
         self.rocks = Rocks(path)
         self.lists = ChangeLists(self.rocks)
         self.failure: StorageError | None = None
         self.reads = 0
         self.writes = 0
-        self._cells = cells
+        self._pasts, self._cells = pasts, pasts.cells
         # No cold row has a higher unsigned id, so a load in order of ids never searches RocksDB.
-        self._highest = np.full(len(cells), LAST_ID, np.uint64)
+        self._highest = np.full(len(pasts.cells), LAST_ID, np.uint64)
         self._backlog: collections.deque[_Write] = collections.deque()
         self._readings: weakref.WeakSet[Reading] = weakref.WeakSet()
         self._changed = threading.Condition()
@@ -131,12 +132,12 @@ class ColdTier:
         numbers = rows.entries["cell"]
         which = which[self.may_have(numbers[which], rows.entries["id"][which])]
         if len(which):
-            words, handles = self._cells["words"][numbers], self._cells["handle"][numbers]
+            words, handles = self._cells["room"][numbers], self._cells["handle"][numbers]
             which = fill_from(reading.batches if reading else (), rows, words, which)
             self._read(self.batches(), handles, words, era, rows, which)
 
     def reading(self, entries: NDArray[np.void], era: int) -> Reading:
-        words, handles = (self._cells[name][entries["cell"]] for name in ("words", "handle"))
+        words, handles = (self._cells[name][entries["cell"]] for name in ("room", "handle"))
         read = functools.partial(self._read, self.batches(), handles, words, era)
         rows = Rows(entries, aligned_empty(pack(entries, words)))
         self._readings.add(reading := Reading(lambda: read(rows, np.arange(len(entries)))))
@@ -151,7 +152,7 @@ class ColdTier:
             self._highest[numbers[cells["spilled"][numbers] == 0]] = 0
             np.maximum.at(self._highest, numbers, entries["id"].astype(np.uint64))
             cells["spilled"][numbers] = 1
-            handles, words = cells["handle"][numbers], record_sizes(cells, entries)
+            handles, words = cells["handle"][numbers], self._pasts.record_sizes(entries)
             note = self.lists.prepare(cells, entries)
 
             def run() -> None:

@@ -16,7 +16,10 @@ _CELL_FIELDS = (
     "dim",
     "row_type",
     "rule",
-    "words",  # Of one record.
+    "words",  # Of one record under its rule.
+    "room",  # Of the largest record under any rule that it has had.
+    "reset",  # The sequence number of the change that gave it that rule, if it had one before.
+    "drifts",  # A row's value may differ from its record (see tiers/pasts.py).
     "column",  # Its first column in the table.
     "limit",  # Ids are below this, unless it is zero.
     "bucket_start",
@@ -88,10 +91,6 @@ def take(entries: NDArray[np.void], which: NDArray[Any]) -> NDArray[np.void]:
 def put(entries: NDArray[np.void], which: NDArray[Any], values: NDArray[np.void]) -> None:
     """`entries[which] = values`, likewise."""
     entries.view(_RAW_ENTRY)[which] = values.view(_RAW_ENTRY)
-
-
-def record_sizes(cells: NDArray[np.void], entries: NDArray[np.void]) -> NDArray[np.int64]:
-    return cells["words"][entries["cell"]]
 
 
 def addresses_of(entries: NDArray[np.void], grain: int = GRAIN) -> NDArray[np.int64]:

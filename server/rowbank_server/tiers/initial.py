@@ -65,16 +65,17 @@ def plan_rows(
         if cells[number]["spilled"]:
             return -1
         entry["cell"], entry["id"] = number, ids[missing[at]]
+        entry["sequence"] = cells[number]["reset"]  # Its record is of the present layout.
         entry["uses"], entry["tick"], entry["place"] = use, tick, (start + words) // GRAIN
         words += cells[number]["words"]
     return words
 
 
 @kernel
-def fill_noise(cells: Cells, numbers: U16, ids: I64, noise: OutU32) -> None:
+def fill_noise(cells: Cells, numbers: U16, ids: I64, later: int, noise: OutU32) -> None:
     """The `noise` of `Kernels.update`, shifted so that a column slice draws its own columns."""
     for row in range(len(ids)):
         cell = cells[numbers[row]]
         key = mix64(np.uint64(ids[row]) ^ np.uint64(cell["key"]))
-        key = mix64(key + np.uint64(cell["step"]) * GOLDEN64)
+        key = mix64(key + np.uint64(cell["step"] + later) * GOLDEN64)
         noise[row] = (key >> np.uint64(32)) + np.uint64(cell["column"]) * np.uint64(GOLDEN32)

@@ -107,7 +107,8 @@ class KeptRows:
                 source = addresses_of(entries) + (entries["tick"].astype(np.int64) << 32) * GRAIN
                 entries["place"] = rows.entries["place"][found]
                 if len(found):
-                    target = (rows.data, addresses_of(entries), words[found])
+                    sizes = np.minimum(words[found], len(self._mapped) - source)
+                    target = (rows.data, addresses_of(entries), sizes)
                     copies.append((self._mapped, source, *target))
                 put(rows.entries, found, entries)
                 which = which[slots < 0]

@@ -14,9 +14,10 @@ from rowbank_kernels.layout import MAX_DIM
 from rowbank_proto.arrays import STORED
 
 from .arena import Arena
-from .entries import GRAIN, Rows, add_stored, addresses_of, pack, record_sizes, take
+from .entries import GRAIN, Rows, add_stored, addresses_of, pack, take
 from .index import BYTES_PER_ROW, Index, pick_victims, walk
 from .initial import fill_initial
+from .pasts import Pasts
 
 _OPEN_FRACTION = 1 / 8
 _SAMPLE = 4096  # Slots that stand for the tier when choosing whom to evict.
@@ -28,13 +29,13 @@ Gathered = tuple[NDArray[np.void], Buffer]  # Like `Rows`, but still on the devi
 
 def gather(
     kernels: Kernels,
-    cells: NDArray[np.void],
+    pasts: Pasts,
     buffer: Buffer,
     entries: NDArray[np.void],
     grain: int = GRAIN,
 ) -> Gathered:
     """Pack records into a new buffer, without waiting for the device. Takes over `entries`."""
-    source, words = addresses_of(entries, grain), record_sizes(cells, entries)
+    source, words = addresses_of(entries, grain), pasts.record_sizes(entries)
     target = kernels.empty(pack(entries, words))
     kernels.copy(buffer, source, target, addresses_of(entries), words)
     return entries, target
@@ -47,24 +48,22 @@ def bring_home(kernels: Kernels, parts: list[Gathered]) -> list[Rows]:
     return [Rows(entries, data) for (entries, _), data in zip(parts, arrays)]
 
 
-def export(rows: Rows, cells: NDArray[np.void], which: NDArray[np.int64]) -> Rows:
+def export(rows: Rows, pasts: Pasts, which: NDArray[np.int64]) -> Rows:
     """A packed copy of some rows on the host."""
-    return Rows(*gather(HOST, cells, rows.data, take(rows.entries, which)))
+    return Rows(*gather(HOST, pasts, rows.data, take(rows.entries, which)))
 
 
 class MemoryTier:
-    def __init__(
-        self, kernels: Kernels, buffer: Buffer, budget: int, cells: NDArray[np.void]
-    ) -> None:
+    def __init__(self, kernels: Kernels, buffer: Buffer, budget: int, pasts: Pasts) -> None:
         self.kernels = kernels
         self.index = Index()
         self.arena = Arena(kernels, buffer, budget // 4)
         # The index is in host memory, so it counts only against a budget that is there too.
         self.overhead = BYTES_PER_ROW // 4 if kernels.device == "cpu" else 0
         self.used = 0  # Words.
-        self.stored = np.zeros(len(cells), np.int64)  # Stored rows, by cell.
+        self.stored = np.zeros(len(pasts.cells), np.int64)  # Stored rows, by cell.
         self.evictions = 0
-        self._cells = cells
+        self._pasts, self._cells = pasts, pasts.cells
         self._random = np.random.default_rng(0)
 
     def cost(self, words: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -72,7 +71,7 @@ class MemoryTier:
 
     def gather(self, slots: NDArray[np.int64]) -> Gathered:
         entries = take(self.index.slots, slots)
-        return gather(self.kernels, self._cells, self.arena.buffer, entries, self.arena.grain)
+        return gather(self.kernels, self._pasts, self.arena.buffer, entries, self.arena.grain)
 
     def read(self, slots: NDArray[np.int64]) -> Rows:
         entries, buffer = self.gather(slots)
@@ -86,7 +85,7 @@ class MemoryTier:
 
     def remove(self, slots: NDArray[np.int64]) -> None:
         entries = take(self.index.slots, slots)
-        words = record_sizes(self._cells, entries)
+        words = self._pasts.record_sizes(entries)
         self.index.remove(entries)
         add_stored(self.stored, entries, -1)
         self.arena.release(addresses_of(entries, self.arena.grain), words)
@@ -94,7 +93,7 @@ class MemoryTier:
 
     def admit(self, guests: NDArray[np.void], buffer: Buffer, tick: int) -> list[Rows]:
         """Offer new rows, whose records are in `buffer`. Returns those evicted or turned away."""
-        words = record_sizes(self._cells, guests)
+        words = self._pasts.record_sizes(guests)
         costs = self.cost(words)
         chosen, leaving = np.arange(len(guests)), list[Gathered]()
         if costs.sum() > self.arena.words - self.used:
@@ -118,7 +117,7 @@ class MemoryTier:
         if len(chosen) < len(guests):
             refused = np.ones(len(guests), bool)
             refused[chosen] = False
-            leaving.append(gather(self.kernels, self._cells, buffer, take(guests, refused)))
+            leaving.append(gather(self.kernels, self._pasts, buffer, take(guests, refused)))
         return bring_home(self.kernels, leaving)
 
     def can_create(self, rows: int, words: int) -> bool:
@@ -191,6 +190,6 @@ class MemoryTier:
         slots = self.index.slots
         live = np.flatnonzero(slots["cell"])
         addresses = slots["place"][live].astype(np.int64) * self.arena.grain
-        moved = self.arena.compact(addresses, self._cells["words"][slots["cell"][live]])
+        moved = self.arena.compact(addresses, self._pasts.record_sizes(take(slots, live)))
         slots["place"][live] = moved // self.arena.grain
         self.index.version += 1

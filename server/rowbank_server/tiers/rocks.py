@@ -20,7 +20,7 @@ from rowbank_proto.errors import StorageError
 
 from .. import faults
 from . import open_files
-from .entries import ENTRY, Rows, addresses_of, has_history, put, take
+from .entries import ENTRY, GRAIN, Rows, addresses_of, has_history, put, take
 from .file_chores import sync
 from .read_ahead import ReadAhead, Trail
 
@@ -112,22 +112,25 @@ def key_order(entries: NDArray[np.void]) -> NDArray[np.int64]:
 
 def _decode(
     values: list[bytes], entries: NDArray[np.void], words: Any, era: int
-) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
-    """Fill in the entries' history. Returns the values joined, and where each record starts."""
+) -> tuple[NDArray[np.float32], NDArray[np.int64], NDArray[np.int64]]:
+    """Fill in the entries' history. Returns the values joined, and each record's start and size.
+
+    `words` is the most that a record can have.
+    """
     sizes = np.fromiter(map(len, values), np.int64, len(values))
     joined = b"".join(values)
     starts = starts_of(sizes)
-    whole = sizes == HEADER.itemsize + 4 * words
-    if not (whole | (sizes == HEADER.itemsize)).all():
+    sizes -= HEADER.itemsize
+    if ((sizes < 0) | (sizes > 4 * words) | (sizes % (4 * GRAIN) > 0)).any():
         raise StorageError("RocksDB holds a row of the wrong size")
     windows = np.ndarray(len(joined) - HEADER.itemsize + 1, f"V{HEADER.itemsize}", joined, 0, 1)
     headers = windows[starts].view(HEADER)
-    if not np.array_equal(whole, headers["flags"] & STORED > 0):
+    if not np.array_equal(sizes > 0, headers["flags"] & STORED > 0):
         raise StorageError("RocksDB holds a row whose flags and size disagree")
     for name in _SHARED_FIELDS:
         entries[name] = headers[name]
     entries["uses"] >>= np.minimum(np.uint8(era) - headers["era"], 7)
-    return np.frombuffer(joined, np.float32), starts // 4 + HEADER_WORDS
+    return np.frombuffer(joined, np.float32), starts // 4 + HEADER_WORDS, sizes // 4
 
 
 def _take_values(
@@ -137,9 +140,8 @@ def _take_values(
     which = which[np.fromiter(map(bool, values), bool, len(values))]
     if len(which):
         entries, words = take(rows.entries, which), words[which]
-        data, starts = _decode(list(filter(None, values)), entries, words, era)
-        whole = entries["flags"] & STORED > 0
-        copy(data, starts[whole], rows.data, addresses_of(entries)[whole], words[whole])
+        data, starts, sizes = _decode(list(filter(None, values)), entries, words, era)
+        copy(data, starts, rows.data, addresses_of(entries), sizes)
         put(rows.entries, which, entries)
 
 
@@ -333,8 +335,6 @@ class Cursor:
         records = np.zeros((len(keys), words), np.float32)
         if keys:
             entries["id"] = np.frombuffer(b"".join(keys), KEY)["id"]
-            data, starts = _decode(values, entries, words, 0)
-            whole = np.flatnonzero(entries["flags"] & STORED)
-            sizes = np.full(len(whole), words)
-            copy(data, starts[whole], records.reshape(-1), whole * words, sizes)
+            data, starts, sizes = _decode(values, entries, words, 0)
+            copy(data, starts, records.reshape(-1), np.arange(len(keys)) * words, sizes)
         return entries, records

@@ -26,6 +26,7 @@ from rowbank_proto.arrays import STORED
 from ..faults import indivisible
 from ..settings import Settings
 from .captures import Capture
+from .catching_up import Records, catch_up, older_rows, renew
 from .cold import ColdTier, Reading, fill
 from .departures import Departures
 from .device import Device
@@ -41,13 +42,14 @@ from .entries import (
     has_history,
     is_expired,
     pack,
-    record_sizes,
+    put,
     take,
 )
 from .index import Filter, visit
 from .initial import fill_initial, plan_rows
 from .lease import Keys, Lease
-from .memory import HOST, MemoryTier, bring_home, export, gather
+from .memory import HOST, Gathered, MemoryTier, bring_home, export, gather
+from .pasts import Pasts
 from .stripes import Stripes
 
 # Use counts halve after this many hits for each hot row. Misses count a quarter, so that a long
@@ -70,27 +72,27 @@ class RowStore:
     def __init__(
         self,
         kernels: Kernels,
-        cells: NDArray[np.void],
+        pasts: Pasts,
         settings: Settings,
         path: Path,
     ) -> None:
         hot_bytes, warm_bytes = settings.hot_bytes, settings.warm_bytes
         self.kernels, self.crew = kernels, Crew(settings.threads)
-        self.cells = cells
+        self.pasts, self.cells = pasts, pasts.cells
         self.folder = path.parent  # For temporary files.
-        self.hot = MemoryTier(kernels, kernels.empty(max(hot_bytes // 4, GRAIN)), hot_bytes, cells)
+        self.hot = MemoryTier(kernels, kernels.empty(max(hot_bytes // 4, GRAIN)), hot_bytes, pasts)
         self.device = Device(kernels, settings.work_bytes)  # After the hot tier has its memory.
         self.warm = None
         if warm_bytes:
             buffer = kernels.host_empty(max(warm_bytes // 4, GRAIN))
-            self.warm = MemoryTier(HOST, buffer, warm_bytes, cells)
+            self.warm = MemoryTier(HOST, buffer, warm_bytes, pasts)
         self.memory = [self.hot, self.warm] if self.warm else [self.hot]
         self.stripes = Stripes(hot_bytes + warm_bytes)
         self.departures = Departures()
         # These end with their owners, which may be calls that their clients gave up.
         self.captures: weakref.WeakSet[Capture] = weakref.WeakSet()
         self.tallies: weakref.WeakSet[Tally] = weakref.WeakSet()
-        self.cold = ColdTier(path, cells)
+        self.cold = ColdTier(path, pasts)
         self.era = 0
         self.drops = 0  # Rises whenever cells are dropped, whose numbers may then be used again.
         self.inflow = 0  # Ids that came to tables with expiry, since the sweeper last looked.
@@ -134,11 +136,13 @@ class RowStore:
         expiring: bool = False,
         initialise: bool = True,
         reading: Reading | None = None,
+        resizing: bool = False,
     ) -> Lease:
         """Make distinct rows addressable.
 
         `use` and `training` are as for `approach`, and `expiring` says that some of their cells
-        have a horizon. Without `initialise`, the caller must overwrite every row.
+        have a horizon. Without `initialise`, the caller must overwrite every row. A change must
+        pass `resizing` if a cell has had another rule, to get room for the present layout.
         """
         self.settle()
         tick = self._tick if training else 0
@@ -146,11 +150,19 @@ class RowStore:
         misses = self._locate(keys, False, tick)
         if misses and training and self._create(keys, use, tick):
             misses = self._locate(keys, False, tick)
+        if moving := self._take_out_older(keys) if resizing else None:
+            misses = self._locate(keys, False, tick)
         slots, (places, addresses) = self.hot.index.slots, keys.found
         guests, scratch = _NO_GUESTS, self._no_scratch
         if misses:
             missing = np.flatnonzero(places < 0)
-            (guests, data), warm_slots = self._fetch(numbers[missing], ids[missing], reading)
+            moved = missing.searchsorted(moving[0]) if moving else missing[:0]
+            (guests, data), warm_slots = self._fetch(numbers[missing], ids[missing], moved, reading)
+            if moving:
+                entries, buffer = moving[1]
+                copying = addresses_of(entries), addresses_of(guests)[moved]
+                entries["place"] = guests["place"][moved]
+                put(guests, moved, entries)
             if initialise:
                 fill_initial(self.cells, guests, data, self._row)
             guests["uses"] += use & (guests["uses"] < 255)
@@ -158,6 +170,9 @@ class RowStore:
             places[missing] = ~np.arange(misses)
             addresses[missing] = ~addresses_of(guests)
             scratch = self.kernels.upload(data)
+            if moving:
+                sizes = self.pasts.record_sizes(entries)
+                self.kernels.copy(buffer, copying[0], scratch, copying[1], sizes)
         store = Store(arena.buffer, scratch)
         lease = Lease(store, addresses, places, slots, guests, only_reads=use and not training)
         if misses:
@@ -165,7 +180,7 @@ class RowStore:
                 lease.outsiders = warm_slots < 0
                 if self.warm:
                     self.warm.remove(warm_slots[~lease.outsiders])
-                self.unsettled = lease
+                lease.outsiders[moved], self.unsettled = False, lease
             self.warm_hits += int((~lease.outsiders).sum()) * use
         if expiring:
             expired = np.flatnonzero(is_expired(lease.entries(), self.cells["horizon"][numbers]))
@@ -202,6 +217,12 @@ class RowStore:
         for capture in self.captures:
             capture.offer(lease.hot, lease.guests, places, read)
 
+    def bring_up_to_date(self, rows: Records, wanted: NDArray[np.int64], for_update: bool) -> None:
+        """Catch up rows that are about to change, but for those that are SKIP among `wanted`."""
+        renew(self.kernels, self.pasts, rows.part(older_rows(self.pasts, rows.entries)))
+        if self.cells["drifts"][rows.entries["cell"]].any():
+            catch_up(self.kernels, self.pasts, rows._replace(addresses=wanted), for_update)
+
     def overwrite(
         self,
         lease: Lease,
@@ -213,22 +234,26 @@ class RowStore:
         """Replace leased rows with the packed records in `data`, or with initial ones.
 
         `history` holds their new sequence, step, count and flags. With `words`, `data` holds only
-        that much of the start of each record, and the rest stays as it is.
+        that much of the start of each record, and the rest is brought up to date.
         """
         old = take(lease.entries(), which)
         entries = old.copy()
         for name in ("sequence", "step", "count", "flags"):
             entries[name] = history[name]
-        if words is None:
-            words = record_sizes(self.cells, entries)
-        records = self.kernels.host_empty(pack(entries, words))
+        lasting, is_partial = has_history(entries), words is not None
+        entries["sequence"][~lasting] = old["sequence"][~lasting]  # That tells its record's size.
+        words = self.pasts.record_sizes(entries) if words is None else words
+        packed = words if data is not None else np.maximum(words, self.cells["words"][old["cell"]])
+        records = self.kernels.host_empty(pack(entries, packed))
         if data is not None:
             records[: len(data)] = data
         fill_initial(self.cells, entries, records, self._row)
         source, source_at = self.kernels.upload(records), addresses_of(entries)
-        addresses, lasting = lease.addresses[which], has_history(entries)
+        addresses = lease.addresses[which]
         with indivisible():
             self.preserve(lease, which)
+            if is_partial:
+                self.bring_up_to_date(Records(lease.store, addresses, old), addresses, False)
             # A row that ends is deleted below at once, so that memory has no news of it to keep.
             self._erase(take(old, ~lasting))
             self._uncount(take(old, lasting))
@@ -238,7 +263,7 @@ class RowStore:
             self.inflow += int((lasting & (self.cells["expire_after"][old["cell"]] > 0)).sum())
             self.stripes.note(entries)
             for name in ("sequence", "step", "count"):
-                lease.set_field(name, which, history[name])
+                lease.set_field(name, which, entries[name])
             lease.set_field("flags", which, history["flags"] | lasting * np.uint8(DIRTY))
             for target, at in ((lease.store.arena, addresses), (lease.store.scratch, ~addresses)):
                 self.kernels.copy(source, source_at[at >= 0], target, at[at >= 0], words[at >= 0])
@@ -305,6 +330,21 @@ class RowStore:
             keys.inserted, keys.misses = index.inserted, 0
         return True
 
+    def _take_out_older(self, keys: Keys) -> tuple[NDArray[np.int64], Gathered] | None:
+        """Remove the hot rows that need more room to be renewed. Returns which, with them."""
+        places, slots = keys.found[0], self.hot.index.slots
+        which = np.flatnonzero(places >= 0)
+        which = which[older_rows(self.pasts, take(slots, places[which]))]
+        entries = take(slots, places[which])
+        # Renewing takes a record through the layout of every later rule.
+        words, room = (self.cells[name][entries["cell"]] for name in ("words", "room"))
+        which = which[(self.pasts.record_sizes(entries) != room) | (words != room)]
+        if not len(which):
+            return None
+        gathered = self.hot.gather(places[which])
+        self.hot.remove(places[which])
+        return which, gathered
+
     def _locate(self, keys: Keys, use: bool, tick: int) -> int:
         """Bring `keys.found` up to date, and return how many rows are not hot."""
         index, grain = self.hot.index, self.hot.arena.grain
@@ -331,16 +371,23 @@ class RowStore:
         return keys.misses
 
     def _fetch(
-        self, numbers: NDArray[np.uint16], ids: NDArray[np.int64], reading: Reading | None
+        self,
+        numbers: NDArray[np.uint16],
+        ids: NDArray[np.int64],
+        known: NDArray[np.int64],
+        reading: Reading | None,
     ) -> tuple[Rows, NDArray[np.int64]]:
-        """Copy rows out of the lower tiers. Also returns each one's warm slot, or -1."""
-        entries, words = blank_entries(numbers, ids), self.cells["words"][numbers]
+        """Copy rows out of the lower tiers, but for the `known`. Also gives warm slots, or -1."""
+        entries, words = blank_entries(numbers, ids), self.cells["room"][numbers]
         rows = Rows(entries, self.kernels.host_empty(pack(entries, words)))
         slots = self.warm.index.find(numbers, ids) if self.warm else np.full(len(ids), -1)
-        self.cold.read(rows, np.flatnonzero(slots < 0), self.era, reading)
+        (cold := slots < 0)[known] = False
+        self.cold.read(rows, np.flatnonzero(cold), self.era, reading)
         found = np.flatnonzero(slots >= 0)
         if self.warm:
             fill(rows, words, found, self.warm.peek(slots[found]))
+        new = ~has_history(entries)  # They get records of the present layout.
+        entries["sequence"][new] = self.cells["reset"][numbers[new]]
         return rows, slots
 
     def _write_through(self, lease: Lease) -> NDArray[np.void]:
@@ -351,12 +398,12 @@ class RowStore:
         """
         guests = lease.guests
         room = sum(tier.arena.words - tier.used for tier in self.memory)
-        costs = self.memory[-1].cost(record_sizes(self.cells, guests))
+        costs = self.memory[-1].cost(self.pasts.record_sizes(guests))
         passing = lease.outsiders & (np.cumsum(costs) > room)
         if passing.any():
             for rows in bring_home(
                 self.kernels,
-                [gather(self.kernels, self.cells, lease.store.scratch, take(guests, passing))],
+                [gather(self.kernels, self.pasts, lease.store.scratch, take(guests, passing))],
             ):
                 self.cold.write(rows, self.era)
         return take(guests, ~passing)
@@ -365,7 +412,7 @@ class RowStore:
         self, lease: Lease, slots: NDArray[np.int64], guests: NDArray[np.void]
     ) -> list[Rows]:
         """Copy some of a lease's hot rows, and some of its guests, to the host."""
-        own = gather(self.kernels, self.cells, lease.store.scratch, guests)
+        own = gather(self.kernels, self.pasts, lease.store.scratch, guests)
         return bring_home(self.kernels, [self.hot.gather(slots), own])
 
     def _spill(self, leaving: list[Rows]) -> None:
@@ -377,7 +424,7 @@ class RowStore:
     def _leave_memory(self, rows: Rows) -> None:
         dirty = np.flatnonzero(rows.entries["flags"] & DIRTY)
         if len(dirty):
-            self._offer(rows.entries, dirty, functools.partial(export, rows, self.cells))
+            self._offer(rows.entries, dirty, functools.partial(export, rows, self.pasts))
             entries = take(rows.entries, dirty)
             self._note_departures(entries)
             self.cold.write(Rows(entries, rows.data), self.era)

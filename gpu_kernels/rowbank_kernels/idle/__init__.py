@@ -1,0 +1,1 @@
+"""What torch's optimizers do to a row while it has no gradient (docs/architecture.md)."""
