@@ -4,7 +4,17 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import durability, following, large, moving, serving, steps, tiers, transports
+from benchmarks import (
+    durability,
+    following,
+    idle_rows,
+    large,
+    moving,
+    serving,
+    steps,
+    tiers,
+    transports,
+)
 from benchmarks.chart import draw
 from benchmarks.harness import Report, Scale
 
@@ -14,6 +24,7 @@ PARTS = {
         steps.peers,
         steps.modes,
         following.follow,
+        idle_rows.adamw,
         steps.tables,
         transports.latency,
         transports.threads,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -16,15 +17,19 @@ from benchmarks.peers.contender import time_steps
 from benchmarks.workloads import ONE_HOT, Workload
 
 
-class _Columns(nn.ModuleDict):
+class Columns(nn.ModuleDict):
+    @staticmethod
+    def batch_of(workload: Workload, step: int) -> torch.Tensor:
+        return workload.batch_at(step)[0].view(workload.tables, -1).T.contiguous()
+
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         return torch.cat([table(ids[:, at]) for at, table in enumerate(self.values())], 1)
 
 
 class Followed:
-    """An unchanged model and TorchRec's optimizer, on shards like those of `Remote`."""
+    """An unchanged model on shards like those of `Remote`. Its optimizer is TorchRec's, or named."""
 
-    def __init__(self, workload: Workload, collection: bool) -> None:
+    def __init__(self, workload: Workload, collection: bool = True, optimizer: str = "") -> None:
         torch.set_num_threads(1)
         self._workload, self._gradient = workload, workload.gradient()
         self._cluster = rb.local_cluster(2, hot_memory="4GiB", durability="snapshot", device="cpu")
@@ -34,16 +39,21 @@ class Followed:
             configs = [torchrec.EmbeddingBagConfig(*shape, n, feature_names=[n]) for n in names]
             self._model = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
         else:
-            self._model = _Columns({name: nn.Embedding(*shape, device="meta") for name in names})
+            self._model = Columns({name: nn.Embedding(*shape, device="meta") for name in names})
         layouts = {n: {"sharding": rb.sharding.TableWise(at % 2)} for at, n in enumerate(names)}
         rb.offload(self._model, self._cluster, overrides=layouts)
-        self._optimizer = RowWiseAdagrad(self._model.parameters(), workload.lr, eps=workload.eps)
+        parameters = self._model.parameters()
+        if optimizer:
+            self._optimizer = getattr(torch.optim, optimizer)(parameters)
+        else:
+            self._optimizer = RowWiseAdagrad(parameters, workload.lr, eps=workload.eps)
         self.run(0, 1)  # The tables take on the optimizer's rule.
         for index, name in enumerate(names):
             self._cluster.table(name).write(torch.arange(shape[0]), workload.initial_rows(index))
 
     def run(self, first_step: int, steps: int) -> list[float]:
-        return time_steps(self._batch, self._step, first_step, steps)
+        prepare = functools.partial(self.batch_of, self._workload)
+        return time_steps(prepare, lambda own: self.step(own, self._gradient), first_step, steps)
 
     def rows(self, table: int, ids: torch.Tensor) -> torch.Tensor:
         return self._cluster.table(self._workload.table_names[table]).read(ids)
@@ -51,16 +61,16 @@ class Followed:
     def close(self) -> None:
         self._cluster.close()
 
-    def _batch(self, step: int) -> Any:
-        values, lengths = self._workload.batch_at(step)
-        if isinstance(self._model, _Columns):
-            return values.view(self._workload.tables, -1).T.contiguous()
-        return torchrec.KeyedJaggedTensor(self._workload.table_names, values, lengths=lengths)
+    def batch_of(self, workload: Workload, step: int) -> Any:
+        if isinstance(self._model, Columns):
+            return Columns.batch_of(workload, step)
+        values, lengths = workload.batch_at(step)
+        return torchrec.KeyedJaggedTensor(workload.table_names, values, lengths=lengths)
 
-    def _step(self, batch: Any) -> None:
+    def step(self, batch: Any, gradient: torch.Tensor) -> None:
         self._optimizer.zero_grad()
         out = self._model(batch)
-        (out if isinstance(out, torch.Tensor) else out.values()).backward(self._gradient)
+        (out if isinstance(out, torch.Tensor) else out.values()).backward(gradient)
         self._optimizer.step()
 
 

@@ -1,0 +1,89 @@
+"""What it costs that rows move after their last gradient, as they do under torch's AdamW."""
+
+from __future__ import annotations
+
+import math
+import tracemalloc
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from benchmarks.following import Columns, Followed
+from benchmarks.harness import Report, Scale, interleave, method, scaled, workers
+from benchmarks.peers.contender import time_steps
+from benchmarks.workloads import ONE_HOT, Workload
+from rowbank_kernels.idle.history import SettingsHistory
+from rowbank_kernels.idle.settings import IDLE_SETTINGS
+from rowbank_kernels.layout import Rule
+
+_AGES = (1000, 100_000)
+
+
+class Aged(Followed):
+    """It has taken many small steps, so that its rows were last changed at steps of every age."""
+
+    def __init__(self, workload: Workload, optimizer: str, steps: int) -> None:
+        super().__init__(workload, optimizer=optimizer)
+        small = replace(workload, batch=4, seed=workload.seed + 1)
+        gradient = small.gradient()
+        for step in range(steps):
+            self.step(self.batch_of(small, step), gradient)
+
+
+class PlainAdamW:
+    """The same tables in this process, under torch's fused AdamW on all cores."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._workload, self._gradient = workload, workload.gradient()
+        rows = map(workload.initial_rows, range(workload.tables))
+        tables = (nn.Embedding.from_pretrained(own, freeze=False) for own in rows)
+        self._model = Columns(dict(zip(workload.table_names, tables)))
+        self._optimizer = torch.optim.AdamW(self._model.parameters(), fused=True)
+
+    def run(self, first_step: int, steps: int) -> list[float]:
+        def step(ids: torch.Tensor) -> None:
+            self._optimizer.zero_grad()
+            self._model(ids).backward(self._gradient)
+            self._optimizer.step()
+
+        return time_steps(lambda n: Columns.batch_of(self._workload, n), step, first_step, steps)
+
+    def close(self) -> None:
+        del self._model, self._optimizer
+
+
+def _bytes_a_step(steps: int, scheduled: bool) -> tuple[float, float]:
+    """Of a history of AdamW's settings: as it is stored, and in a shard's memory."""
+    settings = dict.fromkeys(IDLE_SETTINGS, 0.0)
+    settings |= {"moves_idle_rows": 1.0, "eps": 1e-8, "beta1": 0.9, "beta2": 0.999, "decay": 0.01}
+    history = SettingsHistory.empty(Rule.ADAM)
+    history.after(1, list(settings.values())).present()  # Compiles.
+    tracemalloc.start()
+    for step in range(1, steps + 1):
+        settings["lr"] = 5e-4 * (1 + math.cos(scheduled * math.pi * step / steps))
+        (history := history.after(step, list(settings.values()))).present()
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    return history.changes.nbytes / steps, held / steps
+
+
+def adamw(report: Report, scale: Scale) -> None:
+    workload = scaled(ONE_HOT, scale)
+    young, old = (age // scale.shrink**2 for age in _AGES)
+    names = ["SparseAdam", *(f"AdamW after {age:,} steps" for age in (young, old))]
+    with workers() as start:
+        settings = zip(("SparseAdam", "AdamW", "AdamW"), (young, young, old))
+        runs = {name: method(start(Aged, workload, *own)) for name, own in zip(names, settings)}
+        times = interleave(runs, scale)
+    with workers() as start:
+        runs = {"plain torch's AdamW": method(start(PlainAdamW, workload))}
+        times |= interleave(runs, replace(scale, steps=2))
+    report.show("one-hot, followed, ms a step", times)
+    sparse, first, later = (times[name] for name in names)
+    report.at_most("followed AdamW against SparseAdam: time", first / sparse, 1.4)
+    report.at_most(f"{names[2]} against {young:,}: time", later / first, 1)
+    sizes = {}
+    for name, scheduled in (("constant settings", False), ("a cosine schedule", True)):
+        sizes[f"{name}, stored"], sizes[f"{name}, in memory"] = _bytes_a_step(old // 5, scheduled)
+    report.show("the history of settings, bytes a step", sizes)
