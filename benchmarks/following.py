@@ -27,7 +27,7 @@ class Columns(nn.ModuleDict):
 
 
 class Followed:
-    """An unchanged model on shards like those of `Remote`. Its optimizer is TorchRec's, or named."""
+    """An unchanged model on shards like those of `Remote`. Its optimizer is TorchRec's or named."""
 
     def __init__(self, workload: Workload, collection: bool = True, optimizer: str = "") -> None:
         torch.set_num_threads(1)
