@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import tracemalloc
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
 
 from benchmarks.following import Columns, Followed
-from benchmarks.harness import Report, Scale, interleave, method, scaled, workers
+from benchmarks.harness import Report, Run, Scale, interleave, method, scaled, workers
 from benchmarks.peers.contender import time_steps
 from benchmarks.workloads import ONE_HOT, Workload
 from rowbank_kernels.idle.history import SettingsHistory
@@ -21,13 +22,11 @@ _AGES = (1000, 100_000)
 
 
 class Aged(Followed):
-    """It has taken many small steps, so that its rows were last changed at steps of every age."""
-
-    def __init__(self, workload: Workload, optimizer: str, steps: int) -> None:
-        super().__init__(workload, optimizer=optimizer)
-        small = replace(workload, batch=4, seed=workload.seed + 1)
+    def age(self, first_step: int, steps: int) -> None:
+        """Take many small steps, so that rows were last changed at steps of every age."""
+        small = replace(self._workload, batch=self._workload.batch // 512 + 1, seed=1)
         gradient = small.gradient()
-        for step in range(steps):
+        for step in range(first_step, first_step + steps):
             self.step(self.batch_of(small, step), gradient)
 
 
@@ -71,18 +70,30 @@ def _bytes_a_step(steps: int, scheduled: bool) -> tuple[float, float]:
 def adamw(report: Report, scale: Scale) -> None:
     workload = scaled(ONE_HOT, scale)
     young, old = (age // scale.shrink**2 for age in _AGES)
-    names = ["SparseAdam", *(f"AdamW after {age:,} steps" for age in (young, old))]
+    # The same rows and ids in two tables, whose small steps take a fraction of the time.
+    few = replace(workload, tables=2, rows=13 * workload.rows, batch=13 * workload.batch)
+
+    def aged(start: Any, workload: Workload, optimizer: str, steps: int) -> Run:
+        worker = start(Aged, workload, optimizer=optimizer)
+        for first in range(0, steps, young):
+            worker.call("age", first, young)
+        return method(worker)
+
     with workers() as start:
-        settings = zip(("SparseAdam", "AdamW", "AdamW"), (young, young, old))
-        runs = {name: method(start(Aged, workload, *own)) for name, own in zip(names, settings)}
+        runs = {name: aged(start, workload, name, young) for name in ("SparseAdam", "AdamW")}
         times = interleave(runs, scale)
     with workers() as start:
         runs = {"plain torch's AdamW": method(start(PlainAdamW, workload))}
         times |= interleave(runs, replace(scale, steps=2))
-    report.show("one-hot, followed, ms a step", times)
-    sparse, first, later = (times[name] for name in names)
-    report.at_most("followed AdamW against SparseAdam: time", first / sparse, 1.4)
-    report.at_most(f"{names[2]} against {young:,}: time", later / first, 1)
+    report.show(f"one-hot, followed, after {young:,} steps, ms a step", times)
+    ratio = times["AdamW"] / times["SparseAdam"]
+    report.at_most("followed AdamW against SparseAdam: time", ratio, 1.4)
+    with workers() as start:
+        runs = {f"after {age:,} steps": aged(start, few, "AdamW", age) for age in (young, old)}
+        times = interleave(runs, scale)
+    report.show("the same rows and ids in two tables, under AdamW, ms a step", times)
+    first, later = times.values()
+    report.at_most(f"AdamW after {old:,} steps against {young:,}: time", later / first, 1)
     sizes = {}
     for name, scheduled in (("constant settings", False), ("a cosine schedule", True)):
         sizes[f"{name}, stored"], sizes[f"{name}, in memory"] = _bytes_a_step(old // 5, scheduled)

@@ -129,7 +129,7 @@ def test_any_damage_to_a_manifest_is_named(cluster, saved):
 @pytest.mark.parametrize(
     "edit, message",
     [
-        (lambda m, t: m.update(version=2), "version 2.*upgrade rowbank"),
+        (lambda m, t: m.update(version=3), "version 3.*upgrade rowbank"),
         (lambda m, t: m.update(hash_version=2), "hash_version 2.*upgrade rowbank"),
         (lambda m, t: m.update(tables=None), "manifest.json is damaged"),
         (lambda m, t: m.update(id="../other"), "not the id of a save"),

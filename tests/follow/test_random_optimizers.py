@@ -112,6 +112,7 @@ def test_a_short_run(seed, forked_shards, connect, tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize("seed", [pytest.param(10, marks=pytest.mark.sample), *range(11, 20)])
 def test_rows_that_are_idle_for_five_thousand_steps(seed, forked_shards, connect, tmp_path):
     run(seed, 5020, forked_shards(3), connect, tmp_path)

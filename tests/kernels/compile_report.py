@@ -14,7 +14,7 @@ import numpy as np
 import triton
 from triton.backends.compiler import GPUTarget
 
-from rowbank_kernels.interface import Metric, Queries, Store
+from rowbank_kernels.interface import KERNEL_SPAN, Metric, Queries, Spans, Store
 from rowbank_kernels.layout import RowType, Rule
 from rowbank_kernels.triton.launches import LaunchPlanner
 from rowbank_kernels.triton.memory import DeviceMemory
@@ -81,6 +81,10 @@ def real_launches(kind):
         yield from PLANNER.lookup(store, *lookup[:4], REFERENCE.empty(lookup.size + 1))
         yield from PLANNER.update(store, *update)
         yield from PLANNER.copy(store.arena, at, store.scratch, at, at + 4)
+        spans = Spans(np.zeros(len(update.addresses), KERNEL_SPAN), np.zeros(count - 1, np.float32))
+        for out in (None, (store.scratch, np.zeros_like(update.addresses))):
+            noise = update.noise[: len(update.noise) * weighted]
+            yield from PLANNER.catch_up(store, update.addresses, update.segments, spans, noise, out)
 
 
 def main():

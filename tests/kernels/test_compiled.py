@@ -32,7 +32,7 @@ def count(kernel, *prefixes):
 def test_every_kernel_and_rule_compiles(report, arch):
     names = Counter(kernel["name"] for kernel in report["kernels"] if kernel["arch"] == arch)
     expected = {"copy_kernel": 1, "gather_kernel": 9, "pool_kernel": 9, "update_kernel": len(Rule)}
-    assert names == expected
+    assert names == expected | {"catch_up_kernel": 2 * len(Rule)}
 
 
 def test_rows_move_16_bytes_at_a_time(report):
@@ -59,5 +59,6 @@ def test_division_and_square_roots_are_correctly_rounded(report):
 
 
 def test_prepare_compiles_exactly_what_calls_use(report):
-    assert len(report["prepared"]) == 8  # The copy, the other three in both alignments, and chunks.
+    """The copy; gathering, pooling and updating in both alignments; chunks; and two to catch up."""
+    assert len(report["prepared"]) == 10
     assert set(report["used"]) == set(report["prepared"])

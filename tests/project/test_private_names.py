@@ -23,7 +23,7 @@ NOT_TORCHS = {
     *("_feature_names", "_embedding_names", "_embedding_bag_collection"),  # TorchRec's.
     *("_feature_processors", "_device", "_init_weights"),  # TorchRec's, and transformers'.
     *("_nrt", "_cython", "_credentials"),  # Numba's and gRPC's.
-    *("_rowbank", "_pinned", "_norm"),
+    *("_rowbank", "_rowbank_table", "_rowbank_attributes", "_pinned", "_norm"),
 }
 SAMPLES = [
     nn.Module(),
@@ -83,7 +83,7 @@ def foreign_names(text, class_named):
                     [part for part in node.values if not isinstance(part, ast.Constant)]
                 )
         for name in filter(is_private, names):
-            clashes = name in TORCHS and (not on_self or inherits(owner, name))
+            clashes = name in TORCHS - NOT_TORCHS and (not on_self or inherits(owner, name))
             if clashes or name not in OURS | NOT_TORCHS:
                 yield f"{name} in line {node.lineno}"
         for child in ast.iter_child_nodes(node):

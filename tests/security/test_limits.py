@@ -104,7 +104,7 @@ def test_overload_pushes_back_and_a_client_waits_its_turn(wire, server, connect)
     handle = connect(server.address, read_only=True).table("t")
     expected = handle.read([1, 2])
     # A small request and a small reply, with much work between them.
-    bag = [np.array([(table.generation, 2000, 1)], WIRE_SEGMENT), np.arange(2000), np.int32([2000])]
+    bag = [np.array([(table.generation, 8000, 1)], WIRE_SEGMENT), np.arange(8000), np.int32([8000])]
     data = encode(wire.lookup(table, [])[0], bag)
     calls = [wire.stubs["Lookup"].future(data, timeout=200) for _ in range(4 * limits.MAX_CALLS)]
     assert handle.read([1, 2]).equal(expected)

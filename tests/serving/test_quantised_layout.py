@@ -21,7 +21,7 @@ def exported(request, cluster, tmp_path):
     rb.Embedding(cluster, "t", DIM, ROWS)
     cluster.table("t").write(IDS, torch.randn(ROWS, DIM))
     cluster.export(tmp_path, dtype=request.param)
-    cluster.load(tmp_path)
+    cluster.load(tmp_path, weights_only=True)
     return request.param, contents(tmp_path)["t"]["weights"], cluster.table("t").read(IDS)
 
 

@@ -238,6 +238,7 @@ def test_every_kind_of_hook_is_found(register):
     assert not private.call_hooks(module)
     getattr(module, register)(hook := lambda *_: None)
     assert private.call_hooks(module) == [hook] * ("ward" in register)
+    assert any(getattr(module, name) for name in private.CALL_HOOKS) == ("ward" in register)
     assert any(getattr(module, name) for name in private.FORWARD_HOOKS) == ("forward" in register)
 
 
@@ -248,6 +249,29 @@ def test_unwrapped(process_group):
     parallel = nn.parallel.DistributedDataParallel(compiled)
     for wrapped in (model, compiled, parallel, torch.compile(parallel, backend="eager")):
         assert private.unwrapped(wrapped) is model
+
+
+@pytest.mark.parametrize("is_hidden", [True, False])
+def test_the_compiler_leaves_a_hidden_class_and_its_properties_alone(is_hidden):
+    class Own(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+    class Holder:
+        pass
+
+    def shown(own):
+        return own * 2
+
+    torch.compiler.reset()
+    shown.__code__ = shown.__code__.replace()  # The mark stays with the code.
+    Holder.shown, graphs = property(shown), []
+    private.hide_from_compiler(*[Own, Holder] * is_hidden)
+    for work, argument in (
+        (lambda own: own + 1, torch.ones(2).as_subclass(Own)),
+        (shown, torch.ones(2)),
+    ):
+        torch.compile(work, backend=lambda graph, _: graphs.append(graph) or graph)(argument)
+    assert len(graphs) == 2 * (not is_hidden)
 
 
 def test_is_fx_or_fake():
