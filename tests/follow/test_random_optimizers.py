@@ -19,7 +19,7 @@ KINDS = [optim.AdamW, optim.SGD, optim.Adam, optim.RMSprop, optim.Adagrad]
 
 def random_settings(rng, kind, steps):
     """The constructor's arguments, and those that then swing between two values."""
-    lr = rng.choice([1e-3, 1e-2]) * min(1, 1000 / steps)
+    lr = rng.choice([1e-3, 1e-2]) * (1 if kind is optim.Adagrad else min(1, 1000 / steps))
     settings = {
         "lr": lr,
         "weight_decay": rng.choice([0, 0, 0.01, 0.1]),
