@@ -10,8 +10,10 @@ from benchmarks import (
     idle_rows,
     large,
     moving,
+    prefetching,
     serving,
     steps,
+    stubbed_gpu,
     tiers,
     transports,
 )
@@ -21,9 +23,12 @@ from benchmarks.harness import Report, Scale
 PARTS = {
     part.__name__: part
     for part in (
+        following.followed,
+        following.variations,
+        following.batch_sizes,
+        stubbed_gpu.stubbed_gpu,
         steps.peers,
         steps.modes,
-        following.follow,
         idle_rows.adamw,
         steps.tables,
         transports.latency,
@@ -34,7 +39,7 @@ PARTS = {
         large.pauses,
         large.cold,
         large.increments,
-        large.cold_prefetch,
+        prefetching.cold_prefetch,
         large.churn,
         large.huge,
         serving.topk,

@@ -16,13 +16,10 @@ if not torch.cuda.is_available():
 
 from benchmarks.harness import Report, Run, Scale, interleave, scaled
 from benchmarks.kernels import KernelWork
-from benchmarks.workloads import MULTI_HOT, ONE_HOT, Workload
+from benchmarks.workloads import MULTI_HOT, ONE_HOT, REFERENCE, Workload
 from rowbank_kernels.interface import Store
 from rowbank_kernels.layout import Rule
 
-# The shape of a published case, in which FBGEMM takes 0.96 ms with SGD and 1.35 ms with Adam on
-# an H100. The tables' rows and the ids' distribution are this harness's own.
-REFERENCE = Workload("reference", tables=10, rows=1_000_000, bag=1, dim=128, batch=104_858)
 CASES = [
     (REFERENCE, Rule.SGD),
     (ONE_HOT, Rule.ROWWISE_ADAGRAD),

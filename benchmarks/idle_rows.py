@@ -74,7 +74,7 @@ def adamw(report: Report, scale: Scale) -> None:
     few = replace(workload, tables=2, rows=13 * workload.rows, batch=13 * workload.batch)
 
     def aged(start: Any, workload: Workload, optimizer: str, steps: int) -> Run:
-        worker = start(Aged, workload, optimizer=optimizer)
+        worker = start(Aged, workload, optimizer=optimizer, durability="snapshot")
         for first in range(0, steps, young):
             worker.call("age", first, young)
         return method(worker)

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 
 import rowbank as rb
-from benchmarks.harness import Report, Scale, interleave, method, scaled, workers
+from benchmarks.harness import Report, Scale, scaled, workers
 from benchmarks.ours import Remote
 from benchmarks.peers.worker import replies
-from benchmarks.workloads import MULTI_HOT, ONE_HOT, Workload
+from benchmarks.workloads import MULTI_HOT, Workload
 from tests.servers import Server, disk_bytes
 
 _SPREAD = 0x9E3779B97F4A7C15 - 2**64  # Multiplied by it, consecutive ids cover all 64 bits.
@@ -169,35 +169,6 @@ def increments(report: Report, scale: Scale) -> None:
         report.at_most(f"increment at 30 M against 3 M rows, {where}: time", large / small, 2)
         share = 100 * large / figures["large, whole"]
         report.at_most(f"increment against the whole save, {where}: time", share, 2, "%")
-
-
-def cold_prefetch(report: Report, scale: Scale) -> None:
-    workload = scaled(ONE_HOT, scale)
-    with workers() as start:
-        hot = start(Remote, workload)
-        dense = 4 * statistics.median(hot.call("run", 5_000, 2 * scale.steps))
-        budget = int(0.4 * workload.tables * workload.rows * 320 / 2)
-        spilling = start(Remote, workload, hot_memory=budget)
-        spilling.call("run", 10_000, 400 // scale.shrink)
-        before = spilling.call("stats")["shards"]
-        runs = {
-            "all hot, exact prefetch": method(hot, "run_beside_dense", dense, 0),
-            "some cold, exact prefetch": method(spilling, "run_beside_dense", dense, 0),
-            "some cold, no prefetch": method(spilling, "run_beside_dense", dense, None),
-        }
-        times = interleave(runs, replace(scale, steps=scale.steps + 4), fresh=True)
-        after = spilling.call("stats")["shards"]
-    asked, hits = (
-        sum(late[name] - early[name] for early, late in zip(before, after))
-        for name in ("requested_rows", "hot_hits")
-    )
-    times = {name: added + 1000 * dense for name, added in times.items()}
-    cold_share = {"% of a step's distinct rows that are cold": 100 - 100 * hits / asked}
-    report.show(
-        f"one-hot with an idle dense part of {1000 * dense:.0f} ms, ms a step", times | cold_share
-    )
-    ratio = times["some cold, exact prefetch"] / times["all hot, exact prefetch"]
-    report.at_most("exact prefetch with cold rows against all hot: time", ratio, 1.15)
 
 
 def churn(report: Report, scale: Scale) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import statistics
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -32,6 +34,24 @@ def fill(cluster: rb.Cluster, workload: Workload) -> None:
         cluster.table(name).write(torch.arange(workload.rows), workload.initial_rows(index))
 
 
+@contextlib.contextmanager
+def over(cluster: rb.Cluster, transport: str) -> Iterator[None]:
+    """Reach the same tables through another transport, for a while."""
+    connection = cluster._connection
+    options = replace(connection.options, transport=transport)
+    usual = [link.transports for link in connection.links]
+    for link in connection.links:
+        link.transports = Transports(link.address, options, connection.workers)
+        link.transports.negotiate(link.info)
+    try:
+        yield
+    finally:
+        cluster._job.drain()
+        for link, own in zip(connection.links, usual):
+            link.transports.close()
+            link.transports = own
+
+
 class Remote:
     """A trainer and its local shards, table-wise. By default every row is hot."""
 
@@ -56,7 +76,6 @@ class Remote:
             rb.EmbeddingBagCollection(self._cluster, tables, optimizer, fused)
             for fused in (True, False)
         )
-        self._others: dict[Any, Any] = {}
         self._optimizer = rb.optim.SparseOptimizer(self._stepped)
         if filled:
             fill(self._cluster, workload)
@@ -65,22 +84,8 @@ class Remote:
         return time_steps(self._batch, self._step, first_step, steps)
 
     def run_over(self, first_step: int, steps: int, transport: str) -> list[float]:
-        """The same tables through another transport, for a while."""
-        connection = self._cluster._connection
-        options = replace(connection.options, transport=transport)
-        usual = [link.transports for link in connection.links]
-        for link in connection.links:
-            if (transport, link) not in self._others:
-                self._others[transport, link] = Transports(
-                    link.address, options, connection.workers
-                )
-                self._others[transport, link].negotiate(link.info)
-            link.transports = self._others[transport, link]
-        try:
+        with over(self._cluster, transport):
             return self.run(first_step, steps)
-        finally:
-            for link, own in zip(connection.links, usual):
-                link.transports = own
 
     def run_small_reads(self, first_step: int, steps: int, transport: str) -> list[float]:
         with rb.connect(self._cluster.addresses, read_only=True, transport=transport) as reader:

@@ -74,4 +74,7 @@ def _scatter(rows: int, seed: int) -> NDArray[np.int64]:
 
 ONE_HOT = Workload("one-hot", tables=26, rows=200_000, bag=1)
 MULTI_HOT = Workload("multi-hot", tables=8, rows=1_000_000, bag=20)
+# The shape of a published case, in which FBGEMM takes 0.96 ms with SGD and 1.35 ms with Adam on
+# an H100. The tables' rows and the ids' distribution are this harness's own.
+REFERENCE = Workload("reference", tables=10, rows=1_000_000, bag=1, dim=128, batch=104_858)
 WORKLOADS = {workload.name: workload for workload in (ONE_HOT, MULTI_HOT)}

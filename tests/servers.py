@@ -16,8 +16,8 @@ DOUBLES = bool(os.environ.get("ROWBANK_TEST_DOUBLES"))  # Every shard is on the 
 class Server:
     """Keeps its port and directory across restarts. Flags are keywords; True is a bare flag."""
 
-    def __init__(self, data_dir, env=None, strict=DOUBLES, **flags):
-        self._module = "tests.devices.strict" if strict else "rowbank_server"
+    def __init__(self, data_dir, env=None, strict=DOUBLES, module="rowbank_server", **flags):
+        self._module = "tests.devices.strict" if strict else module
         self.data_dir, self.env, self.process, self.port = data_dir, env or {}, None, 0
         self.flags = {"device": os.environ.get("ROWBANK_TEST_DEVICE", "cpu"), **flags}
         if self.flags["device"] == "cuda":  # The tests start many shards on one GPU.

@@ -30,7 +30,7 @@ from .exchange.batch import JaggedBatch
 from .modules.collections import EmbeddingBagCollection, EmbeddingCollection
 from .modules.embeddings import Embedding, EmbeddingBag
 from .modules.position import PositionWeighted
-from .modules.prefetching import prefetch
+from .modules.prefetching import prefetch, prefetch_rows
 from .net.tls import TLS
 from .offloading import localize, offload
 from .tables.config import Table
@@ -67,6 +67,7 @@ __all__ = [
     "offload",
     "optim",
     "prefetch",
+    "prefetch_rows",
     "read_extra",
     "sharding",
     "tune_allocator",

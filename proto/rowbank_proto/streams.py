@@ -10,7 +10,7 @@ from . import errors
 from .framing import Frame, blank_bytes
 
 STEP_CALLS = ("Lookup", "Stage", "Finish")  # A request names one by its place here.
-SLOTS = 16  # The shared buffers that one connection may have.
+SLOTS = 128  # The shared buffers that one connection may have.
 INLINE = 255  # In place of a slot: the bytes follow on the socket.
 _SMALL_BYTES = 1 << 16  # These usually arrive whole.
 MOST_UNAWAITED_BYTES = 4096  # Of a Finish that a shard keeps ahead of later calls.

@@ -69,6 +69,8 @@ def current_stream(device=None):
 
 @contextlib.contextmanager
 def stream(chosen):
+    if threading.current_thread() is not threading.main_thread() and not vars(_local).get("guards"):
+        counts["other devices opened"] += 1  # As CUDA does with the thread's first device.
     before, _local.stream = current_stream(), chosen
     try:
         yield
@@ -76,7 +78,16 @@ def stream(chosen):
         _local.stream = before
 
 
-STREAMS = {"Stream": Stream, "stream": stream, "current_stream": current_stream}
+@contextlib.contextmanager
+def device(chosen):
+    _local.guards = vars(_local).get("guards", 0) + 1
+    try:
+        yield
+    finally:
+        _local.guards -= 1
+
+
+STREAMS = {"device": device, "Stream": Stream, "stream": stream, "current_stream": current_stream}
 
 
 class DeviceTensor(torch.Tensor):

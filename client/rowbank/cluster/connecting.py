@@ -103,6 +103,7 @@ class Cluster:
             job = Job(connection)
             stack.callback(job.close)
             self._trainer = Trainer(Catalog(job))
+            stack.callback(self._trainer.hints.close)
             self._connection, self._job, self._catalog = connection, job, self._trainer.catalog
             # Modules and table handles hold the trainer, and keep the connection open through it.
             self._close = weakref.finalize(self._trainer, _close, connection, stack.pop_all())

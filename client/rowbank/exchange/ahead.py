@@ -20,7 +20,8 @@ def _copy(inputs: Inputs) -> Inputs:
     if weights is not None:  # To the host, since no other thread may read the caller's stream.
         weights = weights.detach().to("cpu", copy=True).requires_grad_(weights.requires_grad)
     inverse = inputs.inverse and (inputs.inverse[0], inputs.inverse[1].copy())
-    return replace(inputs, values=inputs.values.copy(), weights=weights, inverse=inverse)
+    values = inputs.values.copy()
+    return replace(inputs, values=values, weights=weights, inverse=inverse, ids_device=None)
 
 
 def _same(a: Inputs, b: Inputs) -> bool:

@@ -1,8 +1,9 @@
 """Copies between the host and a trainer's GPU: pinned, on side streams, and awaited by events."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,13 @@ def conveyor_to(device: torch.device) -> "DeviceTransfer | None":
     return DeviceTransfer(device, module) if has_streams else None
 
 
+def wait_for_gpus() -> None:
+    """Wait for this thread's stream on every GPU that has a tensor, and touch no other GPU."""
+    for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+        if torch.cuda.memory_reserved(index):
+            torch.cuda.current_stream(index).synchronize()
+
+
 class DeviceTransfer:
     def __init__(self, device: torch.device, module: Any) -> None:
         self.device, self.module = device, module
@@ -36,23 +44,30 @@ class DeviceTransfer:
         """Start one copy, from any thread. Each list of arrays becomes one flat tensor."""
         sizes = [sum(part.nbytes for part in parts) // 4 for parts in arrays]
         edges = np.cumsum([0, *((size + 3) & ~3 for size in sizes)]).tolist()
-        host = pinned(max(edges[-1], 1))
+        with self.module.device(self.device):
+            host = pinned(max(edges[-1], 1))
         memory, places = host.numpy(), []
         for parts, start, size in zip(arrays, edges, sizes):
             np.concatenate(parts, out=memory[start : start + size].view(parts[0].dtype))
             places.append((start, size, _TYPES[parts[0].dtype.str[1:]]))
-        with self.module.stream(self._up):
+        with self._on(self._up):
             buffer = host.to(self.device, non_blocking=True)
         return Arrival(self, buffer, places, self._up.record_event())
 
     def download(self, tensor: torch.Tensor) -> "Return":
         """Start copying a flat tensor, once the calling thread's stream has computed it."""
-        host = pinned(len(tensor))
         self._down.wait_event(self.module.current_stream(self.device).record_event())
         tensor.record_stream(self._down)
-        with self.module.stream(self._down):
+        with self._on(self._down):
+            host = pinned(len(tensor))
             host.copy_(tensor, non_blocking=True)
         return Return(host, self._down.record_event())
+
+    @contextlib.contextmanager
+    def _on(self, stream: Any) -> Iterator[None]:
+        """Leaving a stream selects the thread's earlier device, and a new thread's is GPU 0."""
+        with self.module.device(self.device), self.module.stream(stream):
+            yield
 
 
 class Arrival:

@@ -14,15 +14,15 @@ from rowbank_proto.arrays import HYPER_NAMES, ROWS_FORM, value_type, vector_coun
 from rowbank_proto.framing import Blank, Frame, finish, frame
 from rowbank_proto.v1 import shard_pb2 as pb
 
-from ..net.connection import Connection
 from ..net.link import Link
+from ..net.workers import threads_for
 from ..utils.checks import float_array
 from .device_transfer import conveyor_to
-from .messages import Share, messages_of
+from .messages import Carried, Floats, Share, messages_of, side_by_side, within
 
 if TYPE_CHECKING:
     from .on_device import DeviceGradient, Reduced
-    from .route import Route
+    from .route import ByShard, Route
 
 
 class Contribution(NamedTuple):
@@ -33,7 +33,7 @@ class Contribution(NamedTuple):
     gradient: NDArray[np.float32] | DeviceGradient
     unscale: float = 1.0  # From a GradScaler; applies before element-wise clipping.
     clip: float = 1.0  # From clip_grad_norm_; applies after it.
-    split: dict[Link, NDArray[np.float32]] | None = None  # Each shard's values, if known already.
+    split: ByShard | None = None  # Each shard's values, if known already.
     split_scale: float = 1.0  # What those have been multiplied by.
     is_sum: bool = False  # Of other gradients, whose elements have been bounded already.
     reduced: Reduced | None = None  # The same, if they are on their way from the device.
@@ -44,8 +44,20 @@ def kept(gradient: torch.Tensor) -> NDArray[np.float32] | DeviceGradient:
     from .on_device import DeviceGradient
 
     if transfer := conveyor_to(gradient.device):
-        return DeviceGradient(transfer, gradient)
+        (held := DeviceGradient(transfer, gradient.numel())).write(slice(None), gradient)
+        return held
     return float_array(gradient, "a gradient").reshape(-1)
+
+
+def is_on_host(device: torch.device) -> bool:
+    return device.type == "cpu" and not conveyor_to(device)
+
+
+def kept_zeros(size: int, device: torch.device) -> NDArray[np.float32] | DeviceGradient:
+    from .on_device import DeviceGradient
+
+    transfer = conveyor_to(device)
+    return DeviceGradient(transfer, size, zeroed=True) if transfer else np.zeros(size, np.float32)
 
 
 def is_shared(held: NDArray[np.float32] | DeviceGradient, gradient: torch.Tensor) -> bool:
@@ -58,7 +70,7 @@ def is_shared(held: NDArray[np.float32] | DeviceGradient, gradient: torch.Tensor
 class _Message(NamedTuple):
     data: Frame
     hyper: NDArray[np.float64]  # Where in it the settings go,
-    segments: Any  # and for which of the share's segments.
+    segments: slice  # and for which of the share's segments.
 
 
 class StepGradients:
@@ -87,26 +99,23 @@ class StepGradients:
         """Each contribution, with its tables' settings as they were read."""
         return list(zip(self._contributions, self._hypers))
 
-    def split_now(self, connection: Connection, framed: bool) -> Contribution:
-        """Take each shard's values out of the only contribution, whose gradient may then change.
+    def make_room(self, framed: bool) -> Contribution:
+        """Give the only contribution a `split` in place of its gradient, for the caller to fill.
 
-        If `framed`, they go right into the messages that `pack` will send.
+        If `framed`, that is inside the messages that `pack` will send.
         """
-        (own,), self._prepared = self._contributions, {0: self._prepare(0)}
+        (own,) = self._contributions
+        split = {} if framed else own.route.blanks()
+        for link in own.route.shares if framed else ():
+            self._ready[link], split[link] = self._frames(link, [0], pb.StageRequest(), True)
+        own = own._replace(gradient=np.empty(0, np.float32), split=split, split_scale=self._scale)
+        self._contributions = [own]
+        return own
 
-        def split(link: Link) -> NDArray[np.float32]:
-            if not framed:
-                return self._values(link, [0])
-            request = pb.StageRequest(wire_type=connection.options.wire_type)  # type: ignore[arg-type]
-            self._ready[link], values = self._frames(link, request, unfinished=True)
-            return values
-
-        links = list(own.route.shares)
-        values = dict(
-            zip(links, connection.workers.spread(split, links, len(self._prepared[0][0])))
-        )
-        own = own._replace(gradient=np.empty(0, np.float32), split=values, split_scale=self._scale)
-        self._contributions, self._prepared = [own], {}
+    def split_now(self, framed: bool) -> Contribution:
+        """The same, filled from the contribution's gradient, which may then change."""
+        prepared = self._prepare(0)
+        (own := self.make_room(framed)).route.split(own.split or {}, *prepared)
         return own
 
     def read_settings(self) -> None:
@@ -118,49 +127,39 @@ class StepGradients:
         own = [at for at, c in enumerate(self._contributions) if link in c.route.shares]
         if not own:
             return [request.SerializeToString()]
-        ready = self._ready.pop(link, None)
-        messages = ready or self._frames(link, request)[0]
+        if not (messages := (ready := self._ready.pop(link, None))):
+            unscale = max(contribution.unscale for contribution in self._contributions)
+            if request.wire_type == RowType.FP16 and 0 < np.float32(unscale) < 1:
+                request.unscale = unscale  # The values keep their loss scale, against underflow.
+            messages, blanks = self._frames(link, own, request, False)
+            segment = value = 0
+            for at in own:
+                share = self._contributions[at].route.shares[link]
+                segments = slice(segment, segment := segment + len(share.segments))
+                targets = within(blanks, segments, slice(value, value := value + share.values))
+                self._fill(link, at, targets, request.wire_type, 1 / (request.unscale or 1))
         hyper = np.concatenate([self._segment_hyper(at, link) for at in own])
         for message in messages:
             message.hyper[:] = hyper[message.segments].ravel()
         return [finish(data, request) if ready else data for data, _, _ in messages]
 
     def _frames(
-        self, link: Link, request: pb.StageRequest, unfinished: bool = False
-    ) -> tuple[list[_Message], NDArray[np.float32]]:
-        own = [at for at, c in enumerate(self._contributions) if link in c.route.shares]
-        share = _join([self._contributions[at].route.shares[link] for at in own])
-        planned, wire = list(messages_of(share)), value_type(request.wire_type)
-
-        def framed(part: Share, values: Any) -> tuple[Frame, list[NDArray[Any]]]:
-            hyper = Blank(np.float64, len(part.segments) * len(HYPER_NAMES))
-            return frame(request, [*part[:4], values, hyper], unfinished, link.transports.allocate)
-
-        if len(planned) == 1 and not request.wire_type:
-            data, (blank, hyper) = framed(share, Blank(wire, share.values))
-            self._fill(link, own, blank)
-            return [_Message(data, hyper, slice(None))], blank
-        wide = self._values(link, own)
-        values = self._narrowed(wide, request) if request.wire_type else wide
-        messages = []
-        for number, message in enumerate(planned):
+        self, link: Link, own: list[int], request: pb.StageRequest, unfinished: bool
+    ) -> tuple[list[_Message], list[Carried]]:
+        """Messages for those contributions, and the places in them for their values."""
+        routes = [self._contributions[at].route for at in own]
+        planned = routes[0].messages[link]
+        if len(routes) > 1:
+            planned = messages_of(_join([route.shares[link] for route in routes]))
+        messages, blanks, allocate = [], [], link.transports.allocate
+        for number, (share, segments) in enumerate(planned):
             request.piece, request.more = number, number + 1 < len(planned)
-            data, (hyper,) = framed(message.share, values[message.values])
-            messages.append(_Message(data, hyper, message.segments))
-        return messages, wide
-
-    def _narrowed(self, wide: NDArray[np.float32], request: pb.StageRequest) -> NDArray[np.uint16]:
-        """The values in 16 bits. FP16 keeps its loss scale until the shard, against underflow."""
-        from rowbank_kernels.cpu.wire import narrow
-
-        unscale = max(contribution.unscale for contribution in self._contributions)
-        if request.wire_type == RowType.FP16 and 0 < np.float32(unscale) < 1:
-            request.unscale = unscale
-            with np.errstate(over="ignore"):
-                wide = wide / np.float32(unscale)
-        values = np.empty(len(wide), np.uint16)
-        narrow(wide, request.wire_type, values)
-        return values
+            values = Blank(value_type(request.wire_type), share.values)
+            hyper = Blank(np.float64, len(share.segments) * len(HYPER_NAMES))
+            data, views = frame(request, [*share[:4], values, hyper], unfinished, allocate)
+            messages.append(_Message(data, views[1], segments))
+            blanks.append(Carried(segments, views[0]))
+        return messages, blanks
 
     def by_table(
         self, features: set[int] | None = None
@@ -173,7 +172,8 @@ class StepGradients:
         for at, (_, route, *_) in enumerate(self._contributions):
             layout = route.layout
             for link, share in route.shares.items():
-                values = self._values(link, [at])
+                values = np.empty(share.values, np.float32)
+                self._fill(link, at, [Carried(slice(0, len(share.segments)), values)])
                 lanes = route.segments["lane"][layout.shards[link]]
                 for lane, (ids, rows) in zip(lanes, _rows_by_segment(share, values)):
                     feature = int(layout.feature_of_lane[lane])
@@ -192,34 +192,34 @@ class StepGradients:
             sums[name] = (distinct, total)
         return sums
 
-    def _values(self, link: Link, own: list[int]) -> NDArray[np.float32]:
-        size = sum(self._contributions[at].route.shares[link].values for at in own)
-        values = np.empty(size, np.float32)
-        self._fill(link, own, values)
-        return values
-
     def _segment_hyper(self, at: int, link: Link) -> NDArray[np.float64]:
         layout = self._contributions[at].route.layout
         return self._hypers[at][layout.table_of_segment[layout.shards[link]], :-1]
 
-    def _fill(self, link: Link, own: list[int], values: NDArray[np.float32]) -> None:
-        start = 0
-        for at in own:
-            route, split = self._contributions[at].route, self._contributions[at].split
-            out = values[start : start + route.shares[link].values]
-            start += len(out)
-            if split is not None:
-                scale = self._factors(at)[0] / self._contributions[at].split_scale
-                with np.errstate(all="ignore"):  # The shards find what is not finite.
-                    np.multiply(split[link], np.float32(scale), out)
-                continue
-            if at in self.reduced:
-                self._await_device()
-                self.reduced[at].fill(link, out)
-                continue
+    def _fill(
+        self, link: Link, at: int, targets: list[Carried], wire_type: int = 0, factor: float = 1.0
+    ) -> None:
+        """Write a contribution's values for one shard. `factor` is for a narrow type."""
+        own = self._contributions[at]
+        if own.split is not None:
+            sources = [carried.values for carried in own.split[link]]
+            factor *= self._factors(at)[0] / own.split_scale
+        elif at in self.reduced:
+            self._await_device()
+            sources = self.reduced[at].values_for(link)
+        else:
             if at not in self._prepared:
                 self._prepared[at] = self._prepare(at)
-            route.split(link, *self._prepared[at], out)
+            if not wire_type:
+                return own.route.split({link: targets}, *self._prepared[at])
+            wide = [Carried(which, np.empty(len(values), np.float32)) for which, values in targets]
+            own.route.split({link: wide}, *self._prepared[at])
+            sources = [carried.values for carried in wide]
+        pairs = list(side_by_side(sources, [carried.values for carried in targets]))
+        threads = threads_for(own.route.shares[link].values)
+        own.route.layout.workers.spread(
+            lambda pair: _copy(pair[0], pair[1], factor, wire_type), pairs, threads
+        )
 
     def _prepare(self, at: int) -> tuple[NDArray[np.float32], float, NDArray[np.float32]]:
         """The bags' gradient, with the scale and the lanes' bounds that it still needs."""
@@ -244,6 +244,18 @@ class StepGradients:
     def _await_device(self) -> None:
         """The copies end in the order in which they began, so one wait serves for them all."""
         max((own.values for own in self.reduced.values()), key=lambda own: own.number).array()
+
+
+def _copy(source: Floats, target: NDArray[Any], factor: float, wire_type: int) -> None:
+    from rowbank_kernels.cpu.wire import narrow
+
+    with np.errstate(all="ignore"):  # The shards find what is not finite.
+        if wire_type:
+            narrow(source if factor == 1 else source * np.float32(factor), wire_type, target)
+        elif factor == 1:
+            target[:] = source
+        else:
+            np.multiply(source, np.float32(factor), target)
 
 
 def _join(shares: list[Share]) -> Share:

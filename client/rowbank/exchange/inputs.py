@@ -34,6 +34,7 @@ class Inputs:
     weights: torch.Tensor | None = None
     # For a variable batch: keys, and which of a key's bags each sample uses.
     inverse: tuple[tuple[str, ...], NDArray[np.int64]] | None = None
+    ids_device: torch.device | None = None  # Where the ids were, if this thread may use it.
 
     def id_edges(self) -> NDArray[np.int64]:
         """Where each key's ids start, and where the last key's end."""
@@ -48,7 +49,8 @@ class Inputs:
 
     def one_id_a_bag(self) -> "Inputs":
         offsets = np.arange(len(self.values) + 1)
-        return Inputs(self.keys, self.values, offsets, np.diff(self.id_edges()), self.device)
+        strides = np.diff(self.id_edges())
+        return replace(self, offsets=offsets, strides=strides, weights=None, inverse=None)
 
     def expanded(self) -> "Inputs":
         """The batch with a bag for every sample, as its inverse indices say, and no weights."""
@@ -64,7 +66,7 @@ class Inputs:
         offsets = offsets_of(lengths)
         values = self.values[np.repeat(self.offsets[bags], lengths) + positions_in_bags(offsets)]
         strides = np.array([len(own) for own in chosen])
-        return Inputs(self.keys, values, offsets, strides, self.device)
+        return Inputs(self.keys, values, offsets, strides, self.device, ids_device=self.ids_device)
 
     def without(self, row_id: int) -> "Inputs":
         """The batch with that id taken out of every bag."""
@@ -128,7 +130,7 @@ def read_batch(batch: Any) -> Inputs:
     inverse = batch.inverse_indices_or_none()
     inverse = inverse and _check_inverse(keys, strides, *inverse)
     device = batch.values().device
-    return Inputs(keys, values, offsets, strides, device, batch.weights_or_none(), inverse)
+    return Inputs(keys, values, offsets, strides, device, batch.weights_or_none(), inverse, device)
 
 
 def _check_inverse(

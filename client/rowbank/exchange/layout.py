@@ -1,5 +1,6 @@
 """What is the same for every batch: the features' lanes, and each lane's segments."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,7 +30,7 @@ class Layout:
 
     def __init__(self, catalog: Catalog, features: Sequence[Feature]) -> None:
         self.version = catalog.version
-        self.features = features
+        self.features, self.workers = features, catalog.connection.workers
         self.names = [feature.name for feature in features]
         self.tables = list(dict.fromkeys(feature.table for feature in features))
         for table in self.tables:
@@ -57,7 +58,9 @@ class Layout:
         lanes: list[tuple[int, ...]] = []
         segments: list[tuple[int, ...]] = []
         lane_places = []
-        maps: dict[tuple[int, ...], int] = {}
+        maps: dict[
+            tuple[tuple[int, ...], tuple[int, ...]], int
+        ] = {}  # By the cells' segments and sizes.
         # Partial sums add up in the order of the placement, however the addresses were listed.
         shards = dict.fromkeys(s for record in self.records.values() for s in record.shards)
         order = {identity: rank for rank, identity in enumerate(shards)}
@@ -66,22 +69,30 @@ class Layout:
             for index, cell in enumerate(record.cells):
                 slices.setdefault((cell.column_start, cell.column_end), []).append((index, cell))
             for (start, end), cells in slices.items():
-                sizes = tuple(bucket_count(cell) for _, cell in cells)
-                bucket_map = maps.setdefault(sizes, len(maps))
-                limit, first = record.spec.num_embeddings, len(segments)
-                ranks = [(order[cell.shard], index) for index, cell in cells]
+                handles: dict[int, int] = {}  # Any of a shard's cells stands for them all.
+                for index, cell in cells:
+                    handles.setdefault(order[cell.shard], handle_of(record, index))
+                places = {rank: place for place, rank in enumerate(handles)}
+                own = tuple(places[order[cell.shard]] for _, cell in cells)
+                bucket_map = maps.setdefault(
+                    (own, tuple(bucket_count(c) for _, c in cells)), len(maps)
+                )
+                limit, first, ends = (
+                    record.spec.num_embeddings,
+                    len(segments),
+                    (min(handles), max(handles)),
+                )
                 segments += [
-                    (rank[0], len(lanes), rank == min(ranks), rank == max(ranks), handle)
-                    for rank in ranks
-                    for handle in [handle_of(record, rank[1])]
+                    (rank, len(lanes), rank == ends[0], rank == ends[1], handle)
+                    for rank, handle in handles.items()
                 ]
-                lanes.append((end - start, feature.mean, limit, len(cells), first, bucket_map))
+                lanes.append((end - start, feature.mean, limit, len(handles), first, bucket_map))
                 lane_places.append((at, start))
         self.lanes = np.array([(*lane, 0, 0, 0, 0) for lane in lanes], LANE)
         self.is_disjoint = len(segments) == len(lanes)  # No two shards add to the same output.
         self.feature_of_lane, self.lane_columns = np.array(lane_places, np.int64).T.copy()
         self.bucket_maps = np.concatenate(
-            [np.repeat(np.arange(len(sizes), dtype=np.uint16), sizes) for sizes in maps]
+            [np.array(own, np.uint16).repeat(sizes) for own, sizes in maps]
         )
         matrix = np.array(segments, np.int64)
         by_shard = np.argsort(matrix[:, 0], kind="stable")
@@ -97,6 +108,15 @@ class Layout:
             for identity, start, end in zip(shards, edges, edges[1:])
             if start < end
         }
+
+    @functools.cached_property
+    def segments_of_features(self) -> list[list[tuple[Link, int, int]]]:
+        """For each feature: its segments' shards, their places in those shares, and their lanes."""
+        found: list[list[tuple[Link, int, int]]] = [[] for _ in self.features]
+        for link, span in self.shards.items():
+            for place, lane in enumerate(self.segments["lane"][span].tolist()):
+                found[self.feature_of_lane[lane]].append((link, place, lane))
+        return found
 
     def places(self, keys: tuple[str, ...], what: str = "the batch") -> NDArray[np.int64]:
         """Each feature's place among `keys`."""
@@ -114,6 +134,10 @@ class Layout:
             places = np.array([known[feature.key] for feature in self.features], np.int64)
             self._places[keys, what] = places
         return places
+
+    def is_unbounded(self) -> bool:
+        """A bound on elements comes after a GradScaler's division, and before the split."""
+        return bool(np.isinf(self.hyper()[:, -1]).all())
 
     def hyper(self) -> NDArray[np.float64]:
         """A row of `BoundTable.hyper` for each table, as they are now."""

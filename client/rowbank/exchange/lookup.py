@@ -3,11 +3,10 @@
 import copy
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from rowbank_proto.arrays import value_type
 from rowbank_proto.errors import Error
@@ -21,13 +20,12 @@ from ..utils.checks import float_array
 from .device_transfer import conveyor_to
 from .inputs import Inputs
 from .layout import Layout
-from .messages import ShareMessage, messages_of
+from .messages import Carried, Floats
 from .phases import phase
 
 if TYPE_CHECKING:
     from .on_device import DeviceOutput
-
-Vectors = NDArray[np.float32]
+    from .route import ByShard
 
 
 class Request(NamedTuple):
@@ -54,29 +52,36 @@ class Lookup:
                 inputs = inputs if request.padding is None else inputs.without(request.padding)
                 trained = (layout.training or layout, inputs, shape.only(layout.trained))
                 self.gradient_route = Route(*trained, *sizes)
-        self._replies: dict[Link, Task[Vectors]] = {}
+        # For each message of each shard: its vectors, and the sequence number that they are from.
+        self._replies: dict[Link, list[Task[Floats]]] = {}
+        self._sequences: dict[tuple[Link, int], int] = {}
         self._uploaded: DeviceOutput | None = None
-        self._sequences: dict[Link, int] = {}
 
     def send(self) -> None:
         """Ask every shard for its share or, the second time, for what has changed in it."""
-        workers, earlier, replies = self._job.connection.workers, self.replies(), {}
-        for link, share in self.route.shares.items():
-            messages = list(messages_of(share)) if len(share.ids) else []
-            first = self._start(link, messages[0]) if messages else None
-            read = functools.partial(self._read, link, messages, first, earlier.get(link))
-            replies[link] = workers.submit(read) if len(messages) > 1 else Later(read)
+        earlier, replies = self.replies(), dict[Link, list[Task[Floats]]]()
+        for link, messages in self.route.messages.items():
+            old: Any = [own.values for own in earlier[link]] if earlier else [None] * len(messages)
+            first = self._start(link, 0)
+            reads = [
+                functools.partial(self._read, link, at, None if at else first, own)
+                for at, own in enumerate(old)
+            ]
+            pipeline = self._job.connection.workers.pipeline
+            replies[link] = pipeline(reads) if len(reads) > 1 else [Later(reads[0])]
         self._replies, self._uploaded = replies, None
 
     def repeat_if_early(self) -> None:
         """Ask again if a shard answered before a change that it has acknowledged since."""
         self.replies()
-        asked = (link for link, share in self.route.shares.items() if len(share.ids))
-        if any(self._sequences[link] < link.sequence for link in asked):
+        if any(sequence < link.sequence for (link, _), sequence in self._sequences.items()):
             self.send()
 
-    def replies(self) -> dict[Link, Vectors]:
-        return {link: reply.result() for link, reply in self._replies.items()}
+    def replies(self) -> "ByShard":
+        return {
+            link: [Carried(m.segments, r.result()) for m, r in zip(self.route.messages[link], own)]
+            for link, own in self._replies.items()
+        }
 
     def reweighed(self, inputs: Inputs) -> "Lookup":
         """A copy for the same ids with other learned weights, which no later refresh changes."""
@@ -84,16 +89,18 @@ class Lookup:
         lookup.route = self.route.reweighed(inputs)
         lookup.gradient_route = self.gradient_route.reweighed(inputs)
         lookup._uploaded = None
-        lookup._replies = {
-            link: Task[Vectors]().run(reply.copy) for link, reply in self.replies().items()
-        }
+        lookup._replies = self._changed(np.copy)
         return lookup
 
     def make_patchable(self) -> None:
         """Copy the replies out of their messages now, while nothing waits for it."""
-        for link, reply in self.replies().items():
-            if not reply.flags.writeable:
-                self._replies[link] = Task[Vectors]().run(reply.copy)
+        self._replies = self._changed(_writable)
+
+    def _changed(self, change: Callable[[Floats], Floats]) -> dict[Link, list[Task[Floats]]]:
+        return {
+            link: [Task[Floats]().run(change, own.values) for own in carried]
+            for link, carried in self.replies().items()
+        }
 
     def upload(self) -> "DeviceOutput | None":
         """Start the replies towards the output's device, if it pools them. Any thread may."""
@@ -122,73 +129,61 @@ class Lookup:
         if uploaded := self.upload():
             with phase("output_gathering"):
                 return uploaded.compute()
-        # Each reply is merged while the later ones are on their way.
         route = self.route
-        out = torch.empty(route.shape.output, dtype=torch.float32, device="cpu")
+        out = _new_output(route.shape.output)
         flat = out.numpy().reshape(-1)
         bags = flat if route.shape.expansion is None else np.empty(route.shape.size, np.float32)
 
-        def merge(link: Link) -> None:
+        def wait(reply: Task[Floats]) -> Floats:
             with phase("lookup"):
-                reply = self._replies[link].result()
-            with phase("output_gathering"):
-                route.merge(link, reply, bags)
+                return reply.result()
 
-        if route.layout.is_disjoint:
-            self._job.connection.workers.spread(merge, list(self._replies), len(bags))
-        else:
-            for link in self._replies:
-                merge(link)
-        if bags is not flat:
-            with phase("output_gathering"):
+        with phase("output_gathering"):
+            waits = self._replies.items()
+            route.merge({k: [functools.partial(wait, r) for r in own] for k, own in waits}, bags)
+            if bags is not flat:
                 route.expand(bags, flat)
         return out
 
-    def _start(self, link: Link, message: ShareMessage) -> Task[Reply]:
+    def _start(self, link: Link, at: int) -> Task[Reply] | None:
+        if not len((share := self.route.messages[link][at].share).ids):
+            return None
         request = pb.LookupRequest(
             header=link.header(),
             wire_type=self._wire_type,  # type: ignore[arg-type]
             training=self.training,
-            since=self._sequences.get(link),
+            since=self._sequences.get((link, at)),
         )
-        data = frame(request, message.share[:4], allocate=link.transports.allocate)[0]
-        size = message.share.values * np.dtype(value_type(self._wire_type)).itemsize
-        size += 4 * len(message.share.ids) * request.HasField("since")
+        data = frame(request, share[:4], allocate=link.transports.allocate)[0]
+        size = share.values * np.dtype(value_type(self._wire_type)).itemsize
+        size += 4 * len(share.ids) * request.HasField("since")
         return link.start("Lookup", data, reply_size=reply_bytes(size))
 
-    def _read(
-        self,
-        link: Link,
-        messages: list[ShareMessage],
-        first: Task[Reply] | None,
-        earlier: Vectors | None,
-    ) -> Vectors:
-        replies, sequences = [], []
-        for message in messages:
-            reply, payload = (first or self._start(link, message)).result()
-            first = None
-            values, changed, _ = unpack(reply, payload, value_type(self._wire_type), np.int32, "u1")
-            if earlier is None and len(values) != message.share.values:
-                raise Error(
-                    f"shard {link.address} sent {len(values)} values, not {message.share.values}"
-                )
-            if self._wire_type:
-                from rowbank_kernels.cpu.wire import widen
+    def _read(self, link: Link, at: int, sent: Task[Reply] | None, old: Floats | None) -> Floats:
+        share, segments = self.route.messages[link][at]
+        if not (call := sent or self._start(link, at)):
+            return np.empty(0, np.float32)
+        reply, payload = call.result()
+        values, changed, _ = unpack(reply, payload, value_type(self._wire_type), np.int32, "u1")
+        if old is None and len(values) != share.values:
+            raise Error(f"shard {link.address} sent {len(values)} values, not {share.values}")
+        if self._wire_type:
+            from rowbank_kernels.cpu.wire import widen
 
-                values, narrow = np.empty(len(values), np.float32), values
-                widen(narrow, self._wire_type, values)
-            if earlier is None:
-                replies.append(values)
-            else:
-                earlier = earlier if earlier.flags.writeable else earlier.copy()
-                self.route.patch(link, changed + np.int32(message.first_vector), values, earlier)
-            sequences.append(reply.position.sequence)
-        self._sequences[link] = min(sequences, default=0)
-        if earlier is not None:
-            return earlier
-        return (
-            replies[0] if len(replies) == 1 else np.concatenate([np.empty(0, np.float32), *replies])
-        )
+            values, narrow = np.empty(len(values), np.float32), values
+            widen(narrow, self._wire_type, values)
+        if old is not None:
+            self.route.patch(link, segments, changed, values, values := _writable(old))
+        self._sequences[link, at] = reply.position.sequence
+        return values
+
+
+def _writable(values: Floats) -> Floats:
+    return values if values.flags.writeable else values.copy()
+
+
+def _new_output(shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
 
 
 def learns_weights(inputs: Inputs) -> bool:

@@ -1,6 +1,7 @@
 """A share, and the messages that carry it. A large one takes several, which keep its order."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,9 @@ from rowbank_proto.arrays import ROWS_FORM, vector_counts
 
 from .inputs import offsets_of
 
-_MESSAGE_BYTES = 32 << 20
+Floats = NDArray[np.float32]
+
+_MESSAGE_BYTES = 16 << 20
 
 
 class Share(NamedTuple):
@@ -26,49 +29,104 @@ class Share(NamedTuple):
 
 
 class ShareMessage(NamedTuple):
+    """It has whole segments, or else a part of one that is too long for a message."""
+
     share: Share
-    segments: NDArray[np.intp] | slice  # Which of the whole share's segments it carries.
-    values: slice  # Which of the whole share's values it carries.
-    first_vector: int
+    segments: slice  # Which of the whole share's it carries.
 
 
-def _cost(ids: Any, vectors: int, dims: Any) -> Any:
+class Carried(NamedTuple):
+    """The values of a message, or those of them that are for some of its segments."""
+
+    segments: slice
+    values: Floats
+
+
+def _cost(ids: Any, vectors: Any, dims: Any) -> Any:
     """Message bytes, or the records that the shard may have to fetch if they weigh more."""
     record_bytes = 16 * dims + 64  # At most: weights, three vectors of state, and padding.
-    per_id = 12 + record_bytes * 2 * _MESSAGE_BYTES // limits.MAX_LOOKUP_BYTES
-    return ids * per_id + vectors * (4 * dims + 4)
+    fetched = -(-ids * record_bytes * _MESSAGE_BYTES // limits.MAX_LOOKUP_BYTES)
+    return np.maximum(12 * ids + vectors * (4 * dims + 4), fetched)
 
 
-def messages_of(share: Share) -> Iterator[ShareMessage]:
+def _cuts(costs: NDArray[np.int64]) -> Iterator[tuple[int, int]]:
+    """Runs of neighbours that fit in a message and are about equal, or else are one item each."""
+    edges, start = offsets_of(costs), 0
+    while start < len(costs):
+        left = int(edges[-1] - edges[start])
+        even = edges[start] + left // max(-(-left // _MESSAGE_BYTES), 1)
+        fitting = int(edges.searchsorted(edges[start] + _MESSAGE_BYTES, "right")) - 1
+        end = fitting if left <= _MESSAGE_BYTES else min(int(edges.searchsorted(even)), fitting)
+        yield start, (start := max(end, start + 1))
+
+
+def messages_of(share: Share) -> list[ShareMessage]:
     """Divide a share into messages. A bag is never split, so that its sum keeps its order."""
-    segments, dims = share.segments, share.dims
-    # A quick bound on the cost. Beyond it, the loop below may still make only one message.
-    most = _cost(len(share.ids), 0, max(dims.tolist(), default=0)) + 4 * (
-        share.values + len(share.ids)
-    )
-    if most <= _MESSAGE_BYTES:
-        yield ShareMessage(share, slice(None), slice(None), 0)
-        return
-    vectors = vector_counts(segments)
-    segment_of = np.repeat(np.arange(len(segments)), vectors)
-    pooled = (segments["bags"] != ROWS_FORM)[segment_of]
-    sizes = np.ones(len(pooled), np.int32)
-    sizes[pooled] = share.lengths
-    id_edges, value_edges = offsets_of(sizes), offsets_of(dims[segment_of])
-    costs = offsets_of(_cost(sizes.astype(np.int64), 1, dims[segment_of]))
-    vector_edges, start, first_segment = offsets_of(vectors), 0, 0
-    while start < len(sizes):
-        fitting = int(np.searchsorted(costs, costs[start] + _MESSAGE_BYTES, "right")) - 1
-        end = max(fitting, start + 1)
-        # Empty segments go along too, since they advance their table's step.
-        last_segment = segment_of[end - 1] + 1 if end < len(sizes) else len(segments)
-        which = np.arange(min(first_segment, segment_of[start]), last_segment)
-        low, high = vector_edges[which].clip(start, end), vector_edges[which + 1].clip(start, end)
-        own = segments[which]
-        own["ids"] = id_edges[high] - id_edges[low]
-        own["bags"] = np.where(own["bags"] == ROWS_FORM, ROWS_FORM, high - low)
-        ids, values = (slice(edges[start], edges[end]) for edges in (id_edges, value_edges))
-        lengths, size = sizes[start:end][pooled[start:end]], int(values.stop - values.start)
-        carried = Share(own, share.ids[ids], lengths, share.weights[ids], dims[which], size)
-        yield ShareMessage(carried, which, values, start)
-        start, first_segment = end, last_segment
+    segments, dims, count = share.segments, share.dims, len(share.ids)
+    records = count * (16 * max(dims.tolist(), default=0) + 64)
+    if 16 * count + 4 * share.values <= _MESSAGE_BYTES and records <= limits.MAX_LOOKUP_BYTES:
+        return [ShareMessage(share, slice(0, len(segments)))]
+    vectors, messages = vector_counts(segments), []
+    costs = _cost(segments["ids"], vectors, dims)
+    edges = [offsets_of(own) for own in (segments["ids"], segments["bags"].clip(0), vectors * dims)]
+    for start, end in _cuts(costs):
+        ids, bags, values = (slice(int(own[start]), int(own[end])) for own in edges)
+        which, arrays = slice(start, end), (share.ids[ids], share.lengths[bags], share.weights[ids])
+        own = Share(segments[which], *arrays, dims[which], values.stop - values.start)
+        parts = _parts_of(own) if costs[start] > _MESSAGE_BYTES else [own]
+        messages += [ShareMessage(part, which) for part in parts]
+    return messages
+
+
+def _parts_of(share: Share) -> list[Share]:
+    """Divide a share of one segment."""
+    dim, count, is_pooled = int(share.dims[0]), len(share.ids), len(share.lengths) > 0
+    if is_pooled:
+        cuts, edges = (
+            list(_cuts(_cost(share.lengths.astype("i8"), 1, dim))),
+            offsets_of(share.lengths),
+        )
+    else:
+        parts = -(-count // max(_MESSAGE_BYTES // int(_cost(1, 1, dim)), 1))
+        cuts = list(itertools.pairwise(count * at // parts for at in range(parts + 1)))
+    shares = []
+    for start, end in cuts:
+        ids, own = (
+            slice(edges[start], edges[end]) if is_pooled else slice(start, end),
+            share.segments.copy(),
+        )
+        own["ids"], own["bags"] = ids.stop - ids.start, end - start if is_pooled else ROWS_FORM
+        arrays = (share.ids[ids], share.lengths[start:end], share.weights[ids])
+        shares.append(Share(own, *arrays, share.dims, (end - start) * dim))
+    return shares
+
+
+def runs_of(items: Sequence[Any]) -> list[tuple[slice, list[Any]]]:
+    """Group the messages of each long segment. An item is its segments, and one more thing."""
+    return [
+        (own, [item[1] for item in alike])
+        for own, alike in itertools.groupby(items, lambda item: item[0])
+    ]
+
+
+def within(carried: Sequence[Carried], segments: slice, values: slice) -> list[Carried]:
+    """What is for those segments and values of a share, with the segments numbered from theirs."""
+    found, start, first = [], 0, segments.start
+    for own, array in carried:
+        low, high = max(own.start, first), min(own.stop, segments.stop)
+        if low < high:
+            part = array[max(values.start - start, 0) : values.stop - start]
+            found.append(Carried(slice(low - first, high - first), part))
+        start += len(array)
+    return found
+
+
+def side_by_side(sources: Sequence[Any], targets: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    """Matching views of two lists of arrays, which are equally long in all."""
+    waiting, source = iter(sources), np.empty(0)
+    for target in targets:
+        while len(target):
+            source = source if len(source) else next(waiting)
+            size = min(len(source), len(target))
+            yield source[:size], target[:size]
+            source, target = source[size:], target[size:]

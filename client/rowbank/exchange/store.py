@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 import torch.distributed as dist
 
+from ..job.team import host_group
 from ..tables.bound import BoundTable
 from ..tables.catalog import Catalog
 from ..utils.torch_private import after_backward, backward_pass_id
@@ -224,7 +225,7 @@ class GradientStore:
         own = {o.bound.name: summed(o, list(sums.values())) for o, sums in self._own.items()}
         owners, ranks = {owner.bound.name: owner for owner in self._own}, [own] * self._job.peers
         if len(ranks) > 1:
-            dist.all_gather_object(ranks, own)
+            dist.all_gather_object(ranks, own, host_group())
         for name in {name for sums in ranks for name in sums}:
             owner = owners.get(name) or next(iter(self._catalog.bound[name].parameters))
             ids, rows = summed(owner, [sums[name] for sums in ranks if name in sums])

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rowbank_kernels.routing.terms import list_terms, order_by
+from rowbank_kernels.routing.terms import list_terms
 from rowbank_proto.arrays import starts_of
 
 from .route import Route
@@ -19,43 +19,34 @@ from .route import Route
 Arrays = dict[str, NDArray[Any]]
 Tensors = dict[str, torch.Tensor]
 
+_CHUNK = 256  # Terms. One thread of a GPU walks a sum, so a longer one is made from chunks.
+
 
 class Sums(NamedTuple):
-    """The lanes of one width."""
+    """The lanes of one width. Their results are by sample in a matrix, or else lane after lane."""
 
     dim: int
     segments: NDArray[np.intp]  # Those of the route, whose vectors follow one another.
     sizes: tuple[int, int]  # How many vectors there are, and rows.
-    rows: NDArray[np.int32]  # Each term's row,
-    vectors: NDArray[np.int32]  # its vector,
-    sources: NDArray[np.int32]  # and the place of its weight in the batch, if there are weights.
-    lanes: NDArray[np.intp]  # Each result's lane.
-    fixed: Arrays  # "divisors", "picks" and "places", where they are needed.
+    sources: NDArray[
+        np.int32
+    ]  # The place of each term's weight in the batch, if there are weights.
+    lanes: NDArray[np.intp]  # In the order of the output.
+    # Each term's "rows" and "vectors". Where needed, "divisors", "picks", and a matrix's "columns".
+    fixed: Arrays
+    # In a flat output that has other widths too: each lane's start, bags, stride and column.
+    blocks: list[tuple[int, int, int, int]] | None
 
-    def forward(self, weights: NDArray[np.float32]) -> Arrays:
-        return self.fixed | self._terms(self.rows, self.sizes[1], self.vectors, weights)
+    def arrays(self, weights: NDArray[np.float32]) -> Arrays:
+        if not len(self.sources):
+            return dict(self.fixed)
+        return self.fixed | {"weights": np.append(weights, np.float32(1)).take(self.sources)}
 
-    def backward(self, weights: NDArray[np.float32]) -> Arrays:
-        arrays = self.fixed | self._terms(self.vectors, self.sizes[0], self.rows, weights)
-        if "picks" in arrays:
-            arrays["samples"], arrays["sample_starts"] = sorted_by(
-                arrays.pop("picks"), self.sizes[1]
-            )
-        return arrays
-
-    def _terms(self, into: Any, count: int, taken: Any, weights: NDArray[np.float32]) -> Arrays:
-        order, starts = sorted_by(into, count)
-        arrays: Arrays = {"terms": taken.take(order), "starts": starts}
-        if len(self.sources):
-            arrays["weights"] = np.append(weights, np.float32(1)).take(self.sources.take(order))
-        return arrays
-
-
-def sorted_by(keys: NDArray[np.int32], count: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-    """The keys' stable order, and where each of `count` values starts in it."""
-    starts, order = np.zeros(count + 2, np.int32), np.empty(len(keys), np.int32)
-    order_by(keys, starts, order)
-    return order, starts[:count]
+    def blocks_in(self, flat: torch.Tensor) -> list[torch.Tensor]:
+        return [
+            flat[start : start + bags * stride].view(bags, stride)[:, column : column + self.dim]
+            for start, bags, stride, column in self.blocks or ()
+        ]
 
 
 def sums_of(route: Route) -> list[Sums]:
@@ -63,6 +54,13 @@ def sums_of(route: Route) -> list[Sums]:
     if route.sums is None:
         route.sums = [_sums(route, dim) for dim in np.unique(route.lanes["dim"]).tolist()]
     return route.sums
+
+
+def for_results(route: Route, own: NDArray[np.intp], values: NDArray[Any]) -> NDArray[Any]:
+    """From a value for each of the route's lanes, one for each result of its `own`."""
+    if len(route.shape.output) == 2:
+        return np.tile(values[own], route.shape.output[0])
+    return values[own].repeat(route.lanes["bags"][own])
 
 
 def _sums(route: Route, dim: int) -> Sums:
@@ -81,41 +79,62 @@ def _sums(route: Route, dim: int) -> Sums:
     given = (routed, route.counts, route.inverse, route.origins, route.lanes["bags"].copy())
     terms = list_terms(*given, first_rows, np.full(len(first_rows), step), rows, vectors, sources)
 
-    if across:
-        lane, bag = np.tile(np.arange(step), count // step), np.arange(count) // step
-    else:
-        lane = np.repeat(np.arange(len(own)), lanes["bags"])
-        bag = np.arange(count) - first_rows[own][lane]
-    fixed: Arrays = {}
+    fixed: Arrays = {"rows": rows[:terms], "vectors": vectors[:terms]}
     if lanes["mean"].any():
-        sizes = np.diff(route.offsets).take(lanes["first_bag"][lane] + bag).clip(1)
-        fixed["divisors"] = np.where(lanes["mean"][lane], sizes, 1).astype(np.float32)
-    if shape.expansion is None:
-        places = lanes["out"][lane] + bag * lanes["stride"][lane]
-    else:
+        fixed["divisors"] = divisors = np.ones(count, np.float32)
+        for row, (first, bags, mean) in zip(
+            first_rows[own], lanes[["first_bag", "bags", "mean"]].tolist()
+        ):
+            if mean:
+                divisors[row::step][:bags] = np.diff(route.offsets[first : first + bags + 1]).clip(
+                    1
+                )
+    starts, blocks = lanes["out"], None
+    if shape.expansion is not None:
         features, indices = shape.expansion[layout.feature_of_lane[own]], shape.indices
-        samples, width = np.arange(shape.output[0])[:, None], shape.output[1]
         assert indices is not None
-        picks = first_rows[own] + indices.take(features["first_index"] + samples)
-        fixed["picks"], lane = picks.astype(np.int32).ravel(), np.tile(range(len(own)), len(picks))
-        places = (samples * width + features["column"] + layout.lane_columns[own]).ravel()
-    whole = len(places) * dim == np.prod(shape.output)
-    if not (whole and np.array_equal(places, np.arange(0, len(places) * dim, dim))):
-        fixed["places"] = places
-    sizes = (int(routed["vectors"].sum()), count)
+        picks = indices.take(features["first_index"] + np.arange(shape.output[0])[:, None])
+        fixed["picks"] = (first_rows[own] + picks).astype(np.int32).ravel()
+        starts = features["column"] + layout.lane_columns[own]
+    if len(shape.output) == 2:
+        columns = (starts[:, None] + np.arange(dim)).ravel()
+        if not np.array_equal(columns, np.arange(shape.output[1])):
+            fixed["columns"] = columns
+    elif count * dim != shape.size or (lanes["stride"] != dim).any():
+        columns = layout.lane_columns[own]
+        blocks = np.stack([starts - columns, lanes["bags"], lanes["stride"], columns], 1).tolist()
     return Sums(
-        dim, segments, sizes, rows[:terms], vectors[:terms], sources[:terms], own[lane], fixed
+        dim, segments, (int(routed["vectors"].sum()), count), sources[:terms], own, fixed, blocks
     )
 
 
-def add_up(matrix: torch.Tensor, terms: Any, starts: Any, weights: Any = None) -> torch.Tensor:
-    """For each start, the sum of the matrix's rows that its terms name."""
-    if not len(terms):
-        return matrix.new_zeros(len(starts), matrix.shape[1])
-    return torch.nn.functional.embedding_bag(
-        terms, matrix, starts, mode="sum", per_sample_weights=weights
-    )
+def add_up(
+    matrix: torch.Tensor,
+    into: torch.Tensor,
+    count: int,
+    taken: torch.Tensor | None = None,
+    weights: torch.Tensor | None = None,
+    may_be_long: bool = True,
+) -> torch.Tensor:
+    """Make `count` sums. Term t adds the matrix's row `taken[t]`, or else t, to sum `into[t]`."""
+    if not len(into):
+        return matrix.new_zeros(count, matrix.shape[1])
 
+    def numbers(*limits: int) -> torch.Tensor:
+        return torch.arange(*limits, dtype=torch.int32, device=matrix.device)
 
-def flat_places(places: torch.Tensor, dim: int) -> torch.Tensor:
-    return (places[:, None] + torch.arange(dim, device=places.device)).view(-1)
+    def sums(terms: Any, rows: torch.Tensor, starts: torch.Tensor, weights: Any = None) -> Any:
+        return torch.nn.functional.embedding_bag(
+            terms, rows, starts, mode="sum", per_sample_weights=weights
+        )
+
+    into, order = into.sort(stable=True)
+    starts = torch.searchsorted(into, numbers(count), out_int32=True)
+    terms = order.int() if taken is None else taken.index_select(0, order)
+    weights = None if weights is None else weights.index_select(0, order)
+    if not may_be_long or len(terms) <= _CHUNK:
+        return sums(terms, matrix, starts, weights)
+    # A sum is cut wherever it crosses a multiple of the chunk, so no size depends on the values.
+    cuts = torch.cat([starts, numbers(0, len(terms), _CHUNK)]).sort().values
+    chunks = sums(terms, matrix, cuts, weights)
+    return sums(numbers(len(cuts)), chunks, torch.searchsorted(cuts, starts, out_int32=True))

@@ -21,8 +21,10 @@ from ..job.step import Overrides, Phase
 from ..net.workers import Task
 from ..tables.bound import BoundTable
 from ..tables.catalog import Catalog
+from ..utils.torch_private import backward_pass_id
 from .ahead import Ahead
 from .gradients import Contribution, StepGradients, is_shared, kept
+from .hints import Hints
 from .layout import Feature, Layout
 from .phases import phase
 from .rerouting import contribution_of, packer_for
@@ -79,6 +81,7 @@ class Trainer:
         # While rb.prefetch runs, updates are deferred, and it is told of each.
         self.on_deferred: list[Callable[[], None]] = []
         self.ahead: list[tuple[tuple[Feature, ...], Ahead]] = []  # For its current batch.
+        self.hints = Hints()
         self._layouts: dict[tuple[Feature, ...], Layout] = {}
         self._inspected: _Inspection | None = None
         self._skip: Task[Outcome] | None = None  # The last skip, until an optimizer claims it.
@@ -90,6 +93,11 @@ class Trainer:
                 self._layouts.clear()
             layout = self._layouts[features] = Layout(self.catalog, features)
         return layout
+
+    def announce(self, coming: Sequence[tuple[BoundTable, NDArray[np.int64]]]) -> Task[None]:
+        """Tell the shards of those tables' ids, without waiting."""
+        features = tuple(Feature(str(at), str(at), own[0]) for at, own in enumerate(coming))
+        return self.hints.send(self.layout(features), [ids.reshape(-1) for _, ids in coming])
 
     def keep(
         self, own: Contribution, gradient: torch.Tensor, is_final: bool, is_whole: bool
@@ -104,13 +112,15 @@ class Trainer:
                 if is_final:  # The values cross to the host while the rest of backward runs.
                     reduced = StepGradients([own], self.store.rank_weight).reduced[0]
                     own = own._replace(reduced=reduced)
-            # A bound on elements comes after a GradScaler's division, and before the split.
-            elif is_final or (is_whole and np.isinf(own.route.layout.hyper()[:, -1]).all()):
+            elif is_final or (is_whole and own.route.layout.is_unbounded()):
                 gradients = StepGradients([own], self.store.rank_weight)
-                is_alone = not self.store.owners()
-                return gradients.split_now(self.job.connection, is_alone), gradients
+                return gradients.split_now(self.may_frame()), gradients
         is_copied = not is_shared(own.gradient, gradient)
         return own if is_copied else own._replace(gradient=np.array(own.gradient)), None
+
+    def may_frame(self) -> bool:
+        """Whether a gradient that comes now may well be sent as it is, with no other."""
+        return not (self.job.connection.options.wire_type or self.store.owners())
 
     def inspect(self, owners: Sequence[Owner]) -> Outcome:
         """Stage gradients on every rank, to learn their norms and whether they are finite."""
@@ -139,7 +149,8 @@ class Trainer:
         self.store.zero(owners)
         staged = self._inspected.outcome.squared_norms if self._inspected else {}
         if any(owner.bound.name in staged for owner in owners):
-            self._inspected, self.job.trainer_thread = None, threading.get_ident()
+            self._inspected = None
+            self._note_thread()
             self.job.defer(self.job.steps.abandon)
 
     def step(
@@ -176,7 +187,7 @@ class Trainer:
         """Skip a step without waiting: the other ranks may need this one for DDP before staging."""
         self.job.claim("skip a step")
         if self.job.peers > 1:
-            self.job.trainer_thread = threading.get_ident()
+            self._note_thread()
             staging = self.job.defer(lambda: self._stage(Kind.SKIP, StepGradients([])))
             self._inspected, self._skip = None, staging
             self._defer(self._follow, staging)
@@ -202,6 +213,11 @@ class Trainer:
             return None
         return staged if all(t.hyper()[-1] == old[-1] for t, old in staged.hypers.items()) else None
 
+    def _note_thread(self) -> None:
+        """Backward may be on autograd's own thread, so there a lookup's node names the thread."""
+        if backward_pass_id() == -1:
+            self.job.trainer_thread = threading.get_ident()
+
     def _versions(self) -> tuple[int, int]:
         return self.store.version, self.catalog.version
 
@@ -218,13 +234,13 @@ class Trainer:
             self._defer(change, *args, Waiting.LATER)
         else:
             with stating_fate(False), self.job.changing("update rows"):
-                self.job.trainer_thread = threading.get_ident()
+                self._note_thread()
                 change(*args, Waiting.UNLESS_AHEAD)
 
     def _defer(self, change: Callable[..., None], *args: Any) -> None:
-        self.job.defer_step(functools.partial(change, *args), self._announce)
+        self.job.defer_step(functools.partial(change, *args), self._notify)
 
-    def _announce(self) -> None:
+    def _notify(self) -> None:
         for notify in self.on_deferred:
             notify()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -278,18 +279,18 @@ class Session:
     def _send(
         self, view: View, link: Link, turn: pb.Turn, frames: list[Frame], hint: str
     ) -> Task[pb.Verdict]:
-        first = link.start("Stage", frames.pop(0))
+        workers, (*earlier, last) = self._connection.workers, frames
+        calls = workers.pipeline([functools.partial(link.call, "Stage", own) for own in earlier])
+        only = None if earlier else link.start("Stage", last)
 
         def rest() -> pb.Verdict:
-            verdict = first.result()[0]
-            while frames:
-                verdict = link.call("Stage", frames.pop(0))
+            results(calls)
+            verdict = only.result()[0] if only else link.call("Stage", last)
             return _wait(view, link, turn, verdict, finished=False, hint=hint)
 
         # Waiting for other ranks on one shard must not put off a retry on the next, where those
         # ranks may be waiting for this one.
-        alone = self._team.world == 1
-        return Later(rest) if alone and not frames else self._connection.workers.submit(rest)
+        return Later(rest) if self._team.world == 1 and only else workers.submit(rest)
 
     def _send_end(self, view: View, timeout: float | None = None) -> list[Task[Reply]]:
         arrays, calls = self.step.overrides(), []

@@ -43,6 +43,19 @@ def default_store() -> Any:
     return dist.group.WORLD.get_group_store()
 
 
+def host_group() -> Any:
+    """A group of all ranks that works in host memory. Every rank calls this at the same point.
+
+    NCCL would use the current GPU, which is the same on all ranks until a program sets it.
+    """
+    return None if "cpu:" in dist.get_backend_config() else _gloo_beside(dist.group.WORLD)
+
+
+@functools.lru_cache(1)
+def _gloo_beside(world: Any) -> Any:
+    return dist.new_group(backend="gloo")
+
+
 def find_team(namespace: str, expects_group: bool) -> Team:
     """Every rank's nth writing connection to a namespace gets the same job name.
 

@@ -5,25 +5,42 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import nn
 
 from rowbank_proto.errors import Error, InvalidInput
 
 from ..exchange.ahead import Ahead
+from ..exchange.handle import TableHandle
 from ..exchange.layout import Feature
 from ..exchange.trainer import Trainer
+from ..parameters.batching import Forward, Sites, by_trainer, parts_of, turn_of_loop
 from ..parameters.holders import table_of
+from ..parameters.joint import plan_joint
 from ..parameters.lookups import PlannedLookup, read_arguments
-from ..utils.checks import integer
+from ..parameters.parameter import RemoteParameter
+from ..utils.checks import integer, integer_array
 from .base import modules_of, tables_in
 from .position import PositionWeighted
 
 log = logging.getLogger("rowbank")
 
 Batch = TypeVar("Batch")
-_Lookups = list[tuple[nn.Module, Trainer, tuple[Feature, ...], Ahead]]
+
+
+class _Started(NamedTuple):
+    entry: nn.Module | None  # The module whose input was known, unless its ids were learned.
+    trainer: Trainer
+    features: tuple[Feature, ...]
+    ahead: Ahead
+
+
+class _Turn(NamedTuple):
+    batch: Any
+    lookups: list[_Started]
+    forward: Forward
 
 
 def prefetch(
@@ -34,9 +51,9 @@ def prefetch(
 ) -> Iterator[Batch]:
     """Yield the loader's batches, looking the next ones up, and updating, in the background.
 
-    `features` gives a batch's sparse input for the model's collections, or for its only table; by
-    default the batch is that input. It may instead give `{module: input}`, with a tuple for several
-    arguments.
+    It finds the jagged batches in each batch, and learns which tensors the other tables get.
+    `features` may instead give a batch's sparse input for the model's collections or its only
+    table, or else `{module: input}`, with a tuple for several arguments.
 
     Results are those of the plain loop, unless `staleness` lets a lookup miss that many of the
     latest updates. An update's error is raised by the next rowbank call, or as the loop ends.
@@ -46,11 +63,42 @@ def prefetch(
             f"features must be a function from a batch to its sparse input, not {features!r}"
         )
     staleness = integer(staleness, "staleness", 0)
-    return _Pipeline(model, features or (lambda batch: batch), staleness).run(iter(loader))
+    return _Pipeline(model, features, staleness).run(iter(loader))
+
+
+def prefetch_rows(coming: Mapping[Any, Any]) -> None:
+    """Tell the shards, without waiting, to bring rows into memory. No result changes.
+
+    `coming` has ids of any shape for each table, which is named by its module, its weight or its
+    `cluster.table`.
+    """
+    if not isinstance(coming, Mapping):
+        raise InvalidInput(f"prefetch_rows needs {{table: ids}}, not {type(coming).__name__}")
+    found: dict[Trainer, list[Any]] = {}
+    for key, ids in coming.items():
+        weight = getattr(key, "weight", key)
+        if isinstance(key, TableHandle):
+            trainer, bound = key._trainer, key._bound
+        elif isinstance(weight, RemoteParameter):
+            trainer, bound = weight._table.trainer, weight._table.stored()
+        else:
+            raise InvalidInput(
+                f"prefetch_rows was given a {type(key).__name__} that is no table on the shards;"
+                " name one by its embedding module, its weight or cluster.table(name)"
+            )
+        trainer.job.connection.check()
+        bound.check_ids(
+            array := integer_array(ids, f"the ids for table {bound.name!r}").reshape(-1)
+        )
+        found.setdefault(trainer, []).append((bound, array))
+    for trainer, tables in found.items():
+        trainer.announce(tables)
 
 
 class _Pipeline:
-    def __init__(self, model: nn.Module, features: Callable[[Any], Any], staleness: int) -> None:
+    def __init__(
+        self, model: nn.Module, features: Callable[[Any], Any] | None, staleness: int
+    ) -> None:
         self._trainers = list(dict.fromkeys(table.trainer for table in tables_in(model)))
         if not self._trainers:
             raise InvalidInput("the model has no rowbank table to prefetch for")
@@ -58,9 +106,14 @@ class _Pipeline:
         self._entries: dict[nn.Module, Any] = {}
         self._find_entries(modules_of(model))
         self._features, self._staleness = features, staleness
-        self._queue: collections.deque[tuple[Any, _Lookups]] = collections.deque()
+        self._queue: collections.deque[_Turn] = collections.deque()
         self._selections: dict[nn.Module, list[tuple[str, ...] | None]] = {}
         self._misses = 0
+        self._sites: Sites = {}
+        # Until that proves wrong, a batch is taken for the arguments of the model's only table.
+        self._is_direct = len(self._entries) == 1 and not hasattr(
+            next(iter(self._entries)), "_calls"
+        )
 
     def _find_entries(self, module: Any) -> None:
         if hasattr(module, "_calls") or table_of(module):
@@ -78,34 +131,74 @@ class _Pipeline:
             trainer.on_deferred.append(self._after_update)
             trainer.job.trainer_thread = threading.get_ident()
             trainer.job.hear_in_background()
-        failure: Exception | None = None
+        failures, is_over = [], False
         try:
             while True:
-                while failure is None and len(self._queue) <= max(self._staleness, 1):
+                while not is_over and len(self._queue) <= max(self._staleness, 1):
                     try:
-                        batch = next(batches)
-                        self._queue.append((batch, self._start(batch)))
+                        self._queue.append(self._start(next(batches)))
+                    except StopIteration:
+                        is_over = True
                     except Exception as error:  # Raised once the batches before it are done.
-                        failure = error
+                        failures, is_over = [error], True
                 if not self._queue:
                     break
-                batch, lookups = self._queue.popleft()
-                self._hand_over(lookups)
-                yield batch
-                self._learn(lookups)
+                self._hand_over((turn := self._queue.popleft()).lookups)
+                with turn_of_loop(turn.forward):
+                    yield turn.batch
+                self._learn(turn.lookups)
+            # After a `break`, the next rowbank call does this instead: Python would discard an
+            # error that is raised while it closes a generator.
+            for trainer in self._trainers:
+                trainer.job.drain()
+            if failures:
+                raise failures[0]
         finally:
+            # An error and this frame make a cycle, which would keep buffers on the trainer's GPU.
+            # A loader's forked worker might collect it, and die of freeing them.
+            failures.clear()
             self._hand_over([])
             for trainer in self._trainers:
                 trainer.on_deferred.remove(self._after_update)
-        # After a `break`, the next rowbank call does this instead: Python would discard an
-        # error that is raised while it closes a generator.
-        for trainer in self._trainers:
-            trainer.job.drain()
-        if failure and not isinstance(failure, StopIteration):
-            raise failure
 
-    def _start(self, batch: Any) -> _Lookups:
-        inputs = self._features(batch)
+    def _start(self, batch: Any) -> _Turn:
+        forward = Forward(None if self._features else self._sites, batch)
+        inputs = self._given(self._features(batch)) if self._features else self._found(batch)
+        lookups = [
+            own for entry, arguments in inputs for own in self._start_entry(entry, arguments)
+        ]
+        for calls in by_trainer(() if lookups and self._is_direct else forward.expected()):
+            hinted = [(call.use.table.bound, call.ids) for call in calls if call.use.is_hinted]
+            with contextlib.suppress(Error):
+                if hinted:
+                    calls[0].use.table.trainer.announce(hinted)
+                if calls := [call for call in calls if not call.use.is_hinted]:
+                    lookups.append(self._begin(None, plan_joint(calls)))
+                    forward.waiting.append(calls)
+        return _Turn(batch, lookups, forward)
+
+    def _begin(self, entry: nn.Module | None, call: PlannedLookup) -> _Started:
+        return _Started(entry, call.wanted[0].table.trainer, *call.start(exact=not self._staleness))
+
+    def _start_entry(self, entry: nn.Module, arguments: tuple[Any, ...]) -> Iterator[_Started]:
+        # A bad batch is left for the module's own call to refuse, in its turn.
+        with contextlib.suppress(Error):
+            for selection in self._selections.get(entry) or [None]:
+                own = arguments if selection is None else (arguments[0], selection)
+                for call in _calls_of(entry, *own):
+                    if {one.key for one in call.wanted} <= set(call.request.inputs.keys):
+                        yield self._begin(entry, call)
+
+    def _found(self, batch: Any) -> list[tuple[nn.Module, tuple[Any, ...]]]:
+        """Modules, and what they may well be called with."""
+        arguments = batch if isinstance(batch, tuple) else (batch,)
+        if self._is_direct and all(isinstance(own, torch.Tensor | None) for own in arguments):
+            return [(entry, arguments) for entry in self._entries]
+        jagged = [own for _, own in parts_of(batch) if hasattr(own, "inverse_indices_or_none")]
+        entries = [own for own in dict.fromkeys(self._entries.values()) if hasattr(own, "_calls")]
+        return [(entry, (own,)) for entry in entries for own in jagged]
+
+    def _given(self, inputs: Any) -> list[tuple[nn.Module, tuple[Any, ...]]]:
         if not (isinstance(inputs, Mapping) and all(isinstance(k, nn.Module) for k in inputs)):
             entries = dict.fromkeys(self._entries.values())
             if len(entries) > 1 and not hasattr(inputs, "inverse_indices_or_none"):
@@ -114,24 +207,17 @@ class _Pipeline:
                     f" not {type(inputs).__name__}"
                 )
             inputs = dict.fromkeys(entries, inputs)
-        lookups = []
-        for key, given in inputs.items():
+        for key in inputs:
             if key not in self._entries:
                 raise InvalidInput(
                     f"features gave an input for {key}, which is not a rowbank module of the model"
                 )
-            entry = self._entries[key]
-            arguments = given if isinstance(given, tuple) else (given,)
-            # A bad batch is left for the module's own call to refuse, in its turn.
-            with contextlib.suppress(Error):
-                for selection in self._selections.get(entry) or [None]:
-                    own = arguments if selection is None else (arguments[0], selection)
-                    for call in _calls_of(entry, *own):
-                        trainer = call.wanted[0].table.trainer
-                        lookups.append((entry, trainer, *call.start(exact=not self._staleness)))
-        return lookups
+        return [
+            (self._entries[key], given if isinstance(given, tuple) else (given,))
+            for key, given in inputs.items()
+        ]
 
-    def _hand_over(self, lookups: _Lookups) -> None:
+    def _hand_over(self, lookups: list[_Started]) -> None:
         for trainer in self._trainers:
             trainer.ahead = [
                 (features, ahead) for _, own, features, ahead in lookups if own is trainer
@@ -139,19 +225,19 @@ class _Pipeline:
         for entry in self._entries.values():
             _selections_of(entry).clear()
 
-    def _learn(self, lookups: _Lookups) -> None:
+    def _learn(self, lookups: list[_Started]) -> None:
         """Prefetch for the towers that the model really calls."""
         for entry in dict.fromkeys(self._entries.values()):
             used = list(_selections_of(entry))
             own = [ahead for owner, _, _, ahead in lookups if owner is entry]
             if own and used == self._selections.get(entry) and not any(ahead.used for ahead in own):
-                self._misses += 1
-                if self._misses == 4 + self._staleness:
+                self._misses, self._is_direct = self._misses + 1, False
+                if self._features and self._misses == 4 + self._staleness:
                     log.warning("%s is not called with the input that features= gives", entry)
             self._selections[entry] = used
 
     def _after_update(self) -> None:
-        for *_, ahead in self._queue[0][1] if self._queue else ():
+        for *_, ahead in self._queue[0].lookups if self._queue else ():
             ahead.catch_up()
 
 

@@ -13,7 +13,7 @@ from rowbank_proto import memfd
 from rowbank_proto.streams import SLOTS
 
 _LEAST_BYTES = 16 << 10  # A smaller message costs less on the socket itself.
-_MOST_BYTES = 512 << 20  # In all of a pool's buffers. Further messages go over the socket.
+_MOST_BYTES = 2 << 30  # In all of a pool's buffers. Further messages go over the socket.
 
 
 class SharedBuffer:

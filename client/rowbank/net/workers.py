@@ -9,16 +9,29 @@ for ever. So what the main thread calls here uses only locks and queues that are
 """
 
 import _thread
+import functools
+import os
 import queue
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
+from rowbank_proto.cores import default_threads
 from rowbank_proto.errors import Error
 
 T = TypeVar("T")
 
-_THREADED_VALUES = 1 << 18  # With this many values to copy for each part, a thread for each pays.
+_THREADED_VALUES = 1 << 18  # A thread pays if it has this many values to copy.
+
+
+@functools.cache
+def _own_cores() -> int:
+    return default_threads(max(int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1))
+
+
+def threads_for(values: int) -> int:
+    """How many threads should share the copying of that many values."""
+    return max(min(values // _THREADED_VALUES, _own_cores()), 1)
 
 
 class Task(Generic[T]):
@@ -98,12 +111,35 @@ class Workers:
             task.run(work, *args)
         return task
 
-    def spread(self, work: Callable[[Any], T], parts: Sequence[Any], values: int) -> list[T]:
-        """Do the parts, which copy that many values in all, at once if that is worth threads."""
-        if values < _THREADED_VALUES * len(parts):
-            return [work(part) for part in parts]
-        others = [self.submit(work, part) for part in parts[1:]]
-        return results([*(Later(work, part) for part in parts[:1]), *others])
+    def spread(self, work: Callable[[Any], object], parts: Sequence[Any], threads: int) -> None:
+        """Do the parts on that many threads, this one among them."""
+        waiting = iter(parts)
+
+        def take_parts() -> None:
+            for part in waiting:
+                work(part)
+
+        if min(threads, len(parts)) <= 1:
+            return take_parts()
+        others = [self.submit(take_parts) for _ in range(min(threads, len(parts)) - 1)]
+        results([Later(take_parts), *others])
+
+    def pipeline(self, calls: Sequence[Callable[[], T]]) -> list[Task[T]]:
+        """Make calls two at a time, so that one travels while the shard works on the other."""
+        tasks = [Task[T]() for _ in calls]
+
+        def call(at: int) -> T:
+            if at >= 2:
+                tasks[at - 2].result()  # After a failure, the later calls fail in the same way.
+            return calls[at]()
+
+        def take_turns(first: int) -> None:
+            for at in range(first, len(calls), 2):
+                tasks[at].run(call, at)
+
+        for first in range(min(len(calls), 2)):
+            self.submit(take_turns, first)
+        return tasks
 
     def close(self) -> None:
         """The threads end once the tasks that are queued have run."""

@@ -3,12 +3,13 @@
 Each module above two or more tables learns which part of its input each call gets: a tensor, or a
 range of its columns. The next time, it looks all of those up before it runs. A call is served from
 that only if its ids are the same, so a wrong guess costs time and never changes a result.
+`rb.prefetch` learns in the same way from a loader's batches.
 """
 
 import collections
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from ..utils.tracing import is_tracing
 from .hooks import add_forward_hooks
 from .joint import JointLookup
 from .lookups import Bagged, TableUse, bagged, host_ids
+from .table import RemoteTable
 
 _DEPTH = 4  # Of containers that are searched for tensors.
 _MOST_VALUES = 1 << 24  # In a tensor that is searched.
@@ -52,42 +54,48 @@ class _Site:
     rest: int = 0  # Calls to let pass before searching again, after repeated misses.
 
 
-def _tensors(value: Any, path: _Path = ()) -> Iterator[tuple[_Path, torch.Tensor]]:
-    if type(value) is torch.Tensor:
-        usable = value.layout == torch.strided and not (
-            value.is_nested or value.is_meta or value.is_complex()
-        )
-        if usable and not value.requires_grad and 0 < value.numel() <= _MOST_VALUES:
-            yield path, value
-    elif len(path) < _DEPTH and not isinstance(value, torch.Tensor | nn.Module | str | type):
+def parts_of(value: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
+    """A value, and all that it holds."""
+    yield path, value
+    if len(path) < _DEPTH and not isinstance(value, torch.Tensor | nn.Module | str | type):
         items: Any = getattr(value, "__dict__", {}).items()
         if isinstance(value, Mapping | list | tuple):
             items = value.items() if isinstance(value, Mapping) else enumerate(value[:1024])
         for key, item in items:
-            yield from _tensors(item, (*path, key))
+            yield from parts_of(item, (*path, key))
 
 
-class _Forward:
-    """One running call of a module: its input, and what was fetched for it."""
+def _may_have_ids(value: Any) -> bool:
+    if type(value) is not torch.Tensor or value.layout != torch.strided or value.requires_grad:
+        return False
+    is_unusual = value.is_nested or value.is_meta or value.is_complex()
+    return not is_unusual and 0 < value.numel() <= _MOST_VALUES
 
-    def __init__(self, sites: dict[tuple[TableUse, int], _Site] | None, given: Any) -> None:
-        self.sites, self.tensors = sites, dict(_tensors(given)) if sites is not None else {}
+
+Sites = dict[tuple[TableUse, int], _Site]
+
+
+class Forward:
+    """One call of a module, or one turn of a loop: its input, and what was fetched for it."""
+
+    def __init__(self, sites: Sites | None, given: Any) -> None:
+        parts = parts_of(given) if sites is not None else ()
+        self.sites, self.tensors = sites, {path: own for path, own in parts if _may_have_ids(own)}
         self.calls: collections.Counter[TableUse] = collections.Counter()
-        self.ready: dict[TableUse, list[tuple[JointLookup, int]]] = {}
+        self.waiting: list[Sequence[Bagged]] = []  # Each is fetched when the first of it is made.
+        self._ready: dict[TableUse, list[tuple[JointLookup, int]]] = {}
         self._arrays: dict[_Path, NDArray[np.int64]] = {}
 
-    def fetch(self, calls: Sequence[Bagged]) -> None:
-        for trainer in dict.fromkeys(call.use.table.trainer for call in calls):
-            own = [call for call in calls if call.use.table.trainer is trainer]
+    def take(self, call: Bagged, ids_device: torch.device) -> tuple[JointLookup, int] | None:
+        for calls in [own for own in self.waiting if any(call.use == one.use for one in own)]:
+            self.waiting = [own for own in self.waiting if own is not calls]
             with contextlib.suppress(InvalidInput):  # A bad id is left for its own call to refuse.
-                if len(own) > 1 and not trainer.ahead and (lookup := JointLookup(own)):
-                    for at, call in enumerate(own):
-                        self.ready.setdefault(call.use, []).append((lookup, at))
-
-    def take(self, call: Bagged) -> tuple[JointLookup, int] | None:
-        for lookup, at in (waiting := self.ready.get(call.use, [])):
+                lookup = JointLookup(calls, ids_device)
+                for at, one in enumerate(calls):
+                    self._ready.setdefault(one.use, []).append((lookup, at))
+        for lookup, at in (ready := self._ready.get(call.use, [])):
             if lookup.is_current(at) and lookup.calls[at].matches(call):
-                waiting.remove((lookup, at))
+                ready.remove((lookup, at))
                 return lookup, at
         return None
 
@@ -102,6 +110,11 @@ class _Forward:
                 use, ids.reshape(shape), None if offsets is None else offsets.reshape(-1)
             ):
                 yield call
+
+    def forget_unmade(self) -> None:
+        """Fetch no more for calls that were not made."""
+        for key in [key for key in self.sites or () if key[1] >= self.calls[key[0]]]:
+            del self.sites[key]  # type: ignore[union-attr]
 
     def learn(
         self, use: TableUse, ids: NDArray[np.int64], offsets: NDArray[np.int64] | None
@@ -161,16 +174,25 @@ class _Forward:
 
 class _Running(threading.local):
     def __init__(self) -> None:
-        self.forwards: list[tuple[Any, _Forward]] = []  # With their hooks, the outermost first.
+        self.forwards: list[tuple[Any, Forward]] = []  # With their hooks, the outermost first.
 
 
 _running = _Running()
 
 
+def by_trainer(calls: Iterable[Bagged]) -> list[Sequence[Bagged]]:
+    groups: dict[Any, list[Bagged]] = {}
+    for call in calls:
+        groups.setdefault(call.use.table.trainer, []).append(call)
+    return list(groups.values())
+
+
 def served(call: Bagged, ids: torch.Tensor, offsets: Any) -> torch.Tensor | None:
     """This call's rows, if they have been fetched. If not, learn for the next time."""
-    for _, forward in _running.forwards:
-        found = forward.take(call)
+    for owner, forward in _running.forwards:
+        if call.use.is_hinted and owner is not None:
+            continue
+        found = forward.take(call, ids.device)
         if not found:
             edges = None if offsets is None else integer_array(offsets, "offsets")
             forward.learn(call.use, host_ids(call.use.table, ids), edges)
@@ -182,11 +204,27 @@ def served(call: Bagged, ids: torch.Tensor, offsets: Any) -> torch.Tensor | None
     return None
 
 
+def note_unserved(table: RemoteTable, ids: torch.Tensor) -> None:
+    """Let `rb.prefetch` learn of a call that cannot be fetched ahead."""
+    served(Bagged(TableUse(table, is_hinted=True), np.empty(0, np.int64), None), ids, None)
+
+
+@contextlib.contextmanager
+def turn_of_loop(forward: Forward) -> Iterator[None]:
+    """The loop may be closed on another thread, or after one that began later."""
+    (forwards := _running.forwards).append(entry := (None, forward))
+    try:
+        yield
+        forward.forget_unmade()
+    finally:
+        forwards[:] = [own for own in forwards if own is not entry]
+
+
 class LookupBatcher:
     """A module's two hooks. A subclass that knows the module's calls need not learn them."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._sites: dict[tuple[TableUse, int], _Site] = {}
+        self._sites: Sites = {}
         add_forward_hooks(module, self._enter, self._leave)
 
     def known_calls(self, module: Any, args: Any, kwargs: Any) -> list[Bagged] | None:
@@ -197,16 +235,18 @@ class LookupBatcher:
         self._drop()
         if not is_tracing():
             known = self.known_calls(module, args, kwargs)
-            forward = _Forward(self._sites if known is None else None, (args, kwargs))
+            forward = Forward(self._sites if known is None else None, (args, kwargs))
             _running.forwards.append((self, forward))
-            forward.fetch(list(forward.expected()) if known is None else known)
+            for calls in by_trainer(forward.expected() if known is None else known):
+                ahead = {f.table for own, _ in calls[0].use.table.trainer.ahead for f in own}
+                calls = [call for call in calls if call.use.table.bound not in ahead]
+                forward.waiting += [calls] * (len(calls) > 1)
 
     def _leave(self, *_: Any) -> None:
-        if forward := self._drop():  # It no longer fetches for calls that were not made.
-            sites = self._sites.items()
-            self._sites = {key: site for key, site in sites if key[1] < forward.calls[key[0]]}
+        if forward := self._drop():
+            forward.forget_unmade()
 
-    def _drop(self) -> _Forward | None:
+    def _drop(self) -> Forward | None:
         for at, (owner, forward) in enumerate(_running.forwards):
             if owner is self:
                 del _running.forwards[at:]

@@ -11,6 +11,7 @@ import torch
 
 from rowbank_proto.errors import InvalidInput
 
+from ..exchange.device_transfer import wait_for_gpus
 from ..exchange.store import SparseRows
 from ..exchange.trainer import Trainer
 from ..job.session import Outcome
@@ -167,10 +168,10 @@ def _each(name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 
 def _unscale(gradients: Any, found_inf: torch.Tensor, inverse_scale: torch.Tensor) -> None:
     """A GradScaler's check and division. All ranks find the same, since the shards tell them."""
+    if inverse_scale.is_cpu:  # The scaler copied both here from the loss's device, without waiting.
+        wait_for_gpus()
     if plain := [own for own in gradients if not isinstance(own, RemoteGradient)]:
         check_and_unscale(plain, found_inf, inverse_scale)
-    if torch.cuda.is_initialized():  # The scaler copied the scale here without waiting.
-        torch.cuda.current_stream().synchronize()
     tables = [own._recipe.source.table for own in gradients if isinstance(own, RemoteGradient)]
     for table in tables:
         table.trainer.scale(table, unscale=float(inverse_scale))

@@ -142,6 +142,7 @@ class TableUse(NamedTuple):
     mode: str | None = None  # "sum" or "mean", or None for a row for each id.
     padding: int | None = None
     include_last_offset: bool = False
+    is_hinted: bool = False  # Its ids alone do not give its output, so it can only be announced.
 
 
 class Bagged(NamedTuple):
@@ -157,11 +158,11 @@ class Bagged(NamedTuple):
 
     def call(self, like: torch.Tensor, weights: torch.Tensor | None = None) -> PlannedLookup:
         """`like` is the tensor that had the ids."""
-        (table, mode, padding, _), ids, edges = self
+        (table, mode, padding, *_), ids, edges = self
         offsets = np.arange(len(ids) + 1) if edges is None else edges
         weights = None if weights is None else weights.reshape(-1)
         strides, device = np.array([len(offsets) - 1]), output_device(table, like)
-        inputs = Inputs((table.name,), ids, offsets, strides, device, weights)
+        inputs = Inputs((table.name,), ids, offsets, strides, device, weights, None, like.device)
         if edges is not None and padding is not None:
             inputs, padding = inputs.without(padding), None
         wanted = Wanted(table.name, table.name, table, mode == "mean")

@@ -34,7 +34,7 @@ from ..utils.torch_private import (
     without_dispatch_modes,
 )
 from . import following
-from .batching import served
+from .batching import note_unserved, served
 from .gradient import DenseGradient, RemoteGradient, relayed, torch_gradient
 from .lookups import on_own_rows, read_arguments
 from .rules import reader_for
@@ -206,9 +206,12 @@ class RemoteParameter(RemoteTensor, nn.Parameter):
                 return torch.zeros((), device="cpu", requires_grad=True).view(())
             if name == "view_as" and torch_caller({"get_gradient_edge"}):
                 refuse_use(table, "give a gradient edge, though the weight takes hooks")
-            is_stepped = name == "requires_grad" and table.stepper is not Stepper.TORCH_OPTIMIZER
-            if is_stepped and torch_caller(DDP_CHOOSERS):
-                return False  # The shards combine its gradients, and a rank may have none.
+            # The shards combine gradients. A rank may have none, and NCCL refuses a sparse one.
+            is_apart = name == "requires_grad" and (
+                table.is_sparse or table.stepper is not Stepper.TORCH_OPTIMIZER
+            )
+            if is_apart and torch_caller(DDP_CHOOSERS):
+                return False
             if name == "share_memory_":
                 _refuse_sharing(first)
             if name == "register_hook":
@@ -249,9 +252,11 @@ def _look_up(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
     settings = dict(zip(_ARGUMENTS[func], args[2:])) | kwargs
     if func is F.embedding_bag:
         settings.setdefault("mode", "mean")
-    if (call := read_arguments(table, ids, settings)) is None:
+    call, weights = read_arguments(table, ids, settings), settings.get("per_sample_weights")
+    if call is None or weights is not None:
+        note_unserved(table, ids)
+    if call is None:
         return on_own_rows(table, ids, settings)
-    weights = settings.get("per_sample_weights")
     out = served(call, ids, settings.get("offsets")) if weights is None else None
     return call.shaped(call.call(ids, weights).run()[1] if out is None else out, ids)
 
@@ -296,7 +301,8 @@ def _refuse_sharing(parameter: RemoteParameter) -> NoReturn:
 def make_remote(parameter: Any, table: RemoteTable) -> None:
     gradient, parameter.grad = parameter.grad, None
     device = "cpu" if parameter.is_meta else parameter.device
-    real = torch.full(REAL_SHAPE, torch.nan, dtype=parameter.dtype, device=device)
+    # Code that bypasses rowbank gets no usable number. NCCL's check would refuse a NaN.
+    real = torch.full(REAL_SHAPE, torch.inf, dtype=parameter.dtype, device=device)
     hooks = gradient_hooks(parameter)
     if parameter.is_meta:
         swap_contents(parameter, nn.Parameter(real, parameter.requires_grad))

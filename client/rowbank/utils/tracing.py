@@ -15,7 +15,7 @@ def is_tracing() -> bool:
 
 
 def refuse_tracing(table_name: str) -> None:
-    """Raise under jit.trace, torch.export, torch.fx, torch.func and ONNX export.
+    """Raise under jit.trace, torch.export, torch.fx, torch.func, ONNX export and CUDA graphs.
 
     Call it from code that torch.compile leaves alone, before the ids are looked at.
     """
@@ -33,6 +33,8 @@ def _tracer() -> str | None:
         return "torch.jit.trace or ONNX export"
     if torch.compiler.is_exporting():
         return "torch.export or ONNX export"
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return "the capture of a CUDA graph"
     if is_fx_or_fake():
         return "torch.fx or fake tensors"
     return None

@@ -3,6 +3,7 @@
 Ids arrive in host memory, so this runs there whatever device holds the rows.
 """
 
+from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ CHECKED_SEGMENT = np.dtype([(name, np.int64) for name in _SEGMENT_FIELDS])
 ROWS_FORM = -1  # As a segment's `bags`: it has one vector for each id.
 
 CheckedSegments = Annotated[NDArray[np.void], reads(CHECKED_SEGMENT)]
+# The starts, sources and weights of `interface.RowGradients`.
+Terms = tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float32]]
 
 
 class Groups(NamedTuple):
@@ -30,7 +33,8 @@ class Groups(NamedTuple):
     cells: NDArray[np.int64]
     counts: NDArray[np.int64]  # Distinct rows in each cell.
     edges: NDArray[np.int64]  # Where each cell's segments start, and where the last one's end.
-    id_edges: NDArray[np.int64]  # The same, counted in their ids.
+    id_edges: NDArray[np.int64]  # The same, counted in their ids,
+    row_edges: NDArray[np.int64]  # and in distinct rows.
 
 
 def group(segments: NDArray[np.void], ids: NDArray[np.int64], crew: Crew = ALONE) -> Groups:
@@ -52,25 +56,78 @@ def group(segments: NDArray[np.void], ids: NDArray[np.int64], crew: Crew = ALONE
             distinct[end : stop - gap] = distinct[end + gap : stop]
             _renumber(segments[edges[first] : edges[last]], gap, inverse)
         end = stop - gap
-    leaders, by_cell = order[edges[:-1]], (cells[:count], sizes[:count], edges, id_edges)
+    row_edges = np.zeros(count + 1, np.int64)
+    sizes[:count].cumsum(out=row_edges[1:])
+    leaders, by_cell = order[edges[:-1]], (cells[:count], sizes[:count], edges, id_edges, row_edges)
     return Groups(distinct[:end], inverse, segments, leaders, *by_cell)
 
 
 def contributions(
     groups: Groups, lengths: NDArray[np.int32], weights: NDArray[np.float32], crew: Crew = ALONE
-) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float32]]:
-    """The starts, sources and weights of `interface.RowGradients`, in the request's order."""
+) -> Terms:
+    """Each distinct row's gradients, in the request's order."""
     starts = np.zeros(len(groups.ids) + 1, np.int64)
     sources = np.empty(len(groups.inverse), np.int64)
-    ordered, counts = np.empty(len(weights), np.float32), groups.counts.tolist()
+    ordered = np.empty(len(weights), np.float32)
 
     def transpose(first: int, last: int) -> None:
         own = groups.segments[groups.edges[first] : groups.edges[last]]
-        span = (sum(counts[:first]), sum(counts[:last]), groups.id_edges[first])
+        span = (groups.row_edges[first], groups.row_edges[last], groups.id_edges[first])
         _transpose(own, *span, groups.inverse, lengths, weights, starts[1:], sources, ordered)
 
     crew.each(transpose, crew.spans_of_blocks(groups.id_edges))
     return starts, sources, ordered
+
+
+def merge(
+    parts: Sequence[Groups], terms: Sequence[Terms], offsets: Sequence[int], crew: Crew = ALONE
+) -> tuple[Groups, Terms]:
+    """The rows and terms of several requests, whose values start at those offsets, in order.
+
+    Only distinct rows are numbered again. The result's `leaders` count the parts' cells.
+    """
+    segments = np.zeros(sum(len(part.cells) for part in parts), CHECKED_SEGMENT)
+    segments["cell"] = np.concatenate([part.cells for part in parts])
+    segments["ids"] = counts = np.concatenate([part.counts for part in parts])
+    segments["first_id"] = counts.cumsum() - counts
+    whole = group(segments, np.concatenate([part.ids for part in parts]), crew)
+    rows = np.split(whole.inverse, np.cumsum([len(part.ids) for part in parts[:-1]]))
+    starts = np.zeros(len(whole.ids) + 2, np.int64)
+    for own, (own_starts, _, _) in zip(rows, terms):
+        _count_terms(own, own_starts, starts[2:])
+    starts.cumsum(out=starts)
+    sources = np.empty(starts[-1], np.int64)
+    weights = np.empty(len(sources) * any(len(own[2]) for own in terms), np.float32)
+    for own, own_terms, offset in zip(rows, terms, offsets):
+        _place_terms(own, *own_terms, offset, starts[1:], sources, weights)
+    return whole, (starts[:-1], sources, weights)
+
+
+@kernel
+def _count_terms(rows: I32, starts: I64, counts: OutI64) -> None:
+    for at in range(len(rows)):
+        counts[np.uint32(rows[at])] += starts[at + 1] - starts[at]
+
+
+@kernel
+def _place_terms(
+    rows: I32,
+    starts: I64,
+    sources: I64,
+    weights: F32,
+    offset: int,
+    cursors: OutI64,
+    all_sources: OutI64,
+    all_weights: OutF32,
+) -> None:
+    for at in range(len(rows)):
+        row, first = np.uint32(rows[at]), starts[at]
+        place, count = cursors[row], starts[at + 1] - first
+        for term in range(count):
+            all_sources[np.uint64(place + term)] = sources[np.uint64(first + term)] + offset
+        for term in range(count if len(all_weights) else 0):
+            all_weights[place + term] = weights[first + term] if len(weights) else 1
+        cursors[row] = place + count
 
 
 @kernel

@@ -33,7 +33,7 @@ def _padded(words: int) -> int:
 
 
 @inline
-def _squares(buffer: Any, at: int, dim: int) -> Any:
+def sum_of_squares(buffer: Any, at: int, dim: int) -> Any:
     sums = splat(0.0)
     for c in range(0, dim, LANES):
         x = load(buffer, at + c, dim - c)
@@ -95,7 +95,7 @@ def _rowwise_adagrad(w: Any, at: int, s: Any, state: int, g: Any, dim: int, h: A
     rate = h["lr"] / (np.sqrt(s[state]) + h["eps"])
     _blend(w, at, _ONE - rate * h["l2"] - h["lr"] * h["decay"], g, rate, dim)
     if h["max_norm"] > 0:
-        norm = np.sqrt(_squares(w, at, dim))
+        norm = np.sqrt(sum_of_squares(w, at, dim))
         if norm > h["max_norm"]:
             _blend(w, at, h["max_norm"] / norm, g, np.float32(0), dim)
 
@@ -107,7 +107,9 @@ def _adam(
     second = state + _padded(dim)
     v = splat(0.0)
     if rowwise:
-        s[second] = h["beta2"] * s[second] + h["rest2"] * (_squares(g, 0, dim) / np.float32(dim))
+        s[second] = h["beta2"] * s[second] + h["rest2"] * (
+            sum_of_squares(g, 0, dim) / np.float32(dim)
+        )
         v = splat(s[second])
     for c in range(0, dim, LANES):
         n = dim - c
@@ -121,7 +123,7 @@ def _adam(
         store(g, c, n, direction + h["decay"] * load(w, at + c, n))
     rate = h["lr"]
     if trust:
-        w_norm, u_norm = np.sqrt(_squares(w, at, dim)), np.sqrt(_squares(g, 0, dim))
+        w_norm, u_norm = np.sqrt(sum_of_squares(w, at, dim)), np.sqrt(sum_of_squares(g, 0, dim))
         if w_norm > 0 and u_norm > 0:
             rate *= w_norm / u_norm
     _blend(w, at, _ONE, g, rate, dim)
@@ -168,8 +170,8 @@ def _rmsprop(
 
 @inline
 def _lars(w: Any, at: int, s: Any, state: int, g: Any, dim: int, h: Any) -> None:
-    w_norm = np.sqrt(_squares(w, at, dim))
-    divisor = np.sqrt(_squares(g, 0, dim)) + h["l2"] * w_norm
+    w_norm = np.sqrt(sum_of_squares(w, at, dim))
+    divisor = np.sqrt(sum_of_squares(g, 0, dim)) + h["l2"] * w_norm
     rate = h["lr"]
     if w_norm > 0 and divisor > 0:
         rate *= h["eta"] * w_norm / divisor

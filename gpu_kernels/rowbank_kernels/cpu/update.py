@@ -11,7 +11,7 @@ from ..layout import STATE, Rule
 from .hashes import column_bits
 from .jit import F32, I64, U32, OutF32, inline, kernel, reads, variant
 from .rows import BF16, FP32, Segments, fetch_ahead, kind_of, locate, read_row, sum_rows, words_of
-from .rules import apply_rule
+from .rules import apply_rule, sum_of_squares
 from .simd import LANES, load, store_bf16, store_fp16
 
 Hypers = Annotated[NDArray[np.void], reads(KERNEL_HYPER)]
@@ -118,7 +118,11 @@ def squared_norm(
         for row in range(segment["first"], segment["first"] + segment["count"]):
             begin, end, one = starts[row], starts[row + 1], np.float32(1)
             _sum(values, sources, weights, begin, end, dim, one, gradient)
-            for column in range(dim):
+            squared = np.float64(sum_of_squares(gradient, 0, dim))
+            if 1e-30 < squared < np.inf:
+                result += squared
+                continue
+            for column in range(dim):  # Their squares are beyond FP32.
                 result += np.float64(gradient[column]) ** 2
     return result
 

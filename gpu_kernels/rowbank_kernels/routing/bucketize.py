@@ -78,7 +78,7 @@ def first_out_of_range(lanes: Lanes, offsets: I64, values: I64) -> int:
 
 
 @kernel
-def bucketize(
+def count_entries(
     lanes: Lanes,
     segment_numbers: I64,
     bucket_maps: U16,
@@ -86,13 +86,8 @@ def bucketize(
     values: I64,
     segments: OutRoutedSegments,
     counts: OutI32,
-    ids: OutI64,
-    origins: OutI32,
 ) -> None:
-    """Sort `values` into `ids` by segment, keeping their order. `counts` starts at zero.
-
-    `origins`, unless it is empty, receives each entry's position in `values`.
-    """
+    """Count each bag's ids in each segment of these lanes. `counts` starts at zero."""
     for lane in lanes:
         first = lane["first_bag"]
         if lane["segments"] == 1:
@@ -107,18 +102,41 @@ def bucketize(
                 segment = segments[_segment_of(lane, segment_numbers, bucket_maps, values[at])]
                 counts[segment["first_count"] + bag] += 1
                 segment["entries"] += 1
+
+
+@kernel
+def place_entries(segments: OutRoutedSegments) -> None:
     entries = 0
     for segment in segments:
         segment["first_entry"] = entries
         segment["ids"] = entries  # A cursor, until the form is chosen.
         entries += segment["entries"]
+
+
+@kernel
+def bucketize(
+    lanes: Lanes,
+    segment_numbers: I64,
+    bucket_maps: U16,
+    offsets: I64,
+    values: I64,
+    segments: OutRoutedSegments,
+    ids: OutI64,
+    origins: OutI32,
+) -> None:
+    """Sort these lanes' `values` into `ids` by segment, keeping their order.
+
+    `origins`, unless it is empty, receives each entry's position in `values`.
+    """
     for lane in lanes:
         begin, end = offsets[lane["first_bag"]], offsets[lane["first_bag"] + lane["bags"]]
-        if lane["segments"] == 1 and not len(origins):
-            source = values[begin:end]
-            target = ids[segments[segment_numbers[lane["first_segment"]]]["first_entry"] :]
+        if lane["segments"] == 1:
+            first = segments[segment_numbers[lane["first_segment"]]]["first_entry"]
+            source, target, places = values[begin:end], ids[first:], origins[first:]
             for at in range(len(source)):
                 target[at] = source[at]
+            for at in range(len(source) if len(origins) else 0):
+                places[at] = begin + at
             continue
         for at in range(begin, end):
             segment = segments[_segment_of(lane, segment_numbers, bucket_maps, values[at])]
@@ -128,6 +146,27 @@ def bucketize(
             segment["ids"] += 1
 
 
+@inline
+def _number_known(
+    ids: I64,
+    begin: int,
+    stop: int,
+    origins: I32,
+    repeats: I32,
+    table: Any,
+    distinct: Any,
+    inverse: Any,
+) -> int:
+    """What `number_ids` does, where it is known how far back in the batch each id first came."""
+    end, mask = begin, len(table) - 1
+    for at in range(begin, stop):
+        origin = origins[at]
+        table[origin & mask], distinct[end] = end, ids[at]
+        inverse[at] = table[(origin - repeats[origin]) & mask]
+        end += repeats[origin] == 0
+    return end
+
+
 @kernel
 def choose_forms(
     lanes: Lanes,
@@ -135,6 +174,8 @@ def choose_forms(
     segments: OutRoutedSegments,
     counts: I32,
     ids: I64,
+    origins: I32,
+    repeats: I32,
     value_bytes: int,
     weighted: bool,
     rows_only: bool,
@@ -142,7 +183,10 @@ def choose_forms(
     distinct: OutI64,
     inverse: OutI32,
 ) -> None:
-    """Number each segment's distinct ids, giving up on a lane once pooling is fewer bytes."""
+    """Number each segment's distinct ids, giving up on a lane once pooling is fewer bytes.
+
+    `repeats`, unless it is empty, has each id's distance from its first place in its feature.
+    """
     for lane in lanes:
         numbers = segment_numbers[lane["first_segment"] : lane["first_segment"] + lane["segments"]]
         vector_bytes = lane["dim"] * value_bytes
@@ -161,9 +205,14 @@ def choose_forms(
             segment = segments[number]
             first, entries = segment["first_entry"], segment["entries"]
             if room >= 0:
-                bits = open_table(table, min(entries, room + 1))
                 stop = first + entries
-                end = number_ids(ids, first, stop, table, bits, distinct, first, room, inverse)
+                if len(repeats):
+                    end = _number_known(
+                        ids, first, stop, origins, repeats, table, distinct, inverse
+                    )
+                else:
+                    bits = open_table(table, min(entries, room + 1))
+                    end = number_ids(ids, first, stop, table, bits, distinct, first, room, inverse)
                 segment["ids"] = end - first
                 room -= segment["ids"]
         for number in numbers:

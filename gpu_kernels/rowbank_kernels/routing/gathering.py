@@ -1,4 +1,8 @@
-"""Building outputs from replies, and the reverse for gradients, one share at a time."""
+"""Building outputs from replies, and the reverse for gradients, one message at a time.
+
+A segment's vectors follow one another in its message. If it took several messages, it comes alone,
+and `places` says where each of its vectors is.
+"""
 
 from typing import Annotated, Any
 
@@ -33,9 +37,15 @@ def _clipped(values: Any, bound: Any) -> Any:
 
 
 @inline
-def _fetch_row(vectors: Any, start: int, inverse: I32, entry: int, end: int, dim: int) -> None:
-    """Prefetch the vector of an entry some places ahead, since rows are met in no order."""
-    fetch(vectors, start + inverse[np.uint64(min(entry + 2 * _AHEAD, end - 1))] * dim, dim)
+def _place(places: I64, base: int, vector: int, dim: int) -> int:
+    return places[np.uint64(vector)] if len(places) else base + vector * dim
+
+
+@inline
+def _later_row(inverse: I32, entry: int, segment: Any) -> int:
+    """The vector of an entry some places ahead, to prefetch, since rows are met in no order."""
+    first = segment["first_entry"]
+    return inverse[np.uint64(min(entry + 2 * _AHEAD, first + segment["entries"] - 1))] - first
 
 
 @kernel
@@ -47,37 +57,43 @@ def merge(
     inverse: I32,
     origins: I32,
     weights: F32,
+    places: I64,
     reply: F32,
+    part: int,
+    parts: int,
     out: OutF32,
 ) -> None:
-    """Add a shard's reply into `out`."""
+    """Add a reply into `out`, for one of that many equal parts of each lane's bags."""
     base = 0
     for segment in segments:
         lane = lanes[segment["lane"]]
         dim, stride, first = lane["dim"], lane["stride"], segment["first_entry"]
         pooled, opens = segment["pooled"], segment["opens"]
         weighted = len(weights) > 0 and not pooled
-        entry, vector = first, 0
-        for bag in range(lane["bags"]):
+        entry, vector, own = first, 0, counts[segment["first_count"] :]
+        start, end = lane["bags"] * part // parts, lane["bags"] * (part + 1) // parts
+        for bag in range(start):
+            entry, vector = entry + own[bag], vector + (own[bag] > 0)
+        for bag in range(start, end):
             at = lane["out"] + bag * stride
             fetch(out, at + _AHEAD * stride, dim)
-            count = counts[segment["first_count"] + bag]
+            count = own[np.uint64(bag)]
             divisor = _divisor(lane, offsets, bag) if segment["closes"] else np.float32(1)
             terms = min(count, 1) if pooled else count
             if terms and not pooled:
-                _fetch_row(
-                    reply, base - first * dim, inverse, entry, first + segment["entries"], dim
-                )
+                fetch(reply, _place(places, base, _later_row(inverse, entry, segment), dim), dim)
             if opens and terms == 1 and divisor == 1 and not weighted:
-                source = vector if pooled else inverse[entry] - first
-                read_row(reply, base + source * dim, dim, FP32, out, at)
+                source = _place(places, base, vector if pooled else inverse[entry] - first, dim)
+                read_row(reply, source, dim, FP32, out, at)
             elif opens or terms or divisor != 1:
                 for c in range(0, dim, LANES):
                     sums = splat(0.0) if opens else load(out, at + c, dim - c)
                     for term in range(entry, entry + terms):
-                        source = vector if pooled else inverse[term] - first
+                        source = _place(
+                            places, base, vector if pooled else inverse[term] - first, dim
+                        )
                         weight = weights[origins[term]] if weighted else np.float32(1)
-                        sums = sums + weight * load(reply, base + source * dim + c, dim - c)
+                        sums = sums + weight * load(reply, source + c, dim - c)
                     store(out, at + c, dim - c, sums if divisor == 1 else sums / divisor)
             entry += count
             vector += count > 0
@@ -93,15 +109,20 @@ def split(
     inverse: I32,
     origins: I32,
     weights: F32,
+    places: I64,
+    wire: OutF32,
     gradient: F32,
     scale: float,
     bounds: F32,
-    wire: OutF32,
+    start: int,
+    end: int,
 ) -> None:
-    """Write the gradient of a shard's reply, from the output's: scaled, clipped, then summed."""
+    """Write the gradient of segments `start` to `end` of a reply: scaled, clipped, then summed."""
     base = 0
     factor = np.float32(scale)
-    for segment in segments:
+    for segment in segments[:start]:
+        base += segment["vectors"] * lanes[segment["lane"]]["dim"]
+    for segment in segments[start:end]:
         lane = lanes[segment["lane"]]
         dim, stride, first = lane["dim"], lane["stride"], segment["first_entry"]
         pooled, bound = segment["pooled"], bounds[segment["lane"]]
@@ -113,16 +134,14 @@ def split(
             count = counts[segment["first_count"] + bag]
             divisor = _divisor(lane, offsets, bag)
             if count and not pooled:
-                _fetch_row(
-                    wire, base - first * dim, inverse, entry, first + segment["entries"], dim
-                )
+                fetch(wire, _place(places, base, _later_row(inverse, entry, segment), dim), dim)
             for term in range(entry, entry + (min(count, 1) if pooled else count)):
                 # Distinct rows are numbered as they first appear, so nothing needs zeroing.
                 vector = written if pooled else inverse[term] - first
                 fresh = vector == written
                 written += fresh
                 weight = weights[origins[term]] if weighted else np.float32(1)
-                target = base + vector * dim
+                target = _place(places, base, vector, dim)
                 for c in range(0, dim, LANES):
                     value = load(gradient, at + c, dim - c) * factor
                     if bound < np.inf:
@@ -143,6 +162,7 @@ def weight_gradients(
     counts: I32,
     inverse: I32,
     origins: I32,
+    places: I64,
     reply: F32,
     gradient: F32,
     out: OutF32,
@@ -156,7 +176,7 @@ def weight_gradients(
         for bag in range(lane["bags"]):
             at = lane["out"] + bag * lane["stride"]
             for _ in range(counts[segment["first_count"] + bag]):
-                row = base + (inverse[entry] - first) * dim
+                row = _place(places, base, inverse[entry] - first, dim)
                 sums = splat(0.0)
                 for c in range(0, dim, LANES):
                     sums = sums + load(gradient, at + c, dim - c) * load(reply, row + c, dim - c)

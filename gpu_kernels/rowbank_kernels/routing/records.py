@@ -1,7 +1,7 @@
 """The records that describe a batch's way to the shards, for the trainer's kernels.
 
 A *lane* is one feature on one column slice of its table. A *segment* is the ids of a lane that
-one cell holds. Segments are ordered by shard, so those of one share are consecutive.
+one shard holds. Segments are ordered by shard, so those of one share are consecutive.
 """
 
 import numpy as np

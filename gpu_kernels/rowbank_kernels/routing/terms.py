@@ -1,7 +1,5 @@
 """A batch's sums as lists of terms, for a trainer that works them out on its own device."""
 
-import numpy as np
-
 from ..cpu.jit import I32, I64, OutI32, kernel
 from .bucketize import RoutedSegments
 
@@ -39,16 +37,3 @@ def list_terms(
             entry, vector = entry + size, vector + (size > 0)
         base += segment["vectors"]
     return count
-
-
-@kernel
-def order_by(keys: I32, starts: OutI32, order: OutI32) -> None:
-    """A stable counting sort. `starts` begins as zeros, one for each key and two more."""
-    for key in keys:
-        starts[np.uint32(key + 2)] += 1
-    for key in range(2, len(starts)):
-        starts[key] += starts[key - 1]
-    for at in range(len(keys)):
-        cursor = np.uint32(keys[at] + 1)
-        order[np.uint32(starts[cursor])] = at
-        starts[cursor] += 1

@@ -16,6 +16,7 @@ from ..interface import (
     KERNEL_SEGMENT,
     KERNEL_SPAN,
     Bags,
+    Metric,
     Queries,
     RowGradients,
     Spans,
@@ -165,7 +166,10 @@ class LaunchPlanner:
         """Plan to fill `out`, a matrix with a score for each row and query."""
         (rows, count), shape = out.shape, tile_shape(16, self._tile_size)
         at = self._memory.upload_packed([addresses])[0]
-        constants = _constants(shape) | {"ROW_TYPE": queries.row_type, "METRIC": queries.metric}
+        constants = _constants(shape) | {
+            "ROW_TYPE": int(queries.row_type),
+            "METRIC": int(queries.metric),
+        }
         del constants["BLOCK"]
         arguments = (*store, at, queries.values, out, rows, count, queries.dim)
         return [
@@ -193,6 +197,9 @@ class LaunchPlanner:
         spans = Spans(np.zeros(1, KERNEL_SPAN), no_weights)
         for target in (None, (store.scratch, zero)):
             launches += self.catch_up(store, zero, segment, spans, noise, target)
+        vectors, scores = self._memory.empty(16 * dim).zero_(), self._memory.empty(16).view(1, 16)
+        for metric in Metric:
+            launches += self.score(store, zero, Queries(vectors, dim, row_type, metric), scores)
         return launches
 
     def _groups(

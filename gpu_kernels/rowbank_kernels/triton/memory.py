@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..layout import padded
-from .pinned import PinnedBlocks, PinnedMappings
+from .pinned import PinnedBlocks, PinnedMappings, check_unpinned
 
 # Torch's pinned allocator is quick because it caches, but it rounds sizes up to a power of two and
 # never gives them back. From this size on, `PinnedBlocks` serves instead.
@@ -52,6 +52,7 @@ class DeviceMemory:
 
     def check(self) -> None:
         if self._gpu:
+            check_unpinned()
             torch.cuda.current_stream(self._device).query()
 
     def pin(self, memory: memoryview) -> None:
@@ -98,6 +99,7 @@ class DeviceMemory:
         return [part.view(_TORCH_TYPES[array.dtype]) for part, array in zip(parts, arrays)]
 
     def fetch(self, buffers: Sequence[Tensor], outs: Sequence[NDArray[Any]]) -> None:
+        check_unpinned()
         for buffer, out in zip(buffers, outs):
             torch.from_numpy(out).copy_(buffer, non_blocking=True)
         if self._gpu and buffers:
@@ -106,10 +108,15 @@ class DeviceMemory:
 
     def _staging(self, words: int) -> Tensor:
         """Allocate pinned memory, which torch does not reuse until copies from it have finished."""
-        with self.current():
-            return torch.empty(words, dtype=torch.float32, device="cpu", pin_memory=self._gpu)
+        try:
+            with self.current():
+                return torch.empty(words, dtype=torch.float32, device="cpu", pin_memory=self._gpu)
+        except RuntimeError as error:
+            self.check()  # Raises if the device itself has failed.
+            raise MemoryError(f"cannot pin {4 * words:,} bytes of host memory") from error
 
     def _send(self, host: Tensor) -> Tensor:
+        check_unpinned()
         return self.empty(len(host)).copy_(host, non_blocking=True)
 
     def _release_uploaded(self) -> None:

@@ -14,6 +14,13 @@ _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device.
 _BLOCK_WORDS = 8 << 20  # Sizes are rounded up to this, so that similar requests share a block.
 _MOST_IDLE_BYTES = 3 << 30
 _MOST_MAPPED_BYTES = 2 << 30
+_failures: list[int] = []  # CUDA's status for each block that it would not unpin.
+
+
+def check_unpinned() -> None:
+    """If other memory got such a block's address, the device would copy the old pages instead."""
+    if _failures:
+        raise RuntimeError(f"host memory could not be unpinned (CUDA error {_failures[0]})")
 
 
 class PinnedBlocks:
@@ -56,7 +63,7 @@ class PinnedMappings:
 
     def _unpin(self, address: int) -> None:
         if self._sizes.pop(address):
-            torch.cuda.cudart().cudaHostUnregister(address)
+            _unregister(address)
 
 
 def _register(address: int, size: int) -> int:
@@ -83,6 +90,7 @@ def registered_empty(words: int) -> NDArray[np.float32]:
     return array
 
 
-def _unregister(address: int, pages: mmap.mmap) -> None:
+def _unregister(address: int, pages: mmap.mmap | None = None) -> None:
     """Holds `pages`, so that they are unmapped only after they are unpinned."""
-    torch.cuda.cudart().cudaHostUnregister(address)
+    if status := int(torch.cuda.cudart().cudaHostUnregister(address)):
+        _failures.append(status)

@@ -181,12 +181,13 @@ class ShardStats(_message.Message):
     def __init__(self, tables: _Optional[_Iterable[_Union[TableStats, _Mapping]]] = ..., values: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
-    __slots__ = ("header", "wire_type", "training", "since", "presence", "sizes", "payload")
+    __slots__ = ("header", "wire_type", "training", "since", "presence", "hint", "sizes", "payload")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     WIRE_TYPE_FIELD_NUMBER: _ClassVar[int]
     TRAINING_FIELD_NUMBER: _ClassVar[int]
     SINCE_FIELD_NUMBER: _ClassVar[int]
     PRESENCE_FIELD_NUMBER: _ClassVar[int]
+    HINT_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     header: Header
@@ -194,9 +195,10 @@ class LookupRequest(_message.Message):
     training: bool
     since: int
     presence: bool
+    hint: bool
     sizes: _containers.RepeatedScalarFieldContainer[int]
     payload: bytes
-    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., wire_type: _Optional[_Union[_table_pb2.RowType, str]] = ..., training: bool = ..., since: _Optional[int] = ..., presence: bool = ..., sizes: _Optional[_Iterable[int]] = ..., payload: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., wire_type: _Optional[_Union[_table_pb2.RowType, str]] = ..., training: bool = ..., since: _Optional[int] = ..., presence: bool = ..., hint: bool = ..., sizes: _Optional[_Iterable[int]] = ..., payload: _Optional[bytes] = ...) -> None: ...
 
 class LookupReply(_message.Message):
     __slots__ = ("position", "sizes", "payload")

@@ -33,7 +33,7 @@ def look_up(
     check_sizes(*given[:3])
     share = state.recent.check(request.header.namespace, given, keep=request.training)
     store, cells, segments = state.store, state.catalog.cells, share.segments
-    row_bytes, expiring = _weigh(cells, segments)
+    row_bytes = _weigh(cells, segments)
     for what, size, limit in (
         ("reply", share.values * wire.itemsize, limits.MAX_MESSAGE_BYTES),
         ("rows", row_bytes, limits.MAX_LOOKUP_BYTES),
@@ -49,8 +49,10 @@ def look_up(
         yield reading.run
         if store.drops != drops:  # The cells' numbers may now mean other cells.
             return (yield from look_up(state, request, given, allocate))
-        expiring = _weigh(cells, segments)[1]
+    expiring = any(cells["horizon"][groups.cells].tolist())
     lease = store.lease(share.keys, not refresh, request.training, expiring, reading=reading)
+    if request.hint:  # The rows find their places in memory after the reply.
+        return frame(pb.LookupReply(position=state.position()), [])[0]
     records, places, addresses = lease.store, lease.addresses, np.empty(len(share.ids), np.int64)
     if drifts := any(cells["drifts"][groups.cells].tolist()):
         records, places = show(
@@ -77,13 +79,12 @@ def look_up(
 
 
 @kernel
-def _weigh(cells: Cells, segments: CheckedSegments) -> tuple[int, bool]:
-    """The bytes of a record for every id, and whether any of those may have expired."""
-    words, expiring = 0, False
+def _weigh(cells: Cells, segments: CheckedSegments) -> int:
+    """The bytes of a record for every id."""
+    words = 0
     for segment in segments:
         words += cells[segment["cell"]]["words"] * segment["ids"]
-        expiring |= cells[segment["cell"]]["horizon"] != 0
-    return 4 * words, expiring
+    return 4 * words
 
 
 @kernel
@@ -135,7 +136,7 @@ def _only_stale(
     values = int(vector_counts(segments) @ segments["dim"])
     return (
         changed[:vectors],
-        CheckedShare(segments, share.ids[kept], lengths, weights, values),
+        CheckedShare(segments, share.ids[kept], lengths, weights, values, share.cells, share.crew),
         kept,
     )
 

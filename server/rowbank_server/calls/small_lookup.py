@@ -20,6 +20,7 @@ from rowbank_proto.v1 import shard_pb2 as pb
 from ..state.catalog import number_of
 from ..state.checked_share import OutCheckedSegments, WireSegments, first_misplaced, lay_out
 from ..state.shard_state import ShardState
+from ..state.sibling_cells import cell_of
 from ..tiers.entries import Cells, OutEntries
 from ..tiers.index import OutFlags, count_use, probe
 
@@ -37,7 +38,7 @@ class SmallLookups:
     def answer(self, request: pb.LookupRequest, share: list[NDArray[Any]]) -> bytes | None:
         """The reply, or None if the lookup is not of this kind, and then nothing has changed."""
         state, hot = self._state, self._state.store.hot
-        if request.training or request.wire_type or request.HasField("since"):
+        if request.training or request.hint or request.wire_type or request.HasField("since"):
             return None
         if not hot.kernels.is_host or max(map(len, share)) > _MOST_IDS:
             return None
@@ -62,7 +63,7 @@ def _resolve(cells: Any, handles: Any, numbers: Any, given: Any, segments: Any) 
         cell = cells[number]
         if not number or cell["is_patch"] or cell["horizon"] or cell["drifts"]:
             return False
-        segments[at]["cell"] = number
+        segments[at]["cell"] = cell["first"]
     return True
 
 
@@ -107,11 +108,11 @@ def _read(
     if 0 < len(weights) != count or not _resolve(cells, handles, numbers, given, segments):
         return -1, 0
     values = lay_out(cells, given, count, lengths, segments)
-    if not 0 <= values <= len(out) or first_misplaced(cells, segments, ids) >= 0:
+    if not 0 <= values <= len(out) or first_misplaced(cells, segments, ids, True) >= 0:
         return -1, 0
     for segment in segments:
         for at in range(segment["first_id"], segment["first_id"] + segment["ids"]):
-            slots[at] = probe(entries, np.uint16(segment["cell"]), ids[at])
+            slots[at] = probe(entries, np.uint16(cell_of(cells, segment["cell"], ids[at])), ids[at])
             entry = entries[slots[at]]
             if not entry["cell"]:
                 return -1, 0

@@ -15,7 +15,8 @@ from rowbank_proto.v1 import shard_pb2 as pb
 from ..state.hyper import check_hyper
 from ..state.jobs import ShardSession, StagedShare, Writers
 from ..state.shard_state import Change, ShardState
-from ..state.update import StagedMessage, Update, read_message
+from ..state.staged_messages import StagedMessage, read_message
+from ..state.update import Update
 
 Kind = pb.StageRequest
 _KINDS, _MAX_NOTE = frozenset(Kind.Kind.values()), 1 << 16
@@ -91,10 +92,13 @@ def prepare_stage(state: ShardState, request: pb.StageRequest, data: bytes) -> C
     share = known.shares.get(turn.rank, StagedShare(request.kind))
     leaving = request.kind == Kind.LEAVE
     if turn.rank in known.left or (
-        not leaving and (turn.step < known.step or request.piece < len(share.requests))
+        not leaving and (turn.step < known.step or request.piece in share.requests)
     ):
         return None
-    if turn.step > known.step or request.piece > len(share.requests) or share.complete:
+    is_early = not request.more and not max(share.requests, default=-1) < request.piece == len(
+        share.requests
+    )
+    if turn.step > known.step or is_early or share.complete:
         raise InvalidInput(
             f"rank {turn.rank} sent message {request.piece} of step {turn.step} out of order;"
             f" the shard is at step {known.step}"
@@ -118,8 +122,7 @@ def prepare_stage(state: ShardState, request: pb.StageRequest, data: bytes) -> C
             session.left.add(turn.rank)
             session.shares.pop(turn.rank, None)
         else:
-            share.messages.append(message)
-            _add(session, share, request, data)
+            _add(session, share, request, data, message)
         judge(state, session)
 
     return change
@@ -135,7 +138,8 @@ def _check_message(
     for local in map(state.catalog.owners.__getitem__, set(segments["cell"].tolist())):
         if local.rolled_back:
             raise RolledBack.of(local.namespace, local.name, "trained")
-    state.check_resident_rows(segments, message.share.ids)
+    groups = message.share.groups
+    state.check_resident_rows(groups.cells, groups.counts, groups.ids)
     if max(state.catalog.cells["step"][segments["cell"]].tolist(), default=0) >= limits.MAX_STEP:
         raise LimitExceeded(f"a table cannot take more than {limits.MAX_STEP} steps")
     staged = state.staged_bytes()
@@ -146,8 +150,14 @@ def _check_message(
         )
 
 
-def _add(session: ShardSession, share: StagedShare, request: pb.StageRequest, data: bytes) -> None:
-    share.requests.append(data)
+def _add(
+    session: ShardSession,
+    share: StagedShare,
+    request: pb.StageRequest,
+    data: bytes,
+    message: StagedMessage,
+) -> None:
+    share.requests[request.piece], share.messages[request.piece] = data, message
     share.complete, share.want_norm, share.note = not request.more, request.want_norm, request.note
     session.shares[request.turn.rank] = share
     session.touched = time.monotonic()
@@ -158,8 +168,7 @@ def restore_message(state: ShardState, data: bytes) -> None:
     request, payload = unframe(pb.StageRequest, data)
     session = state.writers[request.header.namespace].sessions[request.turn.session]
     share = session.shares.get(request.turn.rank, StagedShare(request.kind))
-    share.messages.append(read_message(state.recent, request, payload, trusted=True))
-    _add(session, share, request, data)
+    _add(session, share, request, data, read_message(state.recent, request, payload, trusted=True))
 
 
 def judge(state: ShardState, session: ShardSession) -> None:
@@ -180,11 +189,7 @@ def judge(state: ShardState, session: ShardSession) -> None:
     if len(doing) > 1:
         places = "; ".join(f"rank {rank} is in {_ACTIVITY[kind]}" for kind, rank in doing.items())
         verdict.reason = f"the ranks are out of step: {places}"
-    messages = [message for share in shares for message in share.messages]
-    session.update, state.recent.steps_are_single = (
-        Update(state.catalog, messages),
-        len(messages) == 1,
-    )
+    session.update = Update(state.catalog, session.messages())
     names, norms = session.update.judge(any(share.want_norm for share in shares))
     verdict.non_finite[:] = names
     verdict.squared_norms.update(norms)

@@ -167,7 +167,7 @@ def _check(
     if cell["is_patch"] and not len(given):
         raise InvalidInput(f"a patch for {table} takes only rows with their histories")
     if not request.delete:
-        state.check_resident_rows(segments, ids)
+        state.check_resident_rows(segments["cell"], segments["ids"], ids)
 
 
 def _weight_words(cell: np.void) -> int:

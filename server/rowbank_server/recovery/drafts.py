@@ -54,7 +54,9 @@ class PointDraft:
         self.layers, self.is_lean = _layers_to_keep(directory, state.store, below, shrink)
         self._stored = _describe_state(state)
         sessions = (s for writers in state.writers.values() for s in writers.sessions.values())
-        self._staged = [m for s in sessions for share in s.shares.values() for m in share.requests]
+        self._staged = [
+            m for s in sessions for share in s.shares.values() for m in share.requests.values()
+        ]
         self._queue: queue.Queue[Rows | None] = queue.Queue(_MOST_QUEUED)
         self._departures, self._thread = Departures(), threading.Thread()
         after = np.full(len(state.store.cells), self.layers[-1].sequence if self.layers else -1)

@@ -10,9 +10,11 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from rowbank_proto import errors, limits
 from rowbank_proto.calls import CALLS, WRITES
-from rowbank_proto.framing import Allocate, Frame, unframe
+from rowbank_proto.framing import Allocate, Frame, blank_bytes, unframe
 from rowbank_proto.specs import check_name, check_protocol
 from rowbank_proto.v1 import shard_pb2 as pb
 
@@ -180,10 +182,12 @@ class Service:
         self._metrics.call(transport, method, outcome, seconds, len(data), sent)
 
     def _own_copy(self, method: str, data: memoryview) -> Frame:
-        if method == "Stage" and (copy := self.pinned(len(data))):
-            copy[:] = data
-            return copy
-        return bytes(data)
+        if len(data) < _LEAST_PINNED:
+            return bytes(data)
+        pinned = self.pinned(len(data)) if method == "Stage" else None
+        copy, memory = (pinned, pinned) if pinned else blank_bytes(len(data))
+        np.copyto(np.asarray(memory), np.asarray(data))  # It lets other calls work meanwhile.
+        return copy
 
     def _meet_ranks(self, method: str, request: Any, reply: Any) -> Any:
         """Wake other ranks, or wait for them, from a thread other than the event loop's."""

@@ -171,6 +171,11 @@ class ShardCatalog:
                 self.cells[name][number] = value
             self.owners[number] = local
             self.pasts[number] = Past(SettingsHistory.empty(spec.optimizer.rule))
+        slices: dict[int, list[int]] = {}
+        for number, (_, cell) in zip(numbers, own):
+            slices.setdefault(cell.column_start, []).append(number)
+        for alike in slices.values():
+            self.cells["first"][alike], self.cells["next"][alike] = alike[0], [*alike[1:], 0]
         self._apply_settings(local)
         space = self._spaces.setdefault(namespace, _Space())
         space.tables[table.generation] = self.generations[table.generation] = local

@@ -7,11 +7,12 @@ from typing import Annotated, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rowbank_kernels.cpu.crew import ALONE, Crew
+from rowbank_kernels.cpu.crew import Crew
 from rowbank_kernels.cpu.grouping import (
     CHECKED_SEGMENT,
     CheckedSegments,
     Groups,
+    Terms,
     contributions,
     group,
 )
@@ -25,6 +26,7 @@ from rowbank_proto.routing import BUCKETS
 from ..tiers.entries import Cells
 from ..tiers.lease import Keys
 from .catalog import ShardCatalog
+from .sibling_cells import cell_of, divide
 
 SHARE_TYPES = (WIRE_SEGMENT, np.int64, np.int32, np.float32)
 WireSegments = Annotated[NDArray[np.void], reads(WIRE_SEGMENT)]
@@ -38,25 +40,28 @@ class CheckedShare:
     lengths: NDArray[np.int32]
     weights: NDArray[np.float32]
     values: int  # In its reply, or in its gradient.
-    crew: Crew = ALONE
+    cells: NDArray[np.void]  # The catalog's.
+    crew: Crew
 
     def arrays(self) -> tuple[NDArray[Any], ...]:
         return self.ids, self.lengths, self.weights
 
     @cached_property
     def groups(self) -> Groups:
-        return group(self.segments, self.ids, self.crew)
+        return divide(self.cells, group(self.segments, self.ids, self.crew))
 
     @cached_property
     def keys(self) -> Keys:
-        """The keys of the share's distinct rows."""
-        groups = self.groups
-        return Keys(groups.cells.astype(np.uint16).repeat(groups.counts), groups.ids)
+        return keys_of(self.groups)
 
     @cached_property
-    def terms(self) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float32]]:
+    def terms(self) -> Terms:
         """Where each distinct row's gradients are among the share's values."""
         return contributions(self.groups, self.lengths, self.weights, self.crew)
+
+
+def keys_of(groups: Groups) -> Keys:
+    return Keys(groups.cells.astype(np.uint16).repeat(groups.counts), groups.ids)
 
 
 def check_sizes(
@@ -81,7 +86,8 @@ def check_share(
     weights: NDArray[np.float32],
 ) -> CheckedShare:
     segments = np.empty(len(wire_segments), CHECKED_SEGMENT)
-    segments["cell"] = numbers = catalog.resolve(namespace, wire_segments["cell"])
+    numbers = catalog.resolve(namespace, wire_segments["cell"])
+    segments["cell"] = catalog.cells["first"][numbers]
     if catalog.cells["is_patch"][numbers].any():
         raise InvalidInput("a patch cannot be looked up or trained")
     values = lay_out(catalog.cells, wire_segments, len(ids), lengths, segments)
@@ -89,8 +95,8 @@ def check_share(
         raise _misfit(catalog, wire_segments, len(ids), lengths, segments, ~values)
     if len(weights) not in (0, len(ids)):
         raise InvalidInput(f"the request has {len(weights)} weights for {len(ids)} ids")
-    check_ids(catalog, segments, ids)
-    return CheckedShare(segments, ids, lengths, weights, values, crew)
+    check_ids(catalog, segments, ids, with_siblings=True)
+    return CheckedShare(segments, ids, lengths, weights, values, catalog.cells, crew)
 
 
 @kernel
@@ -148,8 +154,13 @@ def _misfit(
     )
 
 
-def check_ids(catalog: ShardCatalog, segments: NDArray[np.void], ids: NDArray[np.int64]) -> None:
-    at = first_misplaced(catalog.cells, segments, ids)
+def check_ids(
+    catalog: ShardCatalog,
+    segments: NDArray[np.void],
+    ids: NDArray[np.int64],
+    with_siblings: bool = False,
+) -> None:
+    at = first_misplaced(catalog.cells, segments, ids, with_siblings)
     if at >= 0:
         segment = segments[np.searchsorted(segments["first_id"], at, "right") - 1]
         spec = catalog.owners[segment["cell"]].table.spec
@@ -161,20 +172,24 @@ def check_ids(catalog: ShardCatalog, segments: NDArray[np.void], ids: NDArray[np
 
 
 @kernel
-def first_misplaced(cells: Cells, segments: CheckedSegments, ids: I64) -> int:
+def first_misplaced(cells: Cells, segments: CheckedSegments, ids: I64, with_siblings: bool) -> int:
     for segment in segments:
-        cell = cells[segment["cell"]]
+        first = number = segment["cell"]
         own = ids[segment["first_id"] : segment["first_id"] + segment["ids"]]
-        last = np.uint64(cell["limit"] - 1)  # All ones for an open table.
-        start, end = cell["bucket_start"], cell["bucket_end"]
+        last = np.uint64(cells[first]["limit"] - 1)  # All ones for an open table.
         # The first loops have no exit, so that they vectorise.
-        wrong = np.int64(0)
+        wrong = np.int64(len(own))
         for at in range(len(own)):
             wrong += np.uint64(own[at]) > last
-        if end - start < BUCKETS:
-            for at in range(len(own)):
-                wrong += np.uint64(bucket(own[at]) - start) >= np.uint64(end - start)
+        while number:
+            start = cells[number]["bucket_start"]
+            size = cells[number]["bucket_end"] - start
+            wrong -= len(own) * (size == BUCKETS)
+            for at in range(len(own) * (size < BUCKETS)):
+                wrong -= np.uint64(bucket(own[at]) - start) < np.uint64(size)
+            number = cells[number]["next"] * with_siblings
         for at in range(len(own) if wrong else 0):
-            if np.uint64(own[at]) > last or not start <= bucket(own[at]) < end:
+            found = cell_of(cells, first, own[at])
+            if np.uint64(own[at]) > last or not (found == first or (found and with_siblings)):
                 return segment["first_id"] + at
     return -1

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1.storage_pb2 import StoredNamespace
 
-from .update import StagedMessage, Update
+from .staged_messages import StagedMessage
+from .update import Update
 
 ASYNC_JOB = "async"
 REMEMBERED = 4096  # Sessions, and writers, in one namespace. The longest idle are forgotten.
@@ -20,11 +21,11 @@ _REMEMBERED_JOBS = 64
 
 @dataclass
 class StagedShare:
-    """What one rank has staged."""
+    """What one rank has staged, by the messages' numbers. The last message arrives last."""
 
     kind: int
-    requests: list[bytes] = field(default_factory=list)
-    messages: list[StagedMessage] = field(default_factory=list)
+    requests: dict[int, bytes] = field(default_factory=dict)
+    messages: dict[int, StagedMessage] = field(default_factory=dict)
     complete: bool = False
     want_norm: bool = False
     note: str = ""
@@ -50,12 +51,16 @@ class ShardSession:
         done = self.left | {rank for rank, share in self.shares.items() if share.complete}
         return [rank for rank in range(self.world) if rank not in done]
 
+    def messages(self) -> list[StagedMessage]:
+        """In the order of their sums: by rank, and then by number."""
+        shares = (self.shares[rank] for rank in sorted(self.shares))
+        return [share.messages[piece] for share in shares for piece in sorted(share.messages)]
+
     def staged_bytes(self) -> int:
-        return sum(len(message) for share in self.shares.values() for message in share.requests)
+        return sum(len(data) for share in self.shares.values() for data in share.requests.values())
 
     def touches(self, wanted: NDArray[np.bool_]) -> bool:
-        messages = (message for share in self.shares.values() for message in share.messages)
-        return any(wanted[message.share.segments["cell"]].any() for message in messages)
+        return any(wanted[message.share.segments["cell"]].any() for message in self.messages())
 
     def end(self, how: pb.FinishRequest) -> None:
         verdict = self.verdict or pb.Verdict()

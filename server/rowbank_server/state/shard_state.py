@@ -68,7 +68,7 @@ class ShardState:
     def sent_bytes(self) -> int:
         """The gradients that await their commit on the device."""
         sessions = (s for writers in self.writers.values() for s in writers.sessions.values())
-        messages = (m for s in sessions for share in s.shares.values() for m in share.messages)
+        messages = (message for session in sessions for message in session.messages())
         return sum(message.values.nbytes for message in messages if message.sent is not None)
 
     def note_freed(self, entries: NDArray[np.void]) -> None:
@@ -88,16 +88,20 @@ class ShardState:
                 " raise --hot-memory, add shards, or let a table spill"
             )
 
-    def check_resident_rows(self, segments: NDArray[np.void], ids: NDArray[np.int64]) -> None:
-        """Refuse ids that would outgrow the hot tier. Bounded tables were checked on creation."""
+    def check_resident_rows(
+        self, owners: NDArray[np.int64], counts: NDArray[np.int64], ids: NDArray[np.int64]
+    ) -> None:
+        """Refuse ids that would outgrow the hot tier. Bounded tables were checked on creation.
+
+        They come in runs of `counts`, whose cells are `owners`.
+        """
         cells, hot = self.catalog.cells, self.store.hot
-        owners = segments["cell"]
         if not any(cells["resident"][owners].tolist()):
             return
         growing = (cells["resident"][owners] > 0) & (cells["limit"][owners] == 0)
         if not growing.any():
             return
-        numbers = np.repeat(owners * growing, segments["ids"]).astype(np.uint16)
+        numbers = np.repeat(owners * growing, counts).astype(np.uint16)
         slots = hot.index.find(numbers, ids)
         new = (numbers > 0) & ((slots < 0) | (hot.index.slots["count"][slots] == 0))
         resident = [n for t in self.catalog if t.table.spec.resident for n in t.numbers]

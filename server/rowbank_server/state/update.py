@@ -1,27 +1,24 @@
-"""A step's gradients: checked when staged, merged when every rank is in, applied on commit."""
+"""A step's gradients: merged when every rank is in, and applied on commit."""
 
 from __future__ import annotations
 
-import struct
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rowbank_kernels.cpu.grouping import Groups, Terms, merge
 from rowbank_kernels.cpu.jit import I64, U16, OutI64, kernel
 from rowbank_kernels.cpu.rows import AHEAD, OutKernelSegments
 from rowbank_kernels.cpu.simd import prefetch
+from rowbank_kernels.cpu.spanning import spanning
 from rowbank_kernels.cpu.update import squared_norm, sum_gradients
-from rowbank_kernels.cpu.wire import largest_pattern, widen
 from rowbank_kernels.interface import KERNEL_SEGMENT, SKIP, Buffer, RowGradients
 from rowbank_kernels.layout import MAX_DIM
-from rowbank_proto.arrays import STORED, WIRE_HYPER, starts_of, value_type
-from rowbank_proto.errors import InvalidInput
-from rowbank_proto.framing import unpack
+from rowbank_proto.arrays import STORED, starts_of
 from rowbank_proto.limits import MAX_ADMIT_AFTER
 from rowbank_proto.routing import buckets_of
-from rowbank_proto.v1 import shard_pb2 as pb
 
 from ..tiers.catching_up import Records
 from ..tiers.entries import DIRTY, Cells, OutCells, OutEntries
@@ -31,150 +28,121 @@ from ..tiers.lease import Keys, Lease
 from ..tiers.store import RowStore
 from ..tiers.stripes import stripe_of
 from .catalog import ShardCatalog
-from .checked_share import SHARE_TYPES, CheckedShare, check_sizes
+from .checked_share import keys_of
 from .hyper import kernel_hyper, record_step
-from .recent_shares import RecentShares
+from .staged_messages import StagedMessage, independent_sets
 
 _SAFE = 1e38
-
-
-class StagedMessage(NamedTuple):
-    """One Stage message, checked and with its gradients in FP32."""
-
-    share: CheckedShare
-    values: NDArray[np.float32]
-    hyper: NDArray[np.void]
-    reach: float  # No sum of its gradients is larger; NaN if one of them is.
-    sent: Buffer | None = None  # The values, if they are on a device already.
-
-
-def read_message(
-    recent: RecentShares, request: pb.StageRequest, payload: memoryview, trusted: bool
-) -> StagedMessage:
-    """Check and decode a Stage message. Today's limits skip a `trusted` one, accepted before."""
-    wire = value_type(request.wire_type)
-    *arrays, values, hyper = unpack(request, payload, *SHARE_TYPES, wire, WIRE_HYPER)
-    if not trusted:
-        check_sizes(*arrays[:3])
-    share = recent.check(request.header.namespace, arrays, keep=False)
-    if len(values) != share.values:
-        raise InvalidInput(f"the ids need {share.values} gradient values, not {len(values)}")
-    if not 0 <= request.unscale <= 1:
-        raise InvalidInput(f"gradients cannot be unscaled by {request.unscale}")
-    if request.wire_type:
-        values, narrow = np.empty(len(values), np.float32), values
-        widen(narrow, request.wire_type, values)
-        if request.unscale:
-            with np.errstate(invalid="ignore"):
-                values *= np.float32(request.unscale)
-    reach = _largest(values) * len(share.ids)
-    if len(share.weights):
-        reach *= _largest(share.weights) + 1
-    return StagedMessage(share, values, hyper, reach)
-
-
-def _largest(values: NDArray[np.float32]) -> float:
-    return struct.unpack("f", struct.pack("I", largest_pattern(values.view(np.uint32))))[0]
-
-
-def _join(messages: list[StagedMessage]) -> tuple[CheckedShare, NDArray[np.void]]:
-    """The messages' shares as one, and their hyper-parameters."""
-    if len(messages) == 1:
-        return messages[0].share, messages[0].hyper
-    shares = [message.share for message in messages]
-    segments = np.concatenate([share.segments for share in shares])
-    sizes = [len(share.segments) for share in shares]
-    for name, totals in (
-        ("first_id", [len(share.ids) for share in shares]),
-        ("first_bag", [len(share.lengths) for share in shares]),
-        ("first_value", [share.values for share in shares]),
-    ):
-        segments[name] += np.repeat(starts_of(np.array(totals)), sizes)
-    weights = shares[0].weights
-    if any(len(share.weights) for share in shares):
-        each = [w.weights if len(w.weights) else np.ones(len(w.ids), np.float32) for w in shares]
-        weights = np.concatenate(each)
-    ids = np.concatenate([share.ids for share in shares])
-    lengths = np.concatenate([share.lengths for share in shares])
-    hyper = np.concatenate([message.hyper for message in messages])
-    values = sum(share.values for share in shares)
-    return CheckedShare(segments, ids, lengths, weights, values, shares[0].crew), hyper
 
 
 class Update:
     """One step's messages, in rank order. A cell takes the first hyper-parameters given it."""
 
     def __init__(self, catalog: ShardCatalog, messages: list[StagedMessage]) -> None:
-        self._catalog, self._messages = catalog, messages
-        self._is_prepared = False
-        self._reach = sum(message.reach for message in messages)
-
-    def prepare(self) -> None:
-        """Find each row's gradients. A verdict seldom needs them, so it need not wait for this."""
-        if self._is_prepared:
-            return
-        share, hyper = _join(self._messages)
-        self._groups = groups = share.groups
-        self._keys = share.keys
-        self._terms = share.terms
-        self._hyper = hyper[groups.leaders]
-        self._segments = segments = np.zeros(len(groups.cells), KERNEL_SEGMENT)
-        _describe(self._catalog.cells, groups.cells, groups.counts, segments)
-        self._is_prepared = True
-
-    @cached_property
-    def _values(self) -> NDArray[np.float32]:
-        parts = [message.values for message in self._messages]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        self._parts = [_Part(catalog, own) for own in independent_sets(messages)]
 
     def judge(self, want_norm: bool) -> tuple[list[str], dict[str, float]]:
         """The tables whose summed gradient is not finite and, if wanted, their squared norms."""
-        if self._reach < _SAFE and not want_norm:
-            return [], {}
-        self.prepare()
-        sums, norms = (
-            (*self._terms, self._values, np.empty(MAX_DIM, np.float32)),
-            dict[str, float](),
-        )
-        for at, number in enumerate(self._groups.cells.tolist()):
-            name = self._catalog.owners[number].name
-            norms[name] = norms.get(name, 0.0) + squared_norm(self._segments[at : at + 1], *sums)
+        norms: dict[str, float] = {}
+        for part in self._parts:
+            for name, norm in part.squared_norms() if want_norm or not part.is_safe else ():
+                norms[name] = norms.get(name, 0.0) + norm
         return sorted(name for name, norm in norms.items() if not np.isfinite(norm)), norms
 
     def override(self, numbers: NDArray[np.int64], hyper: NDArray[np.void]) -> None:
         """Replace the hyper-parameters of those of these cells that are in the update."""
-        self.prepare()
-        known = np.isin(numbers, self._groups.cells)
-        self._hyper[np.searchsorted(self._groups.cells, numbers[known])] = hyper[known]
+        places = dict(zip(numbers.tolist(), range(len(numbers))))
+        for rows in (part.rows for part in self._parts):
+            found = np.array([places.get(number, -1) for number in rows.groups.cells.tolist()])
+            rows.hyper[found >= 0] = hyper[found[found >= 0]]
 
     def apply(self, store: RowStore, sequence: int, scale: float) -> None:
-        self.prepare()
-        cells, groups, segments = self._catalog.cells, self._groups, self._segments
+        while self._parts:  # Each gives up its memory on the device before the next needs any.
+            self._parts.pop().apply(store, sequence, scale)
+
+
+class _Rows(NamedTuple):
+    groups: Groups
+    keys: Keys
+    terms: Terms  # Among the values on the host.
+    values: NDArray[np.float32]  # As `spanning` gives them.
+    hyper: NDArray[np.void]
+    segments: NDArray[np.void]
+
+
+class _Part:
+    """Messages whose cells no other message of the step has."""
+
+    def __init__(self, catalog: ShardCatalog, messages: list[StagedMessage]) -> None:
+        self._catalog, self._messages = catalog, messages
+        self._crew = messages[0].share.crew
+        self.is_safe = sum(message.reach for message in messages) < _SAFE
+
+    @cached_property
+    def rows(self) -> _Rows:
+        """Each row's gradients. A verdict seldom needs them, so it need not wait for this."""
+        values, offsets = spanning([message.values for message in self._messages])
+        return self._find_rows(values, offsets)
+
+    def _find_rows(self, values: Buffer, offsets: list[int]) -> _Rows:
+        shares = [message.share for message in self._messages]
+        hypers = [m.hyper[share.groups.leaders] for m, share in zip(self._messages, shares)]
+        if len(shares) == 1:
+            groups, keys, terms, hyper = (
+                shares[0].groups,
+                shares[0].keys,
+                shares[0].terms,
+                hypers[0],
+            )
+        else:
+            each = [share.groups for share in shares], [share.terms for share in shares]
+            groups, terms = merge(*each, offsets, self._crew)
+            keys, hyper = keys_of(groups), np.concatenate(hypers)[groups.leaders]
+        segments = np.zeros(len(groups.cells), KERNEL_SEGMENT)
+        _describe(self._catalog.cells, groups.cells, groups.counts, segments)
+        return _Rows(groups, keys, terms, values, hyper, segments)
+
+    def squared_norms(self) -> list[tuple[str, float]]:
+        """For each cell, with its table's name."""
+        rows = self.rows
+
+        def norms(first: int, last: int) -> list[float]:
+            sums = (*rows.terms, rows.values, np.empty(MAX_DIM, np.float32))
+            return [squared_norm(rows.segments[at : at + 1], *sums) for at in range(first, last)]
+
+        edges = np.append(rows.segments["first"], len(rows.keys.ids))
+        found = self._crew.each(norms, self._crew.spans_of_blocks(edges))
+        names = (self._catalog.owners[number].name for number in rows.groups.cells.tolist())
+        return list(zip(names, (norm for own in found for norm in own)))
+
+    def apply(self, store: RowStore, sequence: int, scale: float) -> None:
+        rows, is_summed = self._rows_for(store)
+        cells, (groups, all_keys, terms, values, given, segments) = self._catalog.cells, rows
         # Horizons move afterwards, so that this step updates the rows that its lookups saw.
         steps = np.empty(len(segments), np.int64)
         words, *traits = _advance(cells, groups.cells, groups.counts, steps)
-        hyper, change = kernel_hyper(self._hyper, steps), _Change(store, sequence, *traits)
-        all_numbers = self._keys.numbers
-        most = len(all_numbers) + 1
-        values, round_words = self._values_for(store), store.device.round_words
+        hyper, change = kernel_hyper(given, steps), _Change(store, sequence, *traits)
+        count, round_words = len(groups.ids), store.device.round_words
+        most = count + 1
         # A row also takes a few words of addresses and lengths.
-        if words + 8 * len(all_numbers) > round_words:
+        if words + 8 * count > round_words:
             most = max(round_words // int(cells["room"][groups.cells].max() + 8), 1)
-        for start in range(0, len(all_numbers), most):
-            numbers, ids = all_numbers[start : start + most], groups.ids[start : start + most]
-            keys, leased = self._keys, segments
-            if len(ids) < len(all_numbers):
+        for start in range(0, count, most):
+            numbers, ids = all_keys.numbers[start : start + most], groups.ids[start : start + most]
+            keys, leased = all_keys, segments
+            if len(ids) < count:
                 keys, leased = Keys(numbers, ids), segments.copy()
                 leased["first"] = (segments["first"] - start).clip(0, len(ids))
                 ends = (segments["first"] + segments["count"] - start).clip(0, len(ids))
                 leased["count"] = ends - leased["first"]
             lease, noise = change.begin(keys)
-            starts = self._terms[0][start : start + len(ids) + 1]
-            gradients = RowGradients(starts, *self._terms[1:], values, scale)
-            if values is None:
-                gradients = self._summed_on_host(store, cells["dim"][numbers], gradients)
+            gradients = RowGradients(
+                terms[0][start : start + len(ids) + 1], *terms[1:], values, scale
+            )
+            if is_summed:
+                gradients = _summed_on_host(store, cells["dim"][numbers], gradients)
             store.kernels.update(lease.store, lease.addresses, leased, hyper, gradients, noise)
-        for at in record_step(store.pasts, groups.cells, self._hyper):
+        for at in record_step(store.pasts, groups.cells, given):
             own = segments[at]
             used = groups.ids[own["first"] : own["first"] + own["count"]]
             change.step_others(
@@ -182,32 +150,41 @@ class Update:
             )
         self._catalog.expire(groups.cells)
 
-    def _values_for(self, store: RowStore) -> Buffer | None:
-        """All the gradients on the device, or None if they are too many for it.
+    def _rows_for(self, store: RowStore) -> tuple[_Rows, bool]:
+        """With the values on the device, unless they are so many that the host must sum them.
 
         That depends on the step alone, so the order of its sums does too.
         """
-        kernels, messages, terms = store.kernels, self._messages, len(self._terms[1])
+        kernels, messages = store.kernels, self._messages
         if kernels.is_host:
-            return self._values
-        size = sum(message.values.nbytes for message in messages)
-        partial_sums = terms * int(self._segments["dim"].max(initial=0)) // 16
-        if max(size, 8 * terms, partial_sums) > store.device.gradient_bytes:
-            return None
+            return self.rows, False
+        sizes, terms = [len(m.values) for m in messages], sum(len(m.share.ids) for m in messages)
+        partial_sums = terms * max(int(m.share.segments["dim"].max()) for m in messages) // 16
+        if max(4 * sum(sizes), 8 * terms, partial_sums) > store.device.gradient_bytes:
+            return self.rows, True
         parts = [
             kernels.send(m.values) if m.sent is None else m.sent for m in messages if len(m.values)
         ]
-        return parts[0] if len(parts) == 1 else kernels.join(parts or [kernels.empty(4)])
+        values = parts[0] if len(parts) == 1 else kernels.join(parts or [kernels.empty(4)])
+        rows = self._find_rows(values, starts_of(np.array(sizes)).tolist())
+        # A verdict or a commit may have needed the rows already, and changed their settings.
+        return rows._replace(hyper=vars(self).get("rows", rows).hyper), False
 
-    def _summed_on_host(
-        self, store: RowStore, dims: NDArray[np.int64], gradients: RowGradients
-    ) -> RowGradients:
-        """One gradient for each row of a round, which takes no more room than its rows do."""
-        sizes = (dims + 3) & ~3
-        places, sums = starts_of(sizes), store.kernels.host_empty(int(sizes.sum()))
-        sum_gradients(dims, places, *gradients[:3], self._values, sums)
-        terms = (np.arange(len(dims) + 1), places, np.empty(0, np.float32))
-        return RowGradients(*terms, store.kernels.upload(sums), gradients.scale)
+
+def _summed_on_host(
+    store: RowStore, dims: NDArray[np.int64], gradients: RowGradients
+) -> RowGradients:
+    """One gradient for each row of a round, which takes no more room than its rows do."""
+    sizes = (dims + 3) & ~3
+    places, sums = starts_of(sizes), store.kernels.host_empty(int(sizes.sum()))
+
+    def add_up(start: int, end: int) -> None:
+        own = (dims[start:end], places[start:end], gradients.starts[start : end + 1])
+        sum_gradients(*own, *gradients[1:4], sums)
+
+    store.crew.each(add_up, store.crew.spans_of_blocks(gradients.starts - gradients.starts[0]))
+    terms = (np.arange(len(dims) + 1), places, np.empty(0, np.float32))
+    return RowGradients(*terms, store.kernels.upload(sums), gradients.scale)
 
 
 class _Change(NamedTuple):
@@ -292,7 +269,7 @@ def _advance(
 
 def _stamp_all(store: RowStore, lease: Lease, numbers: NDArray[np.uint16], sequence: int) -> None:
     def stamp(start: int, end: int) -> NDArray[np.int64]:
-        counts = np.zeros((3, int(numbers[-1]) + 1), np.int64)  # The rows are ordered by cell.
+        counts = np.zeros((3, int(numbers.max()) + 1), np.int64)
         own = (lease.places[start:end], numbers[start:end], lease.addresses[start:end])
         gained, hot, new = counts
         _stamp(store.cells, lease.hot, lease.guests, sequence, marks, shift, gained, hot, new, *own)

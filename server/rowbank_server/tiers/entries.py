@@ -24,6 +24,8 @@ _CELL_FIELDS = (
     "limit",  # Ids are below this, unless it is zero.
     "bucket_start",
     "bucket_end",
+    "first",  # The shard's first cell of the same table and columns, which may be this one,
+    "next",  # and the one of those after this, or zero. A move can leave a shard with several.
     "key",  # The table's key for initial values and rounding.
     "init",
     "a",

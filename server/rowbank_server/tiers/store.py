@@ -84,7 +84,7 @@ class RowStore:
         self.device = Device(kernels, settings.work_bytes)  # After the hot tier has its memory.
         self.warm = None
         if warm_bytes:
-            buffer = kernels.host_empty(max(warm_bytes // 4, GRAIN))
+            buffer = HOST.empty(max(warm_bytes // 4, GRAIN))  # No copy to the device starts here.
             self.warm = MemoryTier(HOST, buffer, warm_bytes, pasts)
         self.memory = [self.hot, self.warm] if self.warm else [self.hot]
         self.stripes = Stripes(hot_bytes + warm_bytes)
