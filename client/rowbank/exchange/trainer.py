@@ -136,6 +136,15 @@ class Trainer:
         scaled = {name: norm * staged.scales.get(name, 1.0) ** 2 for name, norm in norms}
         return staged.outcome._replace(squared_norms=scaled)
 
+    def known_norm(self, table: BoundTable) -> float | None:
+        """The squared norm that `inspect` would give a table, if it has that already."""
+        staged = self._inspected
+        if not staged or self._skip or staged.versions != self._versions():
+            return None
+        if table not in staged.hypers or staged.hypers[table][-1] != table.hyper()[-1]:
+            return None
+        return staged.outcome.squared_norms[table.name] * staged.scales.get(table.name, 1.0) ** 2
+
     def scale(self, owner: Owner, unscale: float = 1.0, clip: float = 1.0) -> None:
         self.store.scale(owner, unscale, clip)
         if unscale != 1:

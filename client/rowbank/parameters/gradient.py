@@ -3,6 +3,7 @@
 Zeroing, scaling and the 2-norm leave those rows as they are, so they work at any size.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -131,8 +132,10 @@ def _order(keyword: str, args: Any, kwargs: dict[str, Any]) -> float | None:
 def _norm_terms(table: RemoteTable, order: float) -> torch.Tensor:
     """Numbers that have the gradient's norm."""
     if order == 2 and backward_pass_id() == -1:
-        squared = inspect(table.trainer).squared_norms.get(table.name, 0.0)
-        return torch.tensor([squared], dtype=torch.float64, device="cpu").sqrt()
+        table.trainer.store.drop_failed()
+        if (squared := table.trainer.known_norm(table.bound)) is None:
+            squared = inspect(table.trainer).squared_norms.get(table.name, 0.0)
+        return torch.full([1], math.sqrt(squared), dtype=torch.float64, device="cpu")
     rows = table.trainer.store.joint(table).rows
     return torch.cat([rows.reshape(-1), rows.new_zeros(1)])  # For the other rows.
 
@@ -176,7 +179,8 @@ def _unscale(gradients: Any, found_inf: torch.Tensor, inverse_scale: torch.Tenso
     for table in tables:
         table.trainer.scale(table, unscale=float(inverse_scale))
         table.is_scaled, table.has_overflowed = True, False
-    if any([table.name in inspect(table.trainer).non_finite for table in tables]):  # noqa: C419
+    outcomes = {trainer: inspect(trainer) for trainer in dict.fromkeys(t.trainer for t in tables)}
+    if any(table.name in outcomes[table.trainer].non_finite for table in tables):
         found_inf.fill_(1)
         drop_overflow(tables)
 

@@ -194,16 +194,16 @@ class _Change(NamedTuple):
     sequence: int
     expiring: bool
     narrow: bool  # Some have 16 bits.
-    has_past: bool  # Their records may be out of date.
+    drifts: bool  # Their records may be out of date,
+    was_reset: bool  # or be of an earlier rule.
 
     def begin(self, keys: Keys) -> tuple[Lease, NDArray[np.uint32]]:
         """Make rows ready for the kernel, and give their noise."""
         store = self.store
-        lease = store.lease(keys, expiring=self.expiring, resizing=self.has_past)
+        lease = store.lease(keys, expiring=self.expiring, resizing=self.was_reset)
         store.preserve(lease)
-        old = (
-            Records(lease.store, lease.addresses.copy(), lease.entries()) if self.has_past else None
-        )
+        is_old = self.drifts or lease.may_have_older or (self.was_reset and self.expiring)
+        old = Records(lease.store, lease.addresses.copy(), lease.entries()) if is_old else None
         keys.version = -1  # Stamping changes the addresses that they remember.
         _stamp_all(store, lease, keys.numbers, self.sequence)
         if old:
@@ -251,20 +251,20 @@ def _describe(cells: Cells, numbers: I64, counts: I64, segments: OutKernelSegmen
 @kernel
 def _advance(
     cells: OutCells, numbers: I64, counts: I64, steps: OutI64
-) -> tuple[int, bool, bool, bool]:
+) -> tuple[int, bool, bool, bool, bool]:
     """Move these cells on by a step, and put their optimizers' steps in `steps`.
 
-    Returns the words of the rows, and the last three fields of a `_Change`.
+    Returns the words of the rows, and the last four fields of a `_Change`.
     """
-    words, expiring, narrow, has_past = 0, False, False, False
+    words, expiring, narrow, drifts, was_reset = 0, False, False, False, False
     for at in range(len(numbers)):
         cell = cells[numbers[at]]
         cell["step"] += 1
         steps[at] = cell["step"] - cell["optimizer_start"]
         words += cell["room"] * counts[at]
-        has_past = has_past or cell["drifts"] != 0 or cell["reset"] != 0
+        drifts, was_reset = drifts or cell["drifts"] != 0, was_reset or cell["reset"] != 0
         expiring, narrow = expiring or cell["horizon"] != 0, narrow or cell["row_type"] != 0
-    return words, expiring, narrow, has_past
+    return words, expiring, narrow, drifts, was_reset
 
 
 def _stamp_all(store: RowStore, lease: Lease, numbers: NDArray[np.uint16], sequence: int) -> None:

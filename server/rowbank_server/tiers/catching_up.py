@@ -7,13 +7,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rowbank_kernels.cpu.jit import I64, kernel
+from rowbank_kernels.cpu.rows import AHEAD
+from rowbank_kernels.cpu.simd import prefetch
 from rowbank_kernels.idle.effects import NO_ROW, WHOLE, WITHOUT_STATE
 from rowbank_kernels.idle.history import SettingsHistory
 from rowbank_kernels.interface import KERNEL_SEGMENT, SKIP, Kernels, Spans, Store
 from rowbank_kernels.layout import weight_words
 from rowbank_proto.arrays import STORED, starts_of
 
-from .entries import GRAIN, take
+from .entries import GRAIN, Cells, Entries, take
 from .initial import fill_noise
 from .pasts import Pasts
 
@@ -73,6 +76,17 @@ def catch_up(kernels: Kernels, pasts: Pasts, rows: Records, for_update: bool) ->
 def older_rows(pasts: Pasts, entries: NDArray[np.void]) -> NDArray[np.int64]:
     """Those that were last changed under an earlier rule."""
     return np.flatnonzero(entries["sequence"] < pasts.cells["reset"][entries["cell"]])
+
+
+@kernel
+def any_older(cells: Cells, entries: Entries, places: I64) -> bool:
+    """The same question for the entries at those places that are not negative, with no copy."""
+    found = False
+    for row in range(len(places)):
+        prefetch(entries, max(places[min(row + AHEAD, len(places) - 1)], 0))
+        entry = entries[max(places[row], 0)]
+        found |= (places[row] >= 0) & (entry["sequence"] < cells[entry["cell"]]["reset"])
+    return found
 
 
 def renew(kernels: Kernels, pasts: Pasts, rows: Records) -> None:

@@ -35,6 +35,7 @@ class Lease:
     only_reads: bool = False  # No update follows, so an id without a row needs no place.
     # Which guests came from outside memory. If `only_writes`, they displace no other row.
     outsiders: Any = None
+    may_have_older: bool = False  # Records of an earlier rule. Only a `resizing` lease says so.
     only_writes: bool = False
 
     def entries(self) -> NDArray[np.void]:

@@ -26,7 +26,7 @@ from rowbank_proto.arrays import STORED
 from ..faults import indivisible
 from ..settings import Settings
 from .captures import Capture
-from .catching_up import Records, catch_up, older_rows, renew
+from .catching_up import Records, any_older, catch_up, older_rows, renew
 from .cold import ColdTier, Reading, fill
 from .departures import Departures
 from .device import Device
@@ -150,7 +150,8 @@ class RowStore:
         misses = self._locate(keys, False, tick)
         if misses and training and self._create(keys, use, tick):
             misses = self._locate(keys, False, tick)
-        if moving := self._take_out_older(keys) if resizing else None:
+        has_older = resizing and any_older(self.cells, self.hot.index.slots, keys.found[0])
+        if moving := self._take_out_older(keys) if has_older else None:
             misses = self._locate(keys, False, tick)
         slots, (places, addresses) = self.hot.index.slots, keys.found
         guests, scratch = _NO_GUESTS, self._no_scratch
@@ -175,6 +176,7 @@ class RowStore:
                 self.kernels.copy(buffer, copying[0], scratch, copying[1], sizes)
         store = Store(arena.buffer, scratch)
         lease = Lease(store, addresses, places, slots, guests, only_reads=use and not training)
+        lease.may_have_older = has_older or (resizing and misses > 0)
         if misses:
             with indivisible():
                 lease.outsiders = warm_slots < 0
