@@ -106,7 +106,7 @@ proto: $(VENV)/installed
 	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=proto --pyi_out=proto proto/rowbank_proto/v1/*.proto
 
 clean:
-	rm -rf .venv .venv-* .tools .compat .whl gpu-report.md
+	rm -rf .venv .venv-* .tools .compat .whl gpu-report
 
 .venv-demo/installed: pyproject.toml requirements/pins.txt
 	$(PYTHON) -m venv .venv-demo

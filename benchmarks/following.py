@@ -6,6 +6,7 @@ import functools
 import itertools
 import tempfile
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,11 +17,12 @@ from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
 import rowbank as rb
 from benchmarks.harness import Report, Scale, interleave, method, scaled, workers
-from benchmarks.ours import Remote, fill, over
+from benchmarks.ours import Columns, Remote, fill, over
 from benchmarks.peers.contender import time_steps
 from benchmarks.peers.torchrec_gloo import TorchRecPeer
 from benchmarks.peers.worker import Worker, replies, started, stop
 from benchmarks.workloads import MULTI_HOT, ONE_HOT, Workload
+from tests.security.certificates import Authority
 
 OURS, TCP, TLS, TORCHREC = (
     "rowbank",
@@ -30,15 +32,6 @@ OURS, TCP, TLS, TORCHREC = (
 )
 LARGE_BATCH = 32_768
 SHARDS = {"hot_memory": "4GiB", "device": "cpu"}
-
-
-class Columns(nn.ModuleDict):
-    @staticmethod
-    def batch_of(workload: Workload, step: int) -> torch.Tensor:
-        return workload.batch_at(step)[0].view(workload.tables, -1).T.contiguous()
-
-    def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return torch.cat([table(ids[:, at]) for at, table in enumerate(self.values())], 1)
 
 
 class Followed:
@@ -187,6 +180,10 @@ def variations(report: Report, scale: Scale) -> None:
         ranks = start(TwoRanks, workload)
         runs = {"two ranks": method(ranks), "two ranks that clip": method(ranks, "run", True)}
         times |= interleave(runs, scale, fresh=True)
+    with workers() as start, tempfile.TemporaryDirectory() as folder:
+        cert, key = (authority := Authority(Path(folder), "benchmark")).issue("shard")
+        secure = start(Followed, workload, tls=rb.TLS(authority.path), tls_cert=cert, tls_key=key)
+        times |= interleave({TLS: method(secure)}, scale)
     report.show("one-hot, followed, ms a step", times)
     for slower, plain, target in (
         (OURS, fused, 1.15),

@@ -7,6 +7,7 @@ import os
 from dataclasses import replace
 
 import torch
+from torch import nn
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Before anything imports Triton.
@@ -14,7 +15,7 @@ if not torch.cuda.is_available():
 import rowbank as rb
 from benchmarks.gpu import TORCH, Ours, SparseBags, timed
 from benchmarks.harness import Report, Run, Scale, interleave, scaled
-from benchmarks.ours import fill, tables_of
+from benchmarks.ours import Columns, fill
 from benchmarks.workloads import MULTI_HOT, ONE_HOT, Workload
 from rowbank_kernels.layout import Rule
 
@@ -22,18 +23,27 @@ ON_GPU, ON_CPU = "rowbank, shard on the GPU", "rowbank, shard on the CPU"
 
 
 def stepping(cluster: rb.Cluster, workload: Workload, device: str) -> Run:
-    optimizer = rb.optim.RowWiseAdagrad(lr=workload.lr, eps=workload.eps)
-    bags = rb.EmbeddingBagCollection(cluster, tables_of(workload, 1), optimizer).to(device)
+    """A followed model, whose ids are on its device."""
+    shape = (workload.rows, workload.dim)
+    bags = {
+        name: nn.EmbeddingBag(*shape, mode="sum", device="meta") for name in workload.table_names
+    }
+    model = rb.offload(Columns(bags), cluster).to(device)
+    optimizer = torch.optim.Adagrad(model.parameters(), workload.lr)
     fill(cluster, workload)
     gradient = workload.gradient().to(device)
 
-    def step(batch: rb.JaggedBatch) -> None:
-        bags(batch).values().backward(gradient)
+    def prepare(step: int) -> torch.Tensor:
+        ids = workload.batch_at(step)[0].view(workload.tables, workload.batch, -1)
+        return ids.transpose(0, 1).contiguous().to(device)
+
+    def step(ids: torch.Tensor) -> None:
+        optimizer.zero_grad()
+        model(ids).backward(gradient)
+        optimizer.step()
         cluster.table(workload.table_names[0]).read([0])  # This waits for the shard's update.
 
-    return timed(
-        device, lambda n: rb.JaggedBatch(workload.table_names, *workload.batch_at(n)), step
-    )
+    return timed(device, prepare, step)
 
 
 def device_times(run: Run, steps: int) -> dict[str, float]:
@@ -56,11 +66,11 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true", help="only check that the harness works")
     tiny = parser.parse_args().tiny or not torch.cuda.is_available()
     device, report = "cuda:0" if torch.cuda.is_available() else "cpu", Report()
-    scale = Scale(1, 1, 4000) if tiny else Scale(3)
-    flags = {"hot_memory": "1MiB" if tiny else "4GiB", "durability": "snapshot"}
+    scale = Scale(1, 1, 4000) if tiny else Scale(3, 5)
+    flags = {"hot_memory": "1MiB" if tiny else "6GiB", "durability": "snapshot"}
     rb.tune_allocator()
-    for workload in (scaled(ONE_HOT, scale), scaled(MULTI_HOT, scale)):
-        workload = replace(workload, tables=2) if tiny else workload
+    for whole in (replace(ONE_HOT, batch=65_536), ONE_HOT, MULTI_HOT):
+        workload = replace(scaled(whole, scale), tables=2) if tiny else whole
         with (
             rb.local_cluster(1, device=device, kernels="triton", **flags) as gpu,
             rb.local_cluster(1, device="cpu", **flags) as cpu,
@@ -77,7 +87,7 @@ def main() -> None:
         split = {f"trainer's {kind}": time for kind, time in trainer.items()}
         split |= {f"shard's {kind}": time for kind, time in shard.items()}
         split["the rest, on the host"] = times[ON_GPU] - sum(split.values())
-        report.show(f"{workload.name}, ms a step", times)
+        report.show(f"{workload.name}, batch {workload.batch:,}, ms a step", times)
         report.show("of the first of those", split)
 
 

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from benchmarks.following import Columns, Followed
+from benchmarks.following import Followed
 from benchmarks.harness import Report, Run, Scale, interleave, method, scaled, workers
+from benchmarks.ours import Columns
 from benchmarks.peers.contender import time_steps
 from benchmarks.workloads import ONE_HOT, Workload
 from rowbank_kernels.idle.history import SettingsHistory

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 import rowbank as rb
 from benchmarks.peers.contender import time_steps
@@ -32,6 +33,15 @@ def tables_of(workload: Workload, shards: int) -> list[rb.Table]:
 def fill(cluster: rb.Cluster, workload: Workload) -> None:
     for index, name in enumerate(workload.table_names):
         cluster.table(name).write(torch.arange(workload.rows), workload.initial_rows(index))
+
+
+class Columns(nn.ModuleDict):
+    @staticmethod
+    def batch_of(workload: Workload, step: int) -> torch.Tensor:
+        return workload.batch_at(step)[0].view(workload.tables, -1).T.contiguous()
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return torch.cat([table(ids[:, at]) for at, table in enumerate(self.values())], 1)
 
 
 @contextlib.contextmanager

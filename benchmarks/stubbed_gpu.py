@@ -5,6 +5,7 @@ It compares today's code with the last release's, so it also runs under that rel
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import importlib
 import itertools
@@ -15,9 +16,12 @@ import subprocess
 import sys
 import tempfile
 import time
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from benchmarks.harness import Report, Scale
 from benchmarks.peers.worker import TUNED_MALLOC
@@ -58,6 +62,17 @@ def _serve() -> None:
     kernels.run = lambda self, launches: None
     kernels._send = lambda self, host: self.empty(len(host))
     kernels.fetch = lambda self, buffers, outs: None
+    kernels.join = lambda self, buffers: self.empty(sum(map(len, buffers)))
+    blocks: dict[int, list[Any]] = collections.defaultdict(list)
+
+    def host_empty(_: Any, words: int) -> Any:
+        """As torch's pinned allocator does, it keeps blocks by powers of two."""
+        free = blocks[size := 1 << max(words, 1).bit_length()]
+        block = free.pop() if free else np.zeros(size, np.float32)
+        weakref.finalize(loan := np.frombuffer(block.data, np.float32, words), free.append, block)
+        return loan
+
+    kernels.host_empty = host_empty
     main()
 
 
@@ -95,6 +110,7 @@ def _stub_trainer(is_old: bool) -> Any:
         [torch.zeros(1 << 26) for _ in range(3)]
     )  # Torch reuses pinned memory.
     transfer.pinned = lambda words: next(blocks)[:words]
+    transfer.pin = lambda buffer, device: True
     torch.Tensor.record_stream = lambda *_: None  # type: ignore[method-assign]
     for user in ("gradients", "lookup"):
         vars(importlib.import_module(f"rowbank.exchange.{user}"))["conveyor_to"] = lambda device: (
@@ -121,7 +137,12 @@ def _train(shrink: int, is_old: bool) -> None:
     batches = [torchrec.KeyedJaggedTensor(names, ids, lengths=lengths) for ids, lengths in jagged]
     gradient, times = workload.gradient(), {"trainer": [], "shard": []}
     with tempfile.TemporaryDirectory() as folder:
-        flags = {"kernels": "triton", "hot_memory": "2GiB", "durability": "snapshot"}
+        flags = {
+            "kernels": "triton",
+            "hot_memory": "2GiB",
+            "durability": "snapshot",
+            "log_size": "1TiB",
+        }
         server = Server(Path(folder, "shard"), module="benchmarks.stubbed_gpu", **flags).start()
         tasks = Path(f"/proc/{server.process.pid}/task")
 

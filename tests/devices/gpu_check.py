@@ -1,11 +1,14 @@
-"""`make gpu-check`: the most telling checks first, from a checkout, with no network.
+"""The checks for a borrowed GPU: the most telling checks first, from a checkout, with no network.
 
 It carries on after a failure, and writes its report as it goes. Only the standard library is
 imported here, so that a missing package is reported too.
 """
 
 import argparse
+import contextlib
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,8 +17,18 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-PYTEST = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+PYTEST = ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
 TRAINER = [*PYTEST, "-m", "trainer", "tests/devices/test_trainer.py"]
+FOLLOWED = [*PYTEST, "-m", "trainer", "tests/devices/test_followed.py"]
+# Processes that started together would each compile all of this.
+COMPILE = """
+import rowbank.exchange.sums, rowbank_server.shard.handlers, torch
+from rowbank_kernels.cpu.backend import CpuKernels
+CpuKernels().prepare(1, 0, 0)
+if torch.cuda.is_available():
+    from rowbank_kernels.triton import TritonKernels
+    TritonKernels("cuda").prepare(16, 0, 0)
+"""
 VERSIONS = """
 import sys, torch, triton, numba, grpc, rocksdict, rowbank
 print(sys.version, "torch", torch.__version__, "Triton", triton.__version__, rowbank.__file__)
@@ -33,43 +46,67 @@ def stages(rehearsal):
     tiny = ["--tiny"] * rehearsal
     return [
         ("The machine", 2, ["-c", VERSIONS]),
+        ("Compiling", 8, ["-c", COMPILE]),
         (
             "The kernels",
-            12,
+            10,
             [*PYTEST, f"-n{cores}", "-k", "triton", *kernels[: 1 if rehearsal else 4]],
         ),
-        ("A spilling shard, a kill and plain torch", 8, [*TRAINER, "-k", "spilling"]),
-        ("The trainer", 8, [*TRAINER, "-k", others]),
-        ("A whole step", 11, ["-m", "benchmarks.gpu_step", *tiny]),
-        ("The kernels beside torch's", 10, ["-m", "benchmarks.gpu", "--rounds=2", *tiny]),
+        ("A followed model", 10, [*FOLLOWED, "-k", "topk" if rehearsal else "not two_ranks"]),
+        ("A spilling shard, a kill and plain torch", 5, [*TRAINER, "-k", "spilling"]),
+        ("A whole step", 10, ["-m", "benchmarks.gpu_step", *tiny]),
+        ("Two ranks", 5, [*FOLLOWED, "-k", "two_ranks"]),
+        ("Modules with a rule", 6, [*TRAINER, "-k", others]),
+        ("The kernels beside torch's", 6, ["-m", "benchmarks.gpu", "--rounds=2", *tiny]),
     ]
 
 
-def run(arguments, environment, seconds):
-    """Returns the outcome and the output. Whatever it started ends with it."""
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        command = [sys.executable, "-u", *arguments]
-        options = {"stdout": log, "stderr": log, "stdin": subprocess.DEVNULL}
+def missing_wheels():
+    needed = re.findall(r"^([\w-]+)==", (ROOT / "requirements/gpu-check.txt").read_text(), re.M)
+    return [name for name in needed if not any(ROOT.glob(f".whl/{name.replace('-', '_')}-*.whl"))]
+
+
+def run(arguments, environment, seconds, folder):
+    """Returns the outcome. Whatever it started ends with it, and its logs go to the folder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch, open(folder / "output.log", "w") as log:
         process = subprocess.Popen(
-            command, cwd=ROOT, env=environment, start_new_session=True, **options
+            [sys.executable, "-u", "-X", "faulthandler", *arguments],
+            cwd=ROOT,
+            env=environment | {"TMPDIR": scratch},
+            start_new_session=True,
+            stdout=log, stderr=log, stdin=subprocess.DEVNULL,
         )
         try:
             outcome = "FAILED" if process.wait(seconds) else "passed"
         except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            process.send_signal(signal.SIGABRT)  # It prints where each of its threads is.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(2)
             outcome = "FAILED by running out of time"
-        log.seek(0)
-        return outcome, log.read()[-20_000:].strip()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        for path in Path(scratch).rglob("*.log"):
+            if not (path.is_symlink() or path.stem.isdigit()):  # Those are the shards' data.
+                shutil.copy(path, folder / "-".join(path.relative_to(scratch).parts[-2:]))
+    return outcome
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="make gpu-check", description=__doc__)
-    parser.add_argument("--report", type=Path, default=ROOT / "gpu-report.md")
-    parser.add_argument("--seconds", type=float, default=520, help="for all the checks together")
+    parser = argparse.ArgumentParser(prog="python3 -m tests.devices.gpu_check", description=__doc__)
+    report = ROOT / "gpu-report/report.md"
+    parser.add_argument("--report", type=Path, default=report, help="the logs go beside it")
+    parser.add_argument("--seconds", type=float, default=540, help="for all the checks together")
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes, under the interpreter")
     given = parser.parse_args()
+    if missing := missing_wheels():
+        sys.exit(
+            f"{ROOT / '.whl'} has no wheel of {', '.join(missing)}. Run `make gpu-wheels` where"
+            " there is a network, and bring that folder along"
+        )
     deadline, failed = time.monotonic() + given.seconds, False
+    given.report.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as site, open(given.report, "w") as report:
         folders = [
             site,
@@ -77,21 +114,28 @@ def main():
             *(ROOT / name for name in ("client", "server", "proto", "gpu_kernels")),
         ]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+        # With bounds checks, the tests would compile kernels of their own.
+        environment |= {"NUMBA_BOUNDSCHECK": "0"}
+        environment |= {f"{name}_CACHE_DIR": f"{site}/{name}" for name in ("NUMBA", "TRITON")}
         mode = "KERNELS=triton" if given.rehearse else "DEVICE=cuda"
         environment.update([f"ROWBANK_TEST_{mode}".split("=")])
-        todo = stages(given.rehearse)
-        if wheels := sorted(map(str, ROOT.glob(".whl/*.whl"))):
-            install = ["-m", "pip", "install", "-q", "--no-index", "--no-deps", "--target", site]
-            todo.insert(0, ("The wheels", 2, [*install, *wheels]))
-        for at, (title, share, arguments) in enumerate(todo):
-            # What one leaves of its time goes to the later ones, and it may borrow as much again.
-            left, started = deadline - time.monotonic(), time.monotonic()
-            seconds = min(2 * left * share / sum(stage[1] for stage in todo[at:]), left)
-            outcome, output = run(arguments, environment, max(seconds, 0))
+        install = ["-m", "pip", "install", "-q", "--no-index", "--no-deps", "--target", site]
+        todo = [("The wheels", 2, [*install, *map(str, ROOT.glob(".whl/*.whl"))])]
+        todo += stages(given.rehearse)
+        share_seconds = given.seconds / sum(share for _, share, _ in todo)
+        for at, (title, _, arguments) in enumerate(todo):
+            # It has whatever the earlier ones left over, and takes nothing from the later ones.
+            started, owed = time.monotonic(), share_seconds * sum(own[1] for own in todo[at + 1 :])
+            folder = given.report.parent / f"{at}-{'-'.join(re.findall('[a-z]+', title.lower()))}"
+            outcome = run(arguments, environment, max(deadline - started - owed, 0), folder)
             failed |= outcome != "passed"
             heading = f"## {title}: {outcome} in {time.monotonic() - started:.0f} s"
-            print(f"{heading}\n\n```text\n{output}\n```\n", file=report, flush=True)
-            print(heading, output[-1500:], sep="\n", flush=True)
+            output = (folder / "output.log").read_text(errors="replace").strip()
+            text = f"The logs are in {folder.name}/.\n\n```text\n{output[-6000:]}\n```"
+            print(f"{heading}\n\n{text}\n", file=report, flush=True)
+            print(heading, output[-1000:], sep="\n", flush=True)
+            if failed and at <= 1:
+                sys.exit("Nothing else can run without those packages.")
     sys.exit(failed)
 
 

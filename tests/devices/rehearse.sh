@@ -22,7 +22,7 @@ git ls-files -z --cached --others --exclude-standard | xargs -0 cp -P --parents 
 version=$("$python" -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 make -C "$scratch/checkout" gpu-wheels PYTHON="$python" WHEELS_FOR="$version"
 make -C "$scratch/checkout" gpu-check PYTHON="$scratch/bare/bin/python" ARGS="--rehearse --seconds=1800"
-grep -q "checkout/client/rowbank" "$scratch/checkout/gpu-report.md"
+grep -q "checkout/client/rowbank" "$scratch/checkout/gpu-report/report.md"
 
 [ -d .tools/triton-3.6 ] || "$python" -m pip install --quiet --no-deps --target .tools/triton-3.6 triton==3.6.0
 export PYTHONPATH=$PWD/.tools/triton-3.6${PYTHONPATH:+:$PYTHONPATH}

@@ -7,21 +7,29 @@ asynchronous copy until that is awaited, and refuses to let one stream race with
 import collections
 import contextlib
 import functools
+import os
 import threading
 import weakref
 from types import SimpleNamespace
 
+import numpy as np
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from rowbank.exchange import device_transfer as transfer
+from rowbank.parameters.parameter import RemoteParameter
+from rowbank.parameters.table import REAL_SHAPE
 
+ON_GPU = os.environ.get("ROWBANK_TEST_DEVICE") == "cuda"  # The tests then need no stand-in.
+counted = pytest.mark.skipif(ON_GPU, reason="only the stand-in counts, and fails on request")
 NAME = "standin"
 LOST = "CUDA error: device-side assert triggered"
 counts = collections.Counter()
 state = SimpleNamespace(is_lost=False)
 aten = torch.ops.aten
 _local, _lock, _pinned, _late = threading.local(), threading.RLock(), set(), []
+_shared = weakref.WeakKeyDictionary()  # The start and size of each shared buffer that is pinned.
 _TAKE_HOST_INDICES = (aten.index.Tensor, aten.index_put_.default, aten._index_put_impl_.default)
 
 
@@ -131,6 +139,8 @@ class DeviceTensor(torch.Tensor):
             kwargs["device"] = torch.device("cpu")
         args, kwargs = tree_map(lambda x: x.inner if isinstance(x, cls) else x, (args, kwargs))
         result = func(*args, **kwargs)
+        if isinstance(result, torch.Tensor) and result.dtype == torch.int64:
+            counts["most indices"] = max(counts["most indices"], result.numel())
         if target is not None and target.type == "cpu":
             if func is aten._to_copy.default:
                 counts["bytes down"] += result.nbytes
@@ -161,7 +171,10 @@ def _check_order(now, tensors):
 
 def _cross(target, source, non_blocking=False):
     now, up = current_stream(), isinstance(target, DeviceTensor)
-    is_pinned = (source if up else target).untyped_storage().data_ptr() in _pinned
+    address = (source if up else target).untyped_storage().data_ptr()
+    is_shared = any(0 <= address - start < size for start, size in _shared.values())
+    is_pinned = is_shared or address in _pinned
+    counts["shared bytes"] += target.nbytes * is_shared
     counts["bytes up" if up else "bytes down"] += target.nbytes
     counts["pageable bytes"] += target.nbytes * (not is_pinned)
     counts["copies on the default stream"] += now is _DEFAULT
@@ -184,17 +197,40 @@ def _make_pinned(words):
     return host
 
 
+def _pin_shared(buffer, device):
+    _shared[buffer] = np.frombuffer(buffer.memory, np.uint8).ctypes.data, buffer.size
+    return True
+
+
 def _factory(func, *args, **kwargs):
     return DeviceTensor(func(*args, **kwargs | {"device": torch.device("cpu")}))
 
 
+def _move_in_place(usual, module, convert, recurse=True):
+    """Torch keeps a parameter that it moves to a GPU, but replaces one that it moves here."""
+    remote = {n: own for n, own in module._parameters.items() if isinstance(own, RemoteParameter)}
+    for name, parameter in remote.items():
+        moved = convert(torch.zeros(REAL_SHAPE, dtype=parameter.dtype, device=parameter.device))
+        if not (moved.is_cpu and parameter.is_cpu):
+            real = (
+                moved
+                if moved.is_cpu
+                else torch._C._acc.create_empty_tensor(REAL_SHAPE, moved.dtype)
+            )
+            torch._C._swap_tensor_impl(parameter, real.requires_grad_(parameter.requires_grad))
+            module._parameters[name] = None
+    usual(module, convert, recurse)
+    module._parameters.update(remote)
+    return module
+
+
 @functools.cache
 def install():
-    """Returns the device, and the library that must be kept for it to work."""
+    """Returns the device, and the libraries that must be kept for it to work."""
     from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
     _setup_privateuseone_for_python_backend(NAME)
-    vars(getattr(torch, NAME)).update(STREAMS)
+    vars(getattr(torch, NAME)).update(STREAMS, get_amp_supported_dtype=lambda: [torch.float16])
     library = torch.library.Library("aten", "IMPL")
     for name in (
         "empty.memory_format",
@@ -206,5 +242,8 @@ def install():
         packet, _, overload = name.partition(".")
         func = getattr(getattr(aten, packet), overload or "default")
         library.impl(name, functools.partial(_factory, func), "PrivateUse1")
-    transfer.pinned = _make_pinned
-    return torch.device(NAME, 0), library
+    transfer.pinned, transfer.pin, usual = _make_pinned, _pin_shared, torch.nn.Module._apply
+    torch.nn.Module._apply = lambda *args, **kwargs: _move_in_place(usual, *args, **kwargs)
+    autocast = torch.library.Library("_", "IMPL")
+    autocast.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    return torch.device(NAME, 0), library, autocast

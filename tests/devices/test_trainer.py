@@ -1,7 +1,6 @@
 """A trainer on a GPU, or on the stand-in for one. They run apart, since that changes torch."""
 
 import contextlib
-import os
 
 import pytest
 import torch
@@ -9,17 +8,11 @@ import torch
 import rowbank as rb
 from tests.core.common import random_batch, total
 from tests.devices import stand_in
+from tests.devices.stand_in import ON_GPU, counted
 
 pytestmark = pytest.mark.trainer
-ON_GPU = os.environ.get("ROWBANK_TEST_DEVICE") == "cuda"
-counted = pytest.mark.skipif(ON_GPU, reason="only the stand-in counts, and fails on request")
 KEYS = ["a", "b", "c"]
 CLOSE = {"rtol": 1e-5, "atol": 1e-5}
-
-
-@pytest.fixture(scope="module")
-def device():
-    return torch.device("cuda", 0) if ON_GPU else stand_in.install()[0]
 
 
 def mixed_bags(cluster, fused=True, **optimizer):

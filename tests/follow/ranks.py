@@ -14,6 +14,8 @@ import rowbank as rb
 from rowbank.utils.dtensors import gathered
 from tests.follow.twins import Model, assert_close, batch, follow
 
+DEVICE = sys.argv[2] if len(sys.argv) > 2 else "cpu"
+
 
 class Penalised(Model):
     def forward(self, ids):
@@ -26,8 +28,8 @@ def train(model, clip):
     for step in range(4):
         optimizer.zero_grad(set_to_none=step % 2)
         with getattr(model, "no_sync", contextlib.nullcontext)():
-            model(batch(4 * step + rank)[: 20 + rank]).backward()
-        model(batch(4 * step + rank + 2)).backward()
+            model(batch(4 * step + rank)[: 20 + rank].to(DEVICE)).backward()
+        model(batch(4 * step + rank + 2).to(DEVICE)).backward()
         if clip:
             norms.append(gathered(nn.utils.clip_grad_norm_(model.parameters(), 0.1)))
         optimizer.step()
@@ -41,10 +43,10 @@ def sharded(model):
 
 def main():
     cases = []
-    for wrap in (DistributedDataParallel, sharded):
+    for wrap in (DistributedDataParallel, sharded)[: 2 if DEVICE == "cpu" else 1]:
         for build, clip in ((Model, False), (Penalised, True), (lambda: Model(sparse=True), False)):
             torch.manual_seed(0)
-            plain, cluster = build(), rb.connect(namespace=f"{sys.argv[1]}-{len(cases)}")
+            plain, cluster = build().to(DEVICE), rb.connect(namespace=f"{sys.argv[1]}-{len(cases)}")
             if not (wrap is sharded and plain.users.sparse):  # FSDP2 has no sparse gradients.
                 cases.append((wrap, clip, plain, follow(copy.deepcopy(plain), cluster), cluster))
     dist.init_process_group("gloo")

@@ -81,6 +81,9 @@ def real_launches(kind):
         yield from PLANNER.lookup(store, *lookup[:4], REFERENCE.empty(lookup.size + 1))
         yield from PLANNER.update(store, *update)
         yield from PLANNER.copy(store.arena, at, store.scratch, at, at + 4)
+        for metric in Metric:
+            queries = Queries(REFERENCE.empty(16 * count * kind[0]), *kind[:2], metric)
+            yield from PLANNER.score(store, at, queries, REFERENCE.empty(count**2).view(count, -1))
         spans = Spans(np.zeros(len(update.addresses), KERNEL_SPAN), np.zeros(count - 1, np.float32))
         for out in (None, (store.scratch, np.zeros_like(update.addresses))):
             noise = update.noise[: len(update.noise) * weighted]
@@ -93,7 +96,7 @@ def main():
         pretend_to_have(arch)
         for kind in COMMON:
             for launch in PLANNER.rehearsal(*kind):
-                if launch.constants.get("ALIGNED", True):
+                if launch.constants.get("ALIGNED", True) and "METRIC" not in launch.constants:
                     kernel = compiled(launch)
                     if kernel.hash not in kernels:
                         kernels[kernel.hash] = describe(kernel, arch, kind)

@@ -59,6 +59,6 @@ def test_division_and_square_roots_are_correctly_rounded(report):
 
 
 def test_prepare_compiles_exactly_what_calls_use(report):
-    """The copy; gathering, pooling and updating in both alignments; chunks; and two to catch up."""
-    assert len(report["prepared"]) == 10
+    """The copy; three kernels in both alignments; chunks; two to catch up; and three to score."""
+    assert len(report["prepared"]) == 13
     assert set(report["used"]) == set(report["prepared"])

@@ -10,10 +10,10 @@ import torch
 
 from rowbank_kernels.cpu.backend import CpuKernels
 from rowbank_kernels.layout import RowType, Rule
+from rowbank_kernels.pinned import PinnedBlocks, PinnedMappings, registered_empty
 from rowbank_kernels.triton import TritonKernels
 from rowbank_kernels.triton.lookup import pool_kernel
 from rowbank_kernels.triton.memory import DeviceMemory
-from rowbank_kernels.triton.pinned import PinnedBlocks, PinnedMappings, registered_empty
 from rowbank_kernels.triton.popular import chunked
 from rowbank_kernels.triton.tiles import GPU_TILE_SIZE
 from tests.kernels.cases import (

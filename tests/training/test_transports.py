@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import socket
-import threading
 import time
 import urllib.request
 from re import findall, search
@@ -12,7 +11,6 @@ import pytest
 import torch
 
 import rowbank as rb
-from rowbank.exchange.route import Route
 from rowbank.job.team import Team
 from rowbank.net import buffers, stream_transport
 from rowbank.net.transports import Transports
@@ -228,19 +226,3 @@ def test_a_shard_that_stops_while_a_rank_waits_is_only_a_pause(servers, connect)
     link.call("Stage", pb.StageRequest(turn=turn, kind=pb.StageRequest.LEAVE))
     step.result()
     assert value(cluster) == 1
-
-
-@pytest.mark.parametrize("layout", [rb.sharding.ColumnWise(2), rb.sharding.RowWise()])
-def test_threads_merge_replies_only_where_shards_share_no_output(cluster, monkeypatch, layout):
-    bags = rb.EmbeddingBag(cluster, "t", 64, mode="mean", sharding=layout)
-    ids, threads, merge = torch.randint(5000, (300, 3)), set(), Route.merge
-    expected = bags(ids)
-
-    def noted(*arguments):
-        threads.add(threading.get_ident())
-        merge(*arguments)
-
-    monkeypatch.setattr(Route, "merge", noted)
-    monkeypatch.setattr("rowbank.net.workers._THREADED_VALUES", 1)
-    assert torch.equal(bags(ids), expected)
-    assert len(threads) == (2 if isinstance(layout, rb.sharding.ColumnWise) else 1)

@@ -205,8 +205,11 @@ class StepGradients:
             sources = [carried.values for carried in own.split[link]]
             factor *= self._factors(at)[0] / own.split_scale
         elif at in self.reduced:
+            values, spans = self.reduced[at].values, self.reduced[at].spans_for(link)
+            if not wire_type and values.copy_to(spans, [carried.values for carried in targets]):
+                return None
             self._await_device()
-            sources = self.reduced[at].values_for(link)
+            sources = [values.array()[span] for span in spans]
         else:
             if at not in self._prepared:
                 self._prepared[at] = self._prepare(at)
@@ -243,7 +246,9 @@ class StepGradients:
 
     def _await_device(self) -> None:
         """The copies end in the order in which they began, so one wait serves for them all."""
-        max((own.values for own in self.reduced.values()), key=lambda own: own.number).array()
+        begun = [own.values for own in self.reduced.values() if own.values.has_begun]
+        for last in sorted(begun, key=lambda own: own.number)[-1:]:
+            last.array()
 
 
 def _copy(source: Floats, target: NDArray[Any], factor: float, wire_type: int) -> None:

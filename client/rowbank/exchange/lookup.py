@@ -59,6 +59,8 @@ class Lookup:
 
     def send(self) -> None:
         """Ask every shard for its share or, the second time, for what has changed in it."""
+        if self._uploaded:  # The device may still be reading the replies that are about to change.
+            self._uploaded.wait()
         earlier, replies = self.replies(), dict[Link, list[Task[Floats]]]()
         for link, messages in self.route.messages.items():
             old: Any = [own.values for own in earlier[link]] if earlier else [None] * len(messages)

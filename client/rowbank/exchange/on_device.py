@@ -1,12 +1,12 @@
 """Pooling replies, and reducing gradients, on the trainer's GPU, so that few bytes cross to it."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from ..net.link import Link
+from . import device_transfer
 from .device_transfer import DeviceTransfer, Return
 from .messages import Floats, within
 from .sums import Sums, Tensors, add_up, for_results, sums_of
@@ -15,16 +15,16 @@ if TYPE_CHECKING:
     from .route import ByShard, Route
 
 
-def _send(transfer: DeviceTransfer, groups: list[dict[str, Any]]) -> Callable[[], list[Tensors]]:
-    """Start uploading named arrays, or lists of them. The result gives them as tensors."""
-    parts = [own if isinstance(own, list) else [own] for group in groups for own in group.values()]
-    arrival = transfer.upload(parts)
+class _Sent:
+    """Named arrays, or lists of them, on their way to the device."""
 
-    def tensors() -> list[Tensors]:
-        arrived = iter(arrival.tensors())
-        return [{name: next(arrived) for name in group} for group in groups]
+    def __init__(self, transfer: DeviceTransfer, groups: list[dict[str, Any]]) -> None:
+        parts = [own if isinstance(own, list) else [own] for g in groups for own in g.values()]
+        self.arrival, self._names = transfer.upload(parts), [list(group) for group in groups]
 
-    return tensors
+    def tensors(self) -> list[Tensors]:
+        arrived = iter(self.arrival.tensors())
+        return [{name: next(arrived) for name in names} for names in self._names]
 
 
 def _spans(route: "Route", sums: Sums) -> list[tuple[Link, slice, slice]]:
@@ -50,13 +50,16 @@ class DeviceOutput:
             parts = (within(replies[link], *span) for link, *span in _spans(route, sums))
             values = [carried.values for own in parts for carried in own]
             groups.append(sums.arrays(route.weights) | {"values": values})
-        self._tensors = _send(transfer, groups)
+        self._sent = _Sent(transfer, groups)
+
+    def wait(self) -> None:
+        self._sent.arrival.wait()
 
     @torch.no_grad()
     def compute(self) -> torch.Tensor:
         """The output, computed on the calling thread's stream."""
         shape, out = self._route.shape.output, None
-        for sums, own in zip(sums_of(self._route), self._tensors()):
+        for sums, own in zip(sums_of(self._route), self._sent.tensors()):
             terms = (own["rows"], sums.sizes[1], own["vectors"], own.get("weights"))
             rows = add_up(own["values"].view(-1, sums.dim), *terms, may_be_long=False)
             if "divisors" in own:
@@ -80,7 +83,7 @@ class DeviceOutput:
         """Each id's row, dotted with its bag's gradient. No shard may have pooled."""
         route, dots = self._route, []
         (sources,) = self._transfer.upload([[s.sources for s in sums_of(route)]]).tensors()
-        for sums, own in zip(sums_of(route), self._tensors()):
+        for sums, own in zip(sums_of(route), self._sent.tensors()):
             rows = _rows_of(gradient.float().reshape(route.shape.output), sums, own, 1.0)
             vectors = own["values"].view(-1, sums.dim).index_select(0, own["vectors"])
             dots.append((vectors * rows.index_select(0, own["rows"])).sum(1, keepdim=True))
@@ -133,11 +136,13 @@ class DeviceGradient:
         self._join_stream()
         parts = [
             add_up(rows, own["vectors"], sums.sizes[0], own["rows"], own.get("weights")).view(-1)
-            for sums, own in zip(sums_of(route), _send(self._transfer, groups)())
+            for sums, own in zip(sums_of(route), _Sent(self._transfer, groups).tensors())
             for rows in [_rows_of(self._tensor.view(route.shape.output), sums, own, scale)]
         ]
         values = parts[0] if len(parts) == 1 else torch.cat(parts)
-        return Reduced(route, self._transfer.download(values))
+        is_shared = all(link.transports.name == "shm" for link in route.shares)
+        is_direct = is_shared and values.nbytes >= device_transfer.LEAST_DIRECT_BYTES
+        return Reduced(route, self._transfer.download(values, at_once=not is_direct))
 
     def _join_stream(self) -> Any:
         stream = self._transfer.module.current_stream(self._transfer.device)
@@ -152,11 +157,11 @@ class Reduced:
     def __init__(self, route: "Route", values: Return) -> None:
         self._route, self.values = route, values
 
-    def values_for(self, link: Link) -> list[Floats]:
-        values, start, found = self.values.array(), 0, {}
+    def spans_for(self, link: Link) -> list[slice]:
+        start, found = 0, {}
         for sums in sums_of(self._route):
             for owner, segments, span in _spans(self._route, sums):
-                own = values[start : (start := start + span.stop - span.start)]
+                own = slice(start, start := start + span.stop - span.start)
                 if owner is link:
                     found[segments.start] = own
         return [found[segment] for segment in sorted(found)]

@@ -10,7 +10,7 @@ from rowbank_proto.errors import InvalidInput
 
 from ..exchange.inputs import check_weights
 from ..exchange.trainer import Connected
-from ..parameters.batching import served
+from ..parameters.batching import note_unserved, served
 from ..parameters.lookups import Bagged, PlannedLookup, TableUse, bagged, host_ids
 from ..tables.config import Table
 from ..tables.opening import Opening
@@ -62,6 +62,8 @@ class _Single(RemoteModule):
     ) -> torch.Tensor:
         refuse_tracing(self.name)
         call = self._bagged(input, offsets, weights)
+        if weights is not None:
+            note_unserved(call.use.table, input)
         out = served(call, input, offsets) if weights is None else None
         return call.shaped(call.call(input, weights).run()[1] if out is None else out, input)
 

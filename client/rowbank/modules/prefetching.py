@@ -111,9 +111,7 @@ class _Pipeline:
         self._misses = 0
         self._sites: Sites = {}
         # Until that proves wrong, a batch is taken for the arguments of the model's only table.
-        self._is_direct = len(self._entries) == 1 and not hasattr(
-            next(iter(self._entries)), "_calls"
-        )
+        self._is_direct = len(self._entries) == 1 and all(map(table_of, self._entries))
 
     def _find_entries(self, module: Any) -> None:
         if hasattr(module, "_calls") or table_of(module):
@@ -192,10 +190,11 @@ class _Pipeline:
     def _found(self, batch: Any) -> list[tuple[nn.Module, tuple[Any, ...]]]:
         """Modules, and what they may well be called with."""
         arguments = batch if isinstance(batch, tuple) else (batch,)
-        if self._is_direct and all(isinstance(own, torch.Tensor | None) for own in arguments):
+        are_tensors = all(isinstance(own, torch.Tensor | None) for own in arguments)
+        if self._is_direct and are_tensors and 1 <= len(arguments) <= 3:
             return [(entry, arguments) for entry in self._entries]
         jagged = [own for _, own in parts_of(batch) if hasattr(own, "inverse_indices_or_none")]
-        entries = [own for own in dict.fromkeys(self._entries.values()) if hasattr(own, "_calls")]
+        entries = [own for own in dict.fromkeys(self._entries.values()) if not table_of(own)]
         return [(entry, (own,)) for entry in entries for own in jagged]
 
     def _given(self, inputs: Any) -> list[tuple[nn.Module, tuple[Any, ...]]]:

@@ -27,6 +27,7 @@ class SharedBuffer:
         self.memory = mmap.mmap(self.file, size)
         self.loan: Any = lambda: None
         self.calls = 0  # Those that have had no answer, so that the shard may still use it.
+        self.is_pinned: bool | None = None  # For the trainer's GPU, once that has been tried.
 
 
 class _Loan(np.ndarray[Any, Any]):
@@ -37,6 +38,13 @@ class _Loan(np.ndarray[Any, Any]):
 
 def buffer_of(data: bytes | memoryview | None) -> SharedBuffer | None:
     return data.obj.buffer if isinstance(data, memoryview) and type(data.obj) is _Loan else None
+
+
+def buffer_under(array: Any) -> SharedBuffer | None:
+    """The one that an array of a frame lies in."""
+    while isinstance(array, np.ndarray) and type(array) is not _Loan:
+        array = array.base
+    return array.buffer if type(array) is _Loan else buffer_of(array)
 
 
 class BufferPool:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..layout import padded
-from .pinned import PinnedBlocks, PinnedMappings, check_unpinned
+from ..pinned import PinnedBlocks, PinnedMappings, check_unpinned
 
 # Torch's pinned allocator is quick because it caches, but it rounds sizes up to a power of two and
 # never gives them back. From this size on, `PinnedBlocks` serves instead.

@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import os
 import threading
 import weakref
 from typing import Any
@@ -83,14 +84,22 @@ def registered_empty(words: int) -> NDArray[np.float32]:
     except OSError as error:
         raise MemoryError(f"the host has no room for {size:,} bytes") from error
     array = np.frombuffer(pages, np.float32)
-    if status := _register(array.ctypes.data, size):
+    if status := pin_pages(pages, array):
         raise MemoryError(f"cannot pin {size:,} bytes of host memory (CUDA error {status})")
-    # At exit, CUDA may be gone before the array is.
-    weakref.finalize(array, _unregister, array.ctypes.data, pages).atexit = False
     return array
 
 
-def _unregister(address: int, pages: mmap.mmap | None = None) -> None:
+def pin_pages(pages: mmap.mmap, owner: object) -> int:
+    """Pin a mapping until its owner is collected. Returns CUDA's status."""
+    address, pid = np.frombuffer(pages, np.uint8).ctypes.data, os.getpid()
+    if not (status := _register(address, len(pages))):
+        # A forked child must leave CUDA alone, and at exit CUDA may be gone before the owner is.
+        unpin = weakref.finalize(owner, lambda: pid == os.getpid() and _unregister(address, pages))
+        unpin.atexit = False
+    return status
+
+
+def _unregister(address: int, pages: mmap.mmap | None = None) -> Any:
     """Holds `pages`, so that they are unmapped only after they are unpinned."""
     if status := int(torch.cuda.cudart().cudaHostUnregister(address)):
         _failures.append(status)
