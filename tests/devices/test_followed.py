@@ -63,7 +63,8 @@ def test_autocast_with_a_scaler_skips_an_overflow(cluster, device, tables_move):
             scaler.step(optimizer), scaler.update()
         assert scaler.get_scale() == 512
     assert cluster.table(cluster.tables()[0]).step == 3
-    torch.testing.assert_close(ours.weight.detach().cpu(), plain.weight, rtol=0, atol=1e-5)
+    rows = ours.weight.detach().to("cpu", copy=True)
+    torch.testing.assert_close(rows, plain.weight, rtol=0, atol=1e-5)
 
 
 def test_a_lookup_on_a_side_stream_is_stepped_on_another(cluster, device):

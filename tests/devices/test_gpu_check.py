@@ -22,7 +22,7 @@ def test_it_stops_at_once_without_its_wheels(monkeypatch, tmp_path):
 
 
 def test_a_stage_that_hangs_leaves_its_place_and_logs_and_the_next_its_time(monkeypatch, tmp_path):
-    hang = "import os, time; open(os.environ['TMPDIR'] + '/shard0.log', 'w').write('up'); time.sleep(99)"
+    hang = "import os, time; os.system('printf up > $TMPDIR/shard0.log'); time.sleep(99)"
     stages = [("Up", 1, ["-c", ""]), ("Hang", 1, ["-c", hang]), ("Last", 9, ["-c", "print(6 * 7)"])]
     run = gpu_check.run
     monkeypatch.setattr(gpu_check, "stages", lambda _: stages)

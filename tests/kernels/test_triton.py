@@ -112,7 +112,7 @@ def runtime(monkeypatch):
         return 0
 
     runtime = SimpleNamespace(pinned={}, calls=0, cudaHostRegister=register)
-    runtime.cudaHostUnregister = runtime.pinned.pop
+    runtime.cudaHostUnregister = lambda address: 0 * runtime.pinned.pop(address)
     monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
     return runtime
 

@@ -14,7 +14,7 @@ from .inputs import offsets_of
 
 Floats = NDArray[np.float32]
 
-_MESSAGE_BYTES = 16 << 20
+_MESSAGE_BYTES = 24 << 20  # From 32 MiB on, glibc maps each message's memory anew.
 
 
 class Share(NamedTuple):
