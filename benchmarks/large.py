@@ -187,7 +187,6 @@ def churn(report: Report, scale: Scale) -> None:
                     stats, disk = cluster.stats(), disk_bytes(server.data_dir)
                     peaks["stored rows"].append(stats["tables"]["t"]["rows"] / alive)
                     size, log = alive * (4 * dim + 16), disk_bytes(server.data_dir / "log")
-                    log += disk_bytes(server.data_dir / "points/spare")
                     peaks["disk"].append(disk / size)
                     peaks["disk without the log"].append((disk - log) / size)
                 seconds = time.perf_counter() - started

@@ -75,7 +75,9 @@ def run(arguments, environment, seconds, folder):
             cwd=ROOT,
             env=environment | {"TMPDIR": scratch},
             start_new_session=True,
-            stdout=log, stderr=log, stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            stdin=subprocess.DEVNULL,
         )
         try:
             outcome = "FAILED" if process.wait(seconds) else "passed"

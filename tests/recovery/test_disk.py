@@ -13,7 +13,7 @@ from rowbank_proto.errors import Busy
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_server.recovery import log
 from rowbank_server.recovery.directory import DataDirectory
-from rowbank_server.recovery.records import Kind, read_records
+from rowbank_server.recovery.records import Kind, write_record
 from rowbank_server.settings import Settings
 from rowbank_server.shard.handlers import Shard
 from tests.recovery.wire import Wire
@@ -88,67 +88,17 @@ def test_updates_are_refused_while_there_is_still_room_to_recover(tmp_path):
     directory.close()
 
 
-def pad_nothing():
-    log._PAGE_BYTES = 1
-
-
-def test_a_reused_log_file_replays_only_its_new_records(forked_shards, connect):
-    """Unpadded writes of one size make an old, whole record start just where the new ones end."""
-    (server,) = forked_shards(1, log_size="64KiB", hot_memory="1MiB")
-    server.start(prepare=pad_nothing)
-    cluster, ids = connect(server.address), range(100)
-    rb.Embedding(cluster, "t", 8)
-    table, value = cluster.table("t"), 0
-
-    def ends_in_an_old_record():
-        *_, path = sorted((server.data_dir / "log").iterdir())
-        with contextlib.suppress(rb.StorageError):
-            numbers = [record.sequence for record in read_records(path)]
-            return numbers != sorted(numbers)
-
-    for _ in range(2):
-        for _ in range(1000):
-            value += 1
-            table.write(ids, torch.full((100, 8), value))
-            if cluster.stats() and ends_in_an_old_record():  # By then any point has begun.
-                break
-        else:
-            pytest.fail("no log file was reused")
-        server.start(prepare=pad_nothing)
-        assert table.read(ids).unique().tolist() == [value]
-    assert server.log.count("unused space") == 2
-    server.stop()
-    assert not (server.data_dir / "points/spare").exists()
-
-
-def test_a_reused_log_file_is_written_in_whole_pages_and_never_cut(tmp_path):
+@pytest.mark.parametrize("is_last", [True, False])
+def test_a_log_file_that_an_earlier_release_reused_replays_only_its_new_records(tmp_path, is_last):
     directory = DataDirectory(tmp_path)
-    journal = Shard(directory, Settings(tmp_path, hot_bytes=8192), CpuKernels())._journal
-    (tmp_path / "old").write_bytes(b"x" * 350_000)
-    directory.spares.keep(tmp_path / "old", "log", 200_000)
-    journal.log.start_file(0, durable=False, reuse=True)
-    path, written = directory.log_file(journal.log.number), []
-    for sequence, size in enumerate((10, 5000, 30, 9000), 1):
-        written.append(bytes([sequence]) * size)
-        journal.log.append(Kind.WRITE, sequence, written[-1], durable=False)
-        records = list(read_records(path, open_since=1))
-        assert [record.data for record in records] == written
-        assert path.read_bytes().index(b"x" * 100, records[-1].end) % log._PAGE_BYTES == 0
-    with mock.patch.object(journal.log, "_open", side_effect=OSError), pytest.raises(OSError):
-        journal.log.start_file(4, durable=False, reuse=False)
-    journal.log.append(Kind.WRITE, 5, b"over the end", durable=False)
-    journal.log.start_file(5, durable=False, reuse=False)
-    journal.log.append(Kind.WRITE, 6, b"in the next file", durable=False)
-    journal.close()
-    assert path.stat().st_size == 350_000
-
-    def replayed(since):
-        with contextlib.closing(log.Log(directory, 1)) as again:
-            return [record.data for _, record in again.replay(since)]
-
-    assert replayed(0) == [*written, b"over the end", b"in the next file"]
-    directory.log_file(2).unlink()  # As after a crash just before it was made.
-    assert replayed(0) == [*written, b"over the end"]
+    with open(directory.log_file(0), "wb") as file:
+        end = [(Kind.END, 12)] * (not is_last)
+        for kind, sequence in [(Kind.WRITE, 11), (Kind.WRITE, 12), *end, (Kind.WRITE, 3)]:
+            write_record(file.fileno(), kind, sequence, b"x")
+    if not is_last:
+        directory.log_file(1).touch()
+    with contextlib.closing(log.Log(directory, 0)) as again:
+        assert [record.sequence for _, record in again.replay(10)] == [11, 12]
     directory.close()
 
 

@@ -96,7 +96,6 @@ def train_through_losses(machine, cluster, seed):
     table.write([0], torch.ones(1, 8))
     history = [contents(cluster)]
     kinds = list(FLUSHES)[machine.server.flags["durability"] == "log" :]
-    # From the third point on, the log and the point are written over spare files.
     moments = {(kind, n) for kind in kinds for n in (chance.randint(1, 2), chance.randint(3, 5))}
 
     def lose_power(reached):
@@ -110,13 +109,10 @@ def train_through_losses(machine, cluster, seed):
                 lose_power(nothing if len(images) % 2 else at_random(chance.random()))
 
     machine.disk.before_flush = before_flush
-    spares = 0
-    while moments or spares < 8:
+    while moments:
         assert len(history) < 500, f"these moments never came: {moments}"
         take_step(table, len(history))
         history.append(contents(cluster))
-        if (machine.server.data_dir / "points/spare/log").exists():
-            spares += 1
     for reached in (nothing, at_random(seed), the_start_of_each_file(7)):
         take_step(table, len(history))
         history.append(contents(cluster))

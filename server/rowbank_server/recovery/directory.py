@@ -15,7 +15,6 @@ from ..tiers.file_chores import sync
 from .progress import Progress
 from .records import damaged
 from .reserved_space import ReservedSpace
-from .spares import Spares
 
 FORMAT = 3
 LOG_SUFFIX = ".log"
@@ -53,7 +52,6 @@ class DataDirectory:
         except OSError as error:
             raise StorageError(f"cannot use the data directory {path}: {error}") from None
         self.progress = Progress()
-        self.spares = Spares(self.points / "spare")
         disk = shutil.disk_usage(path)
         self._reserve = min(256 << 20, disk.total // 20)
         self.free = disk.free  # As of the last `check_space` or `watch_space`.
@@ -65,6 +63,7 @@ class DataDirectory:
     def upgrade(self) -> None:
         """Raise the format's version. Call it once the directory is read, before any change."""
         if self._format < FORMAT:
+            shutil.rmtree(self.points / "spare", ignore_errors=True)  # An old log file.
             self._describe(self.identity)
             sync(self.path)
             self._format = FORMAT
@@ -121,9 +120,6 @@ class DataDirectory:
         """Refuse new work early, leaving room to finish steps, drop tables and restart."""
         self.free = free = shutil.disk_usage(self.path).free
         if free < needed + self._reserve:
-            self.spares.clear()
-            self.free = free = shutil.disk_usage(self.path).free
-        if free < needed + self._reserve:
             raise StorageError(
                 f"the disk of {self.path} is full ({format_size(free)} left), so the update was"
                 " refused; free some space and try again"
@@ -138,7 +134,6 @@ class DataDirectory:
     def make_room(self) -> None:
         """If the disk is full, give up what was set aside, so that more can be freed."""
         if shutil.disk_usage(self.path).free < self._reserve:
-            self.spares.clear()
             self._reserved.release()
         self.free = shutil.disk_usage(self.path).free
 

@@ -226,19 +226,17 @@ class Journal:
         started = time.monotonic()
         self.settle()
         self._finish_point()
-        # The log file that a routine point replaces is kept, for the next one to write over.
         shrink, self.must_shrink, self._published = self.must_shrink, False, False
-        routine = self._bytes > 0 and not (wait or shrink)
         try:
             self.directory.watch_space()
             draft = self._draft = PointDraft(self.directory, self.state, self._layers, shrink)
             self._shrinking = shrink
             # Under `snapshot` the log file is tiny, and must be on the disk before the next.
             durable = self._settings.durability != Durability.LOG
-            self.log.start_file(self.state.sequence, durable, reuse=routine)
+            self.log.start_file(durable)
             size, number = self._bytes, self.log.number
             self._bytes, self._seconds, self._unlogged = 0, 0.0, False
-            draft.start(number, functools.partial(self._follow_point, number, routine, size))
+            draft.start(number, functools.partial(self._follow_point, number, size))
         except faults.Broken:
             raise
         except Exception as error:  # A lack of disk space, host memory or threads, say.
@@ -287,7 +285,6 @@ class Journal:
     def _release(self) -> None:
         if self._draft:
             self._draft.close()
-        self.directory.spares.clear()
         self.log.close()
         self.state.store.cold.close()
 
@@ -307,16 +304,13 @@ class Journal:
             self.must_shrink |= self._shrinking
             self._give_up(draft.failure)
 
-    def _follow_point(self, number: int, keep: bool, size: int) -> None:
+    def _follow_point(self, number: int, size: int) -> None:
         """This runs on the point's thread, since even a log line may wait for a busy disk."""
         changes = format_size(size)
         log.info("recovery point after %s of changes; paused for %.3f s", changes, self.pause)
-        if not keep:
-            self.directory.spares.clear()
         points.forget_before(self.directory, number)
-        self.log.forget_before(number, size if keep else 0)
+        self.log.forget_before(number)
 
     def _give_up(self, cause: str) -> None:
         self._not_before = time.monotonic() + _RETRY_SECONDS
         log.error("a recovery point failed: %s", cause)
-        self.directory.spares.clear()

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import mmap
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,22 +11,19 @@ from rowbank_proto.errors import StorageError
 from ..faults import Broken
 from ..tiers.file_chores import WriteBehind, sync
 from .directory import LOG_SUFFIX, DataDirectory, numbered
-from .records import FileRecord, Kind, read_ahead, read_records, record_bytes, write_record
+from .records import FileRecord, Kind, read_ahead, read_records, write_record
 
 log = logging.getLogger(__name__)
-
-_PAGE_BYTES = mmap.PAGESIZE
 
 
 class Log:
     def __init__(self, directory: DataDirectory, first: int) -> None:
         """Begin at log file `first`. Call `replay` to its end before anything else."""
         self._folder, self._path = directory.log, directory.log_file
-        self._spares, self._progress = directory.spares, directory.progress
+        self._progress = directory.progress
         self._first = self.number = first
         self._fd = -1
         self._size = 0
-        self._reused = 0  # The length of the file, while it has bytes from an earlier use.
         self._is_named = True  # The file's name has been flushed.
         self._behind = WriteBehind(is_cached=False)
 
@@ -68,11 +64,8 @@ class Log:
             raise Broken(f"{self._path(self.number)} cannot be written: {error!r}") from error
 
     def _append(self, kind: Kind, sequence: int, data: bytes, durable: bool) -> None:
-        # To write part of a page that has left the page cache, Linux must first read it.
-        end = self._size + record_bytes(len(data))
-        padding = max(min(-end % _PAGE_BYTES, self._reused - end), 0)
         try:
-            size = write_record(self._fd, kind, sequence, data, padding=padding)
+            size = write_record(self._fd, kind, sequence, data)
         except OSError as error:
             self._cut()
             raise StorageError(
@@ -87,30 +80,18 @@ class Log:
         self._size += size
         self._behind.follow(self._fd, self._size)
 
-    def start_file(self, sequence: int, durable: bool, reuse: bool) -> None:
-        """Start the file that follows the change `sequence`.
-
-        `reuse` needs a change in this file, so that those in a spare are older.
-        After any failure but `Broken`, the log goes on in the log file that it was in.
-        """
-        if self._reused > self._size:  # Cutting off the rest could hold up calls for a second.
-            try:
-                write_record(self._fd, Kind.END, sequence)
-            finally:
-                os.lseek(self._fd, self._size, os.SEEK_SET)
+    def start_file(self, durable: bool) -> None:
+        """After any failure but `Broken`, the log goes on in the log file that it was in."""
         if durable:
             os.fdatasync(self._fd)
         path = self._path(self.number + 1)
         try:
-            if reuse:
-                self._spares.take("log", path)
-            reused = path.stat().st_size if path.exists() else 0
             fd = self._open(self.number + 1, durable)
         except BaseException:
             self._remove_unused(path)
             raise
         old, self._fd, self.number, self._size = self._fd, fd, self.number + 1, 0
-        self._is_named, self._reused = durable, reused
+        self._is_named = durable
         self._behind = WriteBehind(is_cached=False)
         with contextlib.suppress(OSError):
             os.close(old)
@@ -124,14 +105,10 @@ class Log:
         except BaseException as error:
             raise Broken(f"the unused {path} cannot be removed: {error!r}") from error
 
-    def forget_before(self, number: int, wanted_bytes: int = 0) -> None:
-        """Remove the log files before `number`. One may stay as a spare, for a log of that size.
-
-        This may be called from another thread.
-        """
+    def forget_before(self, number: int) -> None:
+        """Remove the log files before `number`. This may be called from another thread."""
         for old, path in self._files().items():
             if old < number:
-                self._spares.keep(path, "log", wanted_bytes)
                 path.unlink(missing_ok=True)
 
     def flush(self) -> None:
@@ -157,7 +134,6 @@ class Log:
     def _cut(self) -> None:
         """End the file after its last whole record."""
         os.ftruncate(self._fd, self._size)
-        self._reused = 0
         os.lseek(self._fd, self._size, os.SEEK_SET)
 
     def _files(self) -> dict[int, Path]:

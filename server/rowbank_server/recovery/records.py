@@ -32,7 +32,7 @@ class Kind(enum.IntEnum):
     FILES = 15
     STATE = 16
     ROWS = 17
-    END = 18  # Also in a reused log file, before what is left of its earlier use.
+    END = 18  # Formats 1 and 2 reused log files, and put this before what was left of one.
     DEPARTURES = 19
 
 
@@ -47,8 +47,8 @@ def damaged(path: Path, problem: str) -> StorageError:
     return StorageError(f"{path} is damaged: {problem}")
 
 
-def write_record(fd: int, kind: Kind, sequence: int, *parts: Any, padding: int = 0) -> int:
-    """Append a record made of buffers, and return its size. The next overwrites the padding."""
+def write_record(fd: int, kind: Kind, sequence: int, *parts: Any) -> int:
+    """Append a record made of buffers, and return its size."""
     views = [memoryview(part).cast("B") for part in parts if len(part)]
     digest = xxhash.xxh3_64()
     for view in views:
@@ -56,15 +56,12 @@ def write_record(fd: int, kind: Kind, sequence: int, *parts: Any, padding: int =
     length = sum(map(len, views))
     fields = _FIELDS.pack(_MAGIC, kind, sequence, length, digest.intdigest())
     views.insert(0, memoryview(fields + _seal(fields)))
-    views += [memoryview(bytes(padding))] if padding else []
     while views:
         written = os.writev(fd, views)
         while views and written >= len(views[0]):
             written -= len(views.pop(0))
         if views:
             views[0] = views[0][written:]
-    if padding:
-        os.lseek(fd, -padding, os.SEEK_CUR)
     return record_bytes(length)
 
 
