@@ -92,14 +92,19 @@ def registered_empty(words: int) -> NDArray[np.float32]:
 def pin_pages(pages: mmap.mmap, owner: object) -> int:
     """Pin a mapping until its owner is collected. Returns CUDA's status."""
     address, pid = np.frombuffer(pages, np.uint8).ctypes.data, os.getpid()
+    device = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+
+    def unpin() -> None:
+        if pid == os.getpid():  # A forked child must leave CUDA alone.
+            with torch.cuda.device(device):  # This may be any thread, whose device may be another.
+                _unregister(address, pages)
+
     if not (status := _register(address, len(pages))):
-        # A forked child must leave CUDA alone, and at exit CUDA may be gone before the owner is.
-        unpin = weakref.finalize(owner, lambda: pid == os.getpid() and _unregister(address, pages))
-        unpin.atexit = False
+        weakref.finalize(owner, unpin).atexit = False  # At exit, CUDA may be gone already.
     return status
 
 
-def _unregister(address: int, pages: mmap.mmap | None = None) -> Any:
+def _unregister(address: int, pages: mmap.mmap | None = None) -> None:
     """Holds `pages`, so that they are unmapped only after they are unpinned."""
     if status := int(torch.cuda.cudart().cudaHostUnregister(address)):
         _failures.append(status)

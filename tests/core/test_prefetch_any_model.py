@@ -112,3 +112,13 @@ def test_what_cannot_be_announced(cluster):
     ):
         with pytest.raises(rb.InvalidInput, match=message):
             rb.prefetch_rows(coming)
+
+
+@pytest.mark.parametrize("features", [None, lambda ids: ids])
+def test_a_loop_whose_body_turns_gradients_off(cluster, plain_lookups, features):
+    rows = rb.Embedding(cluster, "t", 2)
+    for step, ids in enumerate(rb.prefetch(torch.arange(16).view(8, 2), rows, features)):
+        plain_lookups.clear()
+        with torch.no_grad():
+            assert torch.equal(rows(ids), cluster.table("t").read(ids))
+        assert step < 3 or not plain_lookups

@@ -12,7 +12,7 @@ import pytest
 import rowbank as rb
 from rowbank_proto import errors, limits
 from rowbank_proto.framing import unframe
-from rowbank_proto.streams import INLINE, REQUEST, send
+from rowbank_proto.streams import INLINE, REQUEST, SLOTS, send
 from rowbank_proto.v1 import shard_pb2 as pb
 from tests.recovery.wire import Wire, encode
 from tests.streams import RawStream, memory
@@ -51,7 +51,7 @@ def test_tokens_are_checked(servers, connect):
         ((0, 3, INLINE, 0, 8), list, "does not exist"),
         ((0, 0, INLINE, 1, 9), lambda: [memory(bytes(8))], "does not exist"),
         ((0, 0, INLINE, 1, 8), list, "do not match"),
-        ((0, 16, INLINE, 1, 8), lambda: [memory(bytes(8))], "do not match"),
+        ((0, SLOTS, INLINE, 1, 8), lambda: [memory(bytes(8))], "do not match"),
         ((0, 0, INLINE, 1, 8), lambda: [memory(bytes(8), seals=0)], "sealed against shrinking"),
         ((0, 0, INLINE, 1, 8), lambda: [os.open(__file__, os.O_RDONLY)], "writable memfd"),
     ],

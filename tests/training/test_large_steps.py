@@ -2,6 +2,7 @@
 
 import collections
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -10,8 +11,9 @@ from torch import nn
 
 import rowbank as rb
 from rowbank.exchange import messages
-from rowbank.net import workers
+from rowbank.net import buffers, workers
 from rowbank.net.link import Link
+from rowbank_kernels.cpu.spanning import spanning
 from rowbank_kernels.routing import bucketize, gathering
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_server.state import checked_share, update
@@ -219,3 +221,19 @@ def test_a_cluster_that_grew_shard_by_shard_gets_one_segment_a_shard(forked_shar
     table, layouts = ours.weight._table.bound, cluster._trainer._layouts.values()
     assert len(table.record.cells) > 7 and [len(own.segments) for own in layouts] == [5]
     torch.testing.assert_close(ours.weight.detach().clone(), plain.weight, rtol=0, atol=1e-5)
+
+
+def test_a_view_over_several_messages_keeps_them_alive():
+    arrays = [np.zeros(4, np.float32) for _ in range(3)]
+    alive, (view, _) = list(map(weakref.ref, arrays)), spanning(arrays)
+    del arrays
+    assert all(own() is not None for own in alive) and len(view) >= 12
+
+
+def test_shared_buffers_leave_most_open_files_to_the_program(monkeypatch):
+    monkeypatch.setattr(buffers, "_all", weakref.WeakSet())
+    monkeypatch.setattr(buffers.resource, "getrlimit", lambda _: (256, 256))
+    loans = [
+        [pool.lend(1 << 15) for _ in range(99)] for pool in (buffers.BufferPool() for _ in "ab")
+    ]
+    assert [sum(loan is not None for loan in own) for own in loans] == [32, 16]

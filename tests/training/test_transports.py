@@ -55,7 +55,8 @@ def test_all_transports_give_the_same_bits(cramped, connect, namespace):
         assert all(map(torch.equal, outputs, results["grpc"][1]))
 
 
-def test_replies_that_are_kept_outlive_the_pool(cluster):
+def test_replies_that_are_kept_outlive_the_pool(cluster, monkeypatch):
+    monkeypatch.setattr(buffers, "SLOTS", 16)
     link, ids = cluster._connection.links[0], torch.arange(400)
     kept = [link.transports.allocate(1 << 15) for _ in range(20)]
     assert sum(own is not None for own in kept) == 16

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,7 +19,7 @@ from ..net.link import Link
 from ..net.workers import threads_for
 from ..utils.checks import float_array
 from .device_transfer import conveyor_to
-from .messages import Carried, Floats, Share, messages_of, side_by_side, within
+from .messages import Carried, Floats, Share, ShareMessage, messages_of, side_by_side, within
 
 if TYPE_CHECKING:
     from .on_device import DeviceGradient, Reduced
@@ -150,7 +151,9 @@ class StepGradients:
         routes = [self._contributions[at].route for at in own]
         planned = routes[0].messages[link]
         if len(routes) > 1:
-            planned = messages_of(_join([route.shares[link] for route in routes]))
+            planned = _together(
+                [route.shares[link] for route in routes], [r.messages[link] for r in routes]
+            )
         messages, blanks, allocate = [], [], link.transports.allocate
         for number, (share, segments) in enumerate(planned):
             request.piece, request.more = number, number + 1 < len(planned)
@@ -263,9 +266,19 @@ def _copy(source: Floats, target: NDArray[Any], factor: float, wire_type: int) -
             np.multiply(source, np.float32(factor), target)
 
 
+def _together(shares: list[Share], apart: list[list[ShareMessage]]) -> list[ShareMessage]:
+    """One message if that will do, or else the lookups' own, which the shard has grouped."""
+    if all(len(own) == 1 for own in apart) and len(joined := messages_of(_join(shares))) == 1:
+        return joined
+    firsts = itertools.accumulate((len(share.segments) for share in shares), initial=0)
+    return [
+        ShareMessage(share, slice(first + segments.start, first + segments.stop))
+        for first, own in zip(firsts, apart)
+        for share, segments in own
+    ]
+
+
 def _join(shares: list[Share]) -> Share:
-    if len(shares) == 1:
-        return shares[0]
     if any(len(share.weights) for share in shares):
         shares = [
             share if len(share.weights) else share._replace(weights=np.ones(len(share.ids), "f4"))

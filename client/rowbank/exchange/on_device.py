@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .route import ByShard, Route
 
 
-class _Sent:
+class _Uploading:
     """Named arrays, or lists of them, on their way to the device."""
 
     def __init__(self, transfer: DeviceTransfer, groups: list[dict[str, Any]]) -> None:
@@ -50,7 +50,7 @@ class DeviceOutput:
             parts = (within(replies[link], *span) for link, *span in _spans(route, sums))
             values = [carried.values for own in parts for carried in own]
             groups.append(sums.arrays(route.weights) | {"values": values})
-        self._sent = _Sent(transfer, groups)
+        self._sent = _Uploading(transfer, groups)
 
     def wait(self) -> None:
         self._sent.arrival.wait()
@@ -136,7 +136,7 @@ class DeviceGradient:
         self._join_stream()
         parts = [
             add_up(rows, own["vectors"], sums.sizes[0], own["rows"], own.get("weights")).view(-1)
-            for sums, own in zip(sums_of(route), _Sent(self._transfer, groups).tensors())
+            for sums, own in zip(sums_of(route), _Uploading(self._transfer, groups).tensors())
             for rows in [_rows_of(self._tensor.view(route.shape.output), sums, own, scale)]
         ]
         values = parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -81,6 +81,7 @@ class Trainer:
         # While rb.prefetch runs, updates are deferred, and it is told of each.
         self.on_deferred: list[Callable[[], None]] = []
         self.ahead: list[tuple[tuple[Feature, ...], Ahead]] = []  # For its current batch.
+        self.grad_modes: set[bool] = set()  # Those in which that batch's lookups were made.
         self.hints = Hints()
         self._layouts: dict[tuple[Feature, ...], Layout] = {}
         self._inspected: _Inspection | None = None
@@ -239,6 +240,7 @@ class Trainer:
     def _run(self, change: Callable[..., None], *args: Any) -> None:
         self._inspected = self._skip = None
         if self.on_deferred:
+            self._note_thread()
             self.job.claim("update rows")
             self._defer(change, *args, Waiting.LATER)
         else:

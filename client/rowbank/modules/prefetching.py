@@ -109,6 +109,7 @@ class _Pipeline:
         self._queue: collections.deque[_Turn] = collections.deque()
         self._selections: dict[nn.Module, list[tuple[str, ...] | None]] = {}
         self._misses = 0
+        self._grad_mode: bool | None = None  # That of the loop's body, once it is known.
         self._sites: Sites = {}
         # Until that proves wrong, a batch is taken for the arguments of the model's only table.
         self._is_direct = len(self._entries) == 1 and all(map(table_of, self._entries))
@@ -176,7 +177,9 @@ class _Pipeline:
         return _Turn(batch, lookups, forward)
 
     def _begin(self, entry: nn.Module | None, call: PlannedLookup) -> _Started:
-        return _Started(entry, call.wanted[0].table.trainer, *call.start(exact=not self._staleness))
+        with torch.set_grad_enabled(torch.is_grad_enabled() and self._grad_mode is not False):
+            started = call.start(exact=not self._staleness)
+        return _Started(entry, call.wanted[0].table.trainer, *started)
 
     def _start_entry(self, entry: nn.Module, arguments: tuple[Any, ...]) -> Iterator[_Started]:
         # A bad batch is left for the module's own call to refuse, in its turn.
@@ -218,6 +221,7 @@ class _Pipeline:
 
     def _hand_over(self, lookups: list[_Started]) -> None:
         for trainer in self._trainers:
+            trainer.grad_modes.clear()
             trainer.ahead = [
                 (features, ahead) for _, own, features, ahead in lookups if own is trainer
             ]
@@ -225,7 +229,9 @@ class _Pipeline:
             _selections_of(entry).clear()
 
     def _learn(self, lookups: list[_Started]) -> None:
-        """Prefetch for the towers that the model really calls."""
+        """Prefetch for the towers that the model really calls, and in its grad mode."""
+        if modes := [mode for trainer in self._trainers for mode in trainer.grad_modes]:
+            self._grad_mode = any(modes)
         for entry in dict.fromkeys(self._entries.values()):
             used = list(_selections_of(entry))
             own = [ahead for owner, _, _, ahead in lookups if owner is entry]

@@ -3,6 +3,7 @@
 import fcntl
 import mmap
 import os
+import resource
 import threading
 import weakref
 from typing import Any
@@ -14,6 +15,8 @@ from rowbank_proto.streams import SLOTS
 
 _LEAST_BYTES = 16 << 10  # A smaller message costs less on the socket itself.
 _MOST_BYTES = 2 << 30  # In all of a pool's buffers. Further messages go over the socket.
+_SURE_SLOTS = 16  # A pool has more only while all buffers take under a quarter of the open files.
+_all: weakref.WeakSet["SharedBuffer"] = weakref.WeakSet()
 
 
 class SharedBuffer:
@@ -25,6 +28,7 @@ class SharedBuffer:
         os.ftruncate(self.file, size)
         fcntl.fcntl(self.file, memfd.ADD_SEALS, memfd.SEAL_SHRINK | memfd.SEAL_GROW)
         self.memory = mmap.mmap(self.file, size)
+        _all.add(self)  # It has two files open, since mmap keeps one of its own.
         self.loan: Any = lambda: None
         self.calls = 0  # Those that have had no answer, so that the shard may still use it.
         self.is_pinned: bool | None = None  # For the trainer's GPU, once that has been tried.
@@ -73,7 +77,10 @@ class BufferPool:
         """It takes the place of a free one, since those are too small or are not safe to reuse."""
         slot, size = free[0].slot if free else len(self._buffers), size + size // 4
         others = sum(own.size for own in self._buffers.values() if own.slot != slot)
-        if slot >= SLOTS or others + size > _MOST_BYTES:
+        slots = (
+            SLOTS if 8 * len(_all) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] else _SURE_SLOTS
+        )
+        if (slot >= slots and not free) or others + size > _MOST_BYTES:
             return None
         try:
             self._buffers[slot] = SharedBuffer(slot, size)

@@ -38,7 +38,7 @@ class _FromTables(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, out: list[torch.Tensor], work: Any, weights: Any, *leaves: Any) -> Any:
         ctx.work, ctx.form = work, None if weights is None else (weights.device, weights.dtype)
-        ctx.thread = threading.get_ident()
+        ctx.thread = backward_pass_id() == -1 and threading.get_ident()  # Unless it is recomputed.
         return out.pop()  # Passed in a list, or autograd would take it for a view of an input.
 
     @staticmethod
@@ -52,7 +52,7 @@ class _FromTables(torch.autograd.Function):
             for_weights = weigh(gradients[0].detach()).to(*ctx.form)
             if torch.is_grad_enabled():  # That is, under create_graph=True.
                 for_weights = first_order(for_weights, "a rowbank lookup's per-sample weights")
-        for table in tables[:1]:
+        for table in tables[:1] if ctx.thread else ():
             table.trainer.job.trainer_thread = ctx.thread
         nodes = [node for node, _ in ctx.next_functions[bool(weigh) :]]
         return None, None, for_weights, *_hand_over(tables, nodes, deliver, gradients[0].detach())

@@ -69,6 +69,7 @@ class PlannedLookup(NamedTuple):
     def fetch(self) -> tuple[Lookup, torch.Tensor]:
         """The rows, outside the graph."""
         features, request, trainer = self.features(), self.request, self.wanted[0].table.trainer
+        trainer.grad_modes.add(torch.is_grad_enabled())
         for begun, ahead in trainer.ahead:
             if begun == features and ahead.matches(request):
                 found = ahead.take(request)

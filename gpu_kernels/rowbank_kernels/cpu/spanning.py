@@ -12,7 +12,7 @@ def spanning(arrays: Sequence[Floats]) -> tuple[Floats, list[int]]:
     """A view that reaches over all the arrays, and where each starts in it.
 
     The memory between them is not theirs, and may not exist. So only a kernel may get the view,
-    with places inside the arrays, and the caller must keep those alive.
+    with places inside the arrays. It keeps those alive.
     """
     if len(arrays) == 1:
         return arrays[0], [0]
@@ -21,4 +21,5 @@ def spanning(arrays: Sequence[Floats]) -> tuple[Floats, list[int]]:
     assert all((at - low) % 4 == 0 for at, _ in spans)
     size = max((at - low) // 4 + count for at, count in spans)
     view = np.lib.stride_tricks.as_strided(arrays[lowest], (size,), (4,))
+    vars(view.base)["arrays"] = arrays
     return view, [(at - low) // 4 for at, _ in spans]

@@ -61,7 +61,7 @@ class Update:
             self._parts.pop().apply(store, sequence, scale)
 
 
-class _Rows(NamedTuple):
+class _RowUpdates(NamedTuple):
     groups: Groups
     keys: Keys
     terms: Terms  # Among the values on the host.
@@ -79,12 +79,12 @@ class _Part:
         self.is_safe = sum(message.reach for message in messages) < _SAFE
 
     @cached_property
-    def rows(self) -> _Rows:
+    def rows(self) -> _RowUpdates:
         """Each row's gradients. A verdict seldom needs them, so it need not wait for this."""
         values, offsets = spanning([message.values for message in self._messages])
         return self._find_rows(values, offsets)
 
-    def _find_rows(self, values: Buffer, offsets: list[int]) -> _Rows:
+    def _find_rows(self, values: Buffer, offsets: list[int]) -> _RowUpdates:
         shares = [message.share for message in self._messages]
         hypers = [m.hyper[share.groups.leaders] for m, share in zip(self._messages, shares)]
         if len(shares) == 1:
@@ -100,7 +100,7 @@ class _Part:
             keys, hyper = keys_of(groups), np.concatenate(hypers)[groups.leaders]
         segments = np.zeros(len(groups.cells), KERNEL_SEGMENT)
         _describe(self._catalog.cells, groups.cells, groups.counts, segments)
-        return _Rows(groups, keys, terms, values, hyper, segments)
+        return _RowUpdates(groups, keys, terms, values, hyper, segments)
 
     def squared_norms(self) -> list[tuple[str, float]]:
         """For each cell, with its table's name."""
@@ -150,7 +150,7 @@ class _Part:
             )
         self._catalog.expire(groups.cells)
 
-    def _rows_for(self, store: RowStore) -> tuple[_Rows, bool]:
+    def _rows_for(self, store: RowStore) -> tuple[_RowUpdates, bool]:
         """With the values on the device, unless they are so many that the host must sum them.
 
         That depends on the step alone, so the order of its sums does too.
