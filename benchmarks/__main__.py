@@ -30,6 +30,7 @@ PARTS = {
         steps.peers,
         steps.modes,
         idle_rows.adamw,
+        idle_rows.ageing,
         steps.tables,
         transports.latency,
         transports.threads,

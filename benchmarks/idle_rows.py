@@ -68,18 +68,15 @@ def _bytes_a_step(steps: int, scheduled: bool) -> tuple[float, float]:
     return history.changes.nbytes / steps, held / steps
 
 
+def aged(start: Any, workload: Workload, optimizer: str, steps: int) -> Run:
+    worker = start(Aged, workload, optimizer=optimizer, durability="snapshot")
+    for first in range(0, steps, _AGES[0]):
+        worker.call("age", first, min(steps - first, _AGES[0]))
+    return method(worker)
+
+
 def adamw(report: Report, scale: Scale) -> None:
-    workload = scaled(ONE_HOT, scale)
-    young, old = (age // scale.shrink**2 for age in _AGES)
-    # The same rows and ids in two tables, whose small steps take a fraction of the time.
-    few = replace(workload, tables=2, rows=13 * workload.rows, batch=13 * workload.batch)
-
-    def aged(start: Any, workload: Workload, optimizer: str, steps: int) -> Run:
-        worker = start(Aged, workload, optimizer=optimizer, durability="snapshot")
-        for first in range(0, steps, young):
-            worker.call("age", first, young)
-        return method(worker)
-
+    workload, young = scaled(ONE_HOT, scale), _AGES[0] // scale.shrink**2
     with workers() as start:
         runs = {name: aged(start, workload, name, young) for name in ("SparseAdam", "AdamW")}
         times = interleave(runs, scale)
@@ -89,6 +86,12 @@ def adamw(report: Report, scale: Scale) -> None:
     report.show(f"one-hot, followed, after {young:,} steps, ms a step", times)
     ratio = times["AdamW"] / times["SparseAdam"]
     report.at_most("followed AdamW against SparseAdam: time", ratio, 1.4)
+
+
+def ageing(report: Report, scale: Scale) -> None:
+    workload, (young, old) = scaled(ONE_HOT, scale), (age // scale.shrink**2 for age in _AGES)
+    # The same rows and ids in two tables, whose small steps take a fraction of the time.
+    few = replace(workload, tables=2, rows=13 * workload.rows, batch=13 * workload.batch)
     with workers() as start:
         runs = {f"after {age:,} steps": aged(start, few, "AdamW", age) for age in (young, old)}
         times = interleave(runs, scale)
