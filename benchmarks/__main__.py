@@ -56,7 +56,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; all but huge by default")
     parser.add_argument("--tiny", action="store_true", help="only check that the harness works")
-    parser.add_argument("--chart", type=Path, help="draw the peers' figures into this file")
+    parser.add_argument("--chart", type=Path, help="draw the figures of `followed` into this file")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)!r}")

@@ -68,8 +68,10 @@ def _bytes_a_step(steps: int, scheduled: bool) -> tuple[float, float]:
     return history.changes.nbytes / steps, held / steps
 
 
-def aged(start: Any, workload: Workload, optimizer: str, steps: int) -> Run:
-    worker = start(Aged, workload, optimizer=optimizer, durability="snapshot")
+def aged(
+    start: Any, workload: Workload, optimizer: str, steps: int, durability: str = "snapshot"
+) -> Run:
+    worker = start(Aged, workload, optimizer=optimizer, durability=durability)
     for first in range(0, steps, _AGES[0]):
         worker.call("age", first, min(steps - first, _AGES[0]))
     return method(worker)
@@ -80,6 +82,9 @@ def adamw(report: Report, scale: Scale) -> None:
     with workers() as start:
         runs = {name: aged(start, workload, name, young) for name in ("SparseAdam", "AdamW")}
         times = interleave(runs, scale)
+    with workers() as start:
+        runs = {"AdamW, with the default log": aged(start, workload, "AdamW", young, "log")}
+        times |= interleave(runs, scale)
     with workers() as start:
         runs = {"plain torch's AdamW": method(start(PlainAdamW, workload))}
         times |= interleave(runs, replace(scale, steps=2))
