@@ -74,8 +74,6 @@ def _scalar(chance, field, old):
 
 
 def _spoil_field(chance, message):
-    if not hasattr(message, "DESCRIPTOR"):  # A map.
-        return message.get_or_create("shard").Clear()
     fields = message.DESCRIPTOR.fields
     # A spoilt header stops a request at the door, so the fields behind it are chosen more often.
     weights = [0.3 if f.name == "header" else 4 if f.message_type else 1 for f in fields]
@@ -83,6 +81,8 @@ def _spoil_field(chance, message):
     value = getattr(message, field.name)
     if chance.random() < 0.1:
         message.ClearField(field.name)
+    elif field.message_type and field.message_type.GetOptions().map_entry:
+        _spoil_map(chance, field.message_type.fields_by_name, value)
     elif hasattr(value, "extend"):
         if not value:
             blank = "" if field.type == Field.TYPE_STRING else 0
@@ -98,6 +98,16 @@ def _spoil_field(chance, message):
         _spoil_field(chance, value)
     else:
         setattr(message, field.name, _scalar(chance, field, value))
+
+
+def _spoil_map(chance, entry, items):
+    key = chance.choice([*sorted(items), _scalar(chance, entry["key"], 0)])
+    if key in items and chance.random() < 0.2:
+        del items[key]
+    elif entry["value"].message_type:
+        _spoil_field(chance, items[key])
+    else:
+        items[key] = _scalar(chance, entry["value"], items[key])
 
 
 def _spoil_array(chance, array):

@@ -31,8 +31,14 @@ WRITING = ["Write", "Stage", "Finish", "Alter"]
 
 # Proof that requests get past the header, to the last of each method's checks.
 DEEP = {
-    "Lookup": ["belongs to another cell", "is outside table", "lengths add up", "negative length"],
-    "Write": ["names an id twice", "NaN or an infinity", "histories do not suit", "are not"],
+    "Lookup": ["is outside table", "lengths add up", "negative length"],
+    "Write": [
+        "names an id twice",
+        "NaN or an infinity",
+        "histories do not suit",
+        "are not",
+        "another cell",
+    ],
     "Stage": ["gradient values", "cannot use lr", "weights for", "out of order", "cannot carry"],
     "Finish": ["scale must be", "cannot use eps", "cannot end before"],
     "Alter": ["do not cover it", "unknown optimizer", "cannot start at step", "cannot hold"],
@@ -294,3 +300,22 @@ def test_malformed_requests_do_no_harm(servers, connect, each):
         fuzzer.channel.close()
         for stream in fuzzer.streams:
             stream.socket.close()
+
+
+def test_a_segment_may_hold_the_ids_of_any_cell_on_its_shard_and_of_no_other(servers):
+    (server,) = servers()
+    with Wire(server.address) as wire:
+        table, edges = wire.table(1), [0, BUCKETS // 3, BUCKETS // 2, BUCKETS]
+        table.shards.append("elsewhere")
+        table.ClearField("cells")
+        for at, shard in enumerate([wire.header.shard, "elsewhere", wire.header.shard]):
+            table.cells.add(
+                shard=shard, column_end=4, bucket_start=edges[at], bucket_end=edges[at + 1]
+            )
+        wire.create(table)
+        cells = np.searchsorted(edges, buckets_of(np.arange(60)), "right") - 1
+        first, foreign, sibling = (np.flatnonzero(cells == at)[0] for at in range(3))
+        for method, build in (("Lookup", wire.lookup), ("Stage", wire.stage)):
+            with pytest.raises(errors.InvalidInput, match=f"id {foreign} .* another cell"):
+                wire.call(method, *build(table, [first, foreign, sibling]))
+            wire.call(method, *build(table, [first, sibling]))

@@ -198,6 +198,24 @@ def test_clipping_by_norm_matches_torch(cluster, script, max_gradient):
     Both(cluster, rb.optim.SGD(0.5, max_gradient=max_gradient)).run(script)
 
 
+def test_a_clip_gives_the_same_bits_however_the_columns_are_cut(cluster):
+    """Squares that were summed in FP32 would change the factor's last bit every few steps."""
+    rows = []
+    for name, sharding in ("whole", rb.sharding.TableWise()), ("cut", rb.sharding.ColumnWise(2)):
+        module = rb.Embedding(
+            cluster, name, 22, optimizer=rb.optim.SGD(1.0), fused=False, sharding=sharding
+        )
+        ids, random = torch.arange(3), torch.Generator().manual_seed(0)
+        cluster.table(name).write(ids, torch.zeros(3, 22))
+        optimizer = SparseOptimizer(module)
+        for _ in range(60):
+            module(ids).backward(torch.randn(3, 22, generator=random))
+            assert clip_grad_norm_(module, 1.0) > 2
+            optimizer.step()
+        rows.append(cluster.table(name).read(ids))
+    assert rows[0].all() and torch.equal(*rows)
+
+
 def test_a_clipped_gradient_travels_once(cluster):
     both = Both(cluster, rb.optim.SGD(0.5))
     both.backward()

@@ -11,7 +11,7 @@ from ..layout import STATE, Rule
 from .hashes import column_bits
 from .jit import F32, I64, U32, OutF32, inline, kernel, reads, variant
 from .rows import BF16, FP32, Segments, fetch_ahead, kind_of, locate, read_row, sum_rows, words_of
-from .rules import apply_rule, sum_of_squares
+from .rules import apply_rule
 from .simd import LANES, load, store_bf16, store_fp16
 
 Hypers = Annotated[NDArray[np.void], reads(KERNEL_HYPER)]
@@ -107,6 +107,20 @@ def update_kernel(width: int, only_rule: int) -> Any:
     return variant(update, width, only_rule)
 
 
+@inline
+def _squares(gradient: Any, dim: int) -> float:
+    """In FP64, so that a clip's factor does not depend on how a table's columns are cut."""
+    a = b = c = d = 0.0  # Four sums, whose additions overlap.
+    for column in range(0, dim - 3, 4):
+        a += np.float64(gradient[column]) ** 2
+        b += np.float64(gradient[column + 1]) ** 2
+        c += np.float64(gradient[column + 2]) ** 2
+        d += np.float64(gradient[column + 3]) ** 2
+    for column in range(dim & ~3, dim):
+        a += np.float64(gradient[column]) ** 2
+    return a + b + c + d
+
+
 @kernel
 def squared_norm(
     segments: Segments, starts: I64, sources: I64, weights: F32, values: F32, gradient: OutF32
@@ -118,12 +132,7 @@ def squared_norm(
         for row in range(segment["first"], segment["first"] + segment["count"]):
             begin, end, one = starts[row], starts[row + 1], np.float32(1)
             _sum(values, sources, weights, begin, end, dim, one, gradient)
-            squared = np.float64(sum_of_squares(gradient, 0, dim))
-            if 1e-30 < squared < np.inf:
-                result += squared
-                continue
-            for column in range(dim):  # Their squares are beyond FP32.
-                result += np.float64(gradient[column]) ** 2
+            result += _squares(gradient, dim)
     return result
 
 
