@@ -411,10 +411,19 @@ def test_a_module_loads_its_own_entries_in_the_method_named():
     assert seen[0]["note"] == 7 and seen[0][private.ASSIGNS]
 
 
-def test_a_functions_apply_has_its_arguments_in_its_frame():
-    class Asks(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return x * ((lambda: private.torch_caller({"apply"}))().f_locals["args"][0] is x)
+@pytest.mark.parametrize("style", ["with a context", "without one", "decorated"])
+def test_function_inputs(style):
+    def ask(*_):
+        return torch.tensor(float(any(own is given for own in private.function_inputs())))
 
-    assert Asks.apply(torch.ones(())) == 1
+    members = {
+        "with a context": {"forward": lambda ctx, x: ask()},
+        "without one": {"forward": lambda x: ask(), "setup_context": lambda *_: None},
+        "decorated": {"forward": torch.amp.custom_fwd(ask, device_type="cpu")},
+    }[style]
+    asks = type(
+        "Asks", (torch.autograd.Function,), {k: staticmethod(v) for k, v in members.items()}
+    )
+    given = torch.ones(())
+    assert asks.apply(given) == 1 and asks.apply(given.clone()) == 0
+    assert private.function_inputs() == []

@@ -23,9 +23,9 @@ from ..utils.torch_private import (
     OPTIMIZER_CHORES,
     PARAMETER_MARKERS,
     PARAMETER_MOVERS,
+    function_inputs,
     gradient_hooks,
     hide_from_compiler,
-    is_forward_grad_enabled,
     native,
     not_compiled,
     swap_contents,
@@ -221,10 +221,9 @@ class RemoteParameter(RemoteTensor, nn.Parameter):
             if name in _OWN or is_metadata(func, name) or torch_caller(_GIVEN_THE_REAL):
                 with native():
                     return func(*args, **kwargs)
-        if not is_forward_grad_enabled() and (frame := torch_caller({"apply"})):
-            for own in frame.f_locals.get("args", ()):
-                if isinstance(own, RemoteParameter) and own.requires_grad:
-                    refuse_use(own._table, FUNCTION)
+        for own in function_inputs():
+            if isinstance(own, RemoteParameter) and own.requires_grad:
+                refuse_use(own._table, FUNCTION)
         if func is torch.autograd.grad:
             return _grad(*plain_outputs(args, kwargs), **kwargs)
         if func is torch.autograd.backward:

@@ -3,6 +3,7 @@
 Any release of torch may change these, so tests/training/test_torch_private.py checks each one.
 """
 
+import inspect
 import sys
 from collections.abc import Container
 from types import FrameType
@@ -61,7 +62,7 @@ _TRACING_MODES = (_C._TorchDispatchModeKey.PROXY, _C._TorchDispatchModeKey.FAKE)
 def torch_caller(names: Container[str], depth: int = 7) -> FrameType | None:
     """The nearest of that many calling functions that is torch's or TorchRec's, and so named.
 
-    Nothing else in rowbank reads the call stack. It is for calls that torch offers no hook into.
+    Only this and `function_inputs` read the call stack, for calls that torch offers no hook into.
     """
     frame: FrameType | None = sys._getframe(2)
     while frame and (depth := depth - 1) >= 0:
@@ -69,6 +70,23 @@ def torch_caller(names: Container[str], depth: int = 7) -> FrameType | None:
             return frame
         frame = frame.f_back
     return None
+
+
+def function_inputs(depth: int = 7) -> list[Any]:
+    """The inputs of an `autograd.Function` whose `forward` is among that many callers."""
+    if is_forward_grad_enabled() or torch.is_inference_mode_enabled():
+        return []
+    kinds = [torch.autograd.Function]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    forwards = {id(getattr(kind.forward, "__code__", None)) for kind in kinds}
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (depth := depth - 1) >= 0:
+        if id(frame.f_code) in forwards:
+            names, rest, _, values = inspect.getargvalues(frame)
+            return [*map(values.get, names), *values.get(rest or "", ())]
+        frame = frame.f_back
+    return []
 
 
 def will_accumulate(leaf: Any) -> bool | None:
