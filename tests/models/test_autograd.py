@@ -174,7 +174,7 @@ def test_a_gradient_that_would_not_reach_its_place_is_refused(mode, cluster):
         lambda: Doubled.apply(weight[:4]).sum().backward(),
         lambda: weight[:4].register_hook(torch.neg),
         lambda: weight[3].retain_grad(),
-        lambda: (view := weight[:4]).sum().backward(inputs=[view]),
+        lambda: (view := weight[:4]).sum().backward(inputs=[view]) or view.grad,
         lambda: torch.autograd.grad((view := weight[:4]).sum(), view, allow_unused=True),
         lambda: torch.autograd.graph.get_gradient_edge(weight),
     ]:

@@ -218,6 +218,9 @@ class LazyView(RemoteTensor):
             first._recipe = first._recipe._replace(
                 tracked=first._recipe.tracked and args[1:] != (False,)
             )
+        if name == "grad" and isinstance(first, LazyView) and first._recipe.tracked:
+            # torch 2.10 does not show a subclass the `inputs` of `backward`.
+            refuse_use(first._recipe.source.table, "have a grad, but for the weight itself")
         if (setting or is_metadata(func, name)) and isinstance(first, LazyView):
             with native():
                 if name.startswith("new"):  # On the view itself, torch would ask for its values.
