@@ -52,7 +52,8 @@ def over(cluster: rb.Cluster, transport: str) -> Iterator[None]:
     usual = [link.transports for link in connection.links]
     for link in connection.links:
         link.transports = Transports(link.address, options, connection.workers)
-        link.transports.negotiate(link.info)
+        # Its own greeting gets it the ticket, without which a shard checks the user at each call.
+        link.transports.negotiate(link.transports._hello(options.timeout))
     try:
         yield
     finally:
