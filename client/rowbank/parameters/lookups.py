@@ -20,7 +20,7 @@ from ..exchange.lookup import Lookup, Request
 from ..exchange.store import Delivered, Factors, GradientStore
 from ..job.team import awaits_group
 from ..utils.checks import integer_array
-from ..utils.torch_private import backward_pass_id, is_forward_grad_enabled, native
+from ..utils.torch_private import backward_pass_id, is_inside_function, native
 from ..utils.tracing import refuse_tracing
 from .graph import attach, attach_rows, trains
 from .table import RemoteTable, Stepper
@@ -46,7 +46,7 @@ class PlannedLookup(NamedTuple):
         trainer, grad_mode = self.wanted[0].table.trainer, torch.is_grad_enabled()
         trainer.job.connection.check()
         trainer.store.drop_failed()
-        if _is_reentrant():
+        if is_inside_function():
             for _, _, table, _ in self.wanted:
                 if table.stepper is Stepper.BACKWARD and table.is_trainable() and not grad_mode:
                     raise _reentrant(table)
@@ -129,11 +129,6 @@ def _reentrant(table: RemoteTable) -> InvalidInput:
         " activation checkpointing, whose nested backward passes would split the step; pass"
         " use_reentrant=False, or use fused=False"
     )
-
-
-def _is_reentrant() -> bool:
-    """A custom Function's forward turns both kinds of gradient off, and `no_grad` only one."""
-    return not (is_forward_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 class TableUse(NamedTuple):

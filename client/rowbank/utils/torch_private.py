@@ -72,9 +72,14 @@ def torch_caller(names: Container[str], depth: int = 7) -> FrameType | None:
     return None
 
 
+def is_inside_function() -> bool:
+    """A custom Function's forward turns both kinds of gradient off, and `no_grad` only one."""
+    return not (is_forward_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def function_inputs(depth: int = 7) -> list[Any]:
     """The inputs of an `autograd.Function` whose `forward` is among that many callers."""
-    if is_forward_grad_enabled() or torch.is_inference_mode_enabled():
+    if not is_inside_function():
         return []
     kinds = [torch.autograd.Function]
     for kind in kinds:
