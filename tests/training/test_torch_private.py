@@ -427,3 +427,15 @@ def test_function_inputs(style):
     given = torch.ones(())
     assert asks.apply(given) == 1 and asks.apply(given.clone()) == 0
     assert private.function_inputs() == []
+
+
+def test_is_inside_function():
+    class Asks(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return torch.tensor(float(private.is_inside_function()))
+
+    assert Asks.apply(torch.ones((), requires_grad=True)) == 1
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            assert not private.is_inside_function()
