@@ -47,6 +47,10 @@ def _is_lasting(error: BaseException) -> bool:
     )
 
 
+def _size_of(entry: dict[str, Any]) -> int | None:
+    return None if entry["type"] == "directory" else entry["size"]
+
+
 @dataclass(frozen=True, repr=False)
 class Url:
     """It has the few methods of `Path` that checkpoints use. Failures are OSErrors."""
@@ -97,11 +101,28 @@ class Url:
     def name(self) -> str:
         return posixpath.basename(self.path)
 
+    @property
+    def parent(self) -> "Url":
+        return replace(self, path=posixpath.dirname(self.path))
+
     def resolve(self) -> "Url":
         return self
 
     def read_bytes(self) -> bytes:
         return self._retry(self.store.cat_file, self.path)
+
+    def read_range(self, start: int, end: int) -> bytes:
+        return self._retry(lambda: self.store.cat_file(self.path, start=start, end=end))
+
+    def size(self) -> int | None:
+        """None for a folder."""
+        return _size_of(self._retry(self.store.info, self.path))
+
+    def entries(self) -> dict[str, int | None]:
+        """The `size` of each thing in this folder, by name."""
+        listed = self._retry(lambda: self.store.ls(self.path, detail=True))
+        own = (entry for entry in listed if entry["name"].strip("/") != self.path.strip("/"))
+        return {posixpath.basename(entry["name"].rstrip("/")): _size_of(entry) for entry in own}
 
     def write_bytes(self, data: bytes) -> int:
         """Returns how many times it was sent. If more than once, a copy may yet arrive."""
