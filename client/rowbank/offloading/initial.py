@@ -1,8 +1,8 @@
 """A new table's first values: the module's weights, or the distribution that it draws them from."""
 
 import copy
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,10 +16,19 @@ from ..parameters.fills import distribution_of
 from ..tables.rows import RowBlock, check_finite, read_rows, write_rows
 from ..tables.survey import Found
 from ..utils.checks import ROW_TYPES
+from ..utils.progress import progress
 from ..utils.torch_private import version_of
 from .finding import Use, base_of
 
 _CHUNK_BYTES = 32 << 20
+
+Blocks = Callable[[], Iterator[RowBlock]]
+
+
+class FirstRows(NamedTuple):
+    length: int  # Of the weight.
+    stored: int  # How many rows the blocks have. The others are drawn from a distribution.
+    blocks: Blocks
 
 
 def initialiser_of(use: Use, model: nn.Module) -> Initialiser | None:
@@ -52,31 +61,46 @@ def initialiser_of(use: Use, model: nn.Module) -> Initialiser | None:
     return Normal()
 
 
-def _blocks(weight: torch.Tensor, record: table_pb2.Table) -> Iterator[RowBlock]:
-    dtype, step = ROW_TYPES[record.spec.row_type], _CHUNK_BYTES // (4 * weight.shape[1] + 24)
-    for start in range(0, 0 if weight.is_meta else len(weight), step):
-        rows = weight.detach()[start : start + step].to("cpu", dtype)
-        yield RowBlock(np.arange(start, start + len(rows)), rows)
+def first_rows(weight: torch.Tensor, given: Blocks | None) -> FirstRows:
+    """The `given` rows, or else the values that the weight has now."""
+    if given:
+        return FirstRows(len(weight), len(weight), given)
+    values, step = weight.detach(), _CHUNK_BYTES // (4 * weight.shape[1] + 24)
+    stored = 0 if weight.is_meta else len(weight)
+
+    def blocks() -> Iterator[RowBlock]:
+        for start in range(0, stored, step):
+            rows = values[start : start + step].cpu()
+            yield RowBlock(np.arange(start, start + len(rows)), rows)
+
+    return FirstRows(len(weight), stored, blocks)
 
 
-def upload(connection: Connection, weight: torch.Tensor, record: table_pb2.Table) -> None:
-    for block in _blocks(weight, record):
-        check_finite(record.spec.name, block.ids, block.weights)
-        write_rows(connection, record, block)
+def _typed(start: FirstRows, record: table_pb2.Table) -> Iterator[RowBlock]:
+    dtype = ROW_TYPES[record.spec.row_type]
+    return (RowBlock(block.ids, block.weights.to(dtype)) for block in start.blocks())
+
+
+def upload(connection: Connection, start: FirstRows, record: table_pb2.Table) -> None:
+    with progress(f"filling {record.spec.name}", start.stored, start.stored > 0) as advance:
+        for block in _typed(start, record):
+            check_finite(record.spec.name, block.ids, block.weights)
+            write_rows(connection, record, block)
+            advance(len(block.ids))
 
 
 def is_as_given(
-    connection: Connection, weight: torch.Tensor, wanted: table_pb2.TableSpec, found: Found
+    connection: Connection, start: FirstRows, wanted: table_pb2.TableSpec, found: Found
 ) -> bool:
-    """Whether an untrained table is just what offloading this weight would have made."""
+    """Whether an untrained table is just what offloading would have made."""
     stored = found.table.spec
     starts = [
         (spec.init, spec.seed, spec.HasField("padding_id"), spec.padding_id)
         for spec in (stored, wanted)
     ]
-    if starts[0] != starts[1] or found.rows != (0 if weight.is_meta else len(weight)):
+    if starts[0] != starts[1] or found.rows != start.stored:
         return False
     return all(
         np.array_equal(read_rows(connection, found.table, block.ids)[0], block.weights.float())
-        for block in _blocks(weight, found.table)
+        for block in _typed(start, found.table)
     )

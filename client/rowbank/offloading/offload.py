@@ -24,7 +24,7 @@ from ..utils.checks import check_cluster, one_of
 from . import refusals, torchrec
 from .describing import describe, settings_by_weight
 from .finding import Use, choose, find_uses
-from .initial import is_as_given, upload
+from .initial import Blocks, FirstRows, first_rows, is_as_given, upload
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -52,6 +52,23 @@ def offload(
     until a checkpoint is loaded, unless `if_exists` is "attach" or "reset".
     Call this on every rank, before wrapping the model in DDP. If it raises, the model is as it was.
     """
+    return offload_rows(
+        model, cluster, {}, optimizer, fused, include, exclude, overrides, if_exists
+    )
+
+
+def offload_rows(
+    model: Model,
+    cluster: Cluster,
+    rows: Mapping[nn.Module, Blocks],
+    optimizer: Optimizer | Literal["follow"] | None = None,
+    fused: bool = True,
+    include: str | Sequence[str] | None = None,
+    exclude: str | Sequence[str] | None = None,
+    overrides: Mapping[str, Mapping[str, Any]] | None = None,
+    if_exists: str | None = None,
+) -> Model:
+    """As `offload`. The holders in `rows` start with those rows, in place of their weights."""
     if not isinstance(model, nn.Module):
         raise InvalidInput(f"offload takes an nn.Module, not {type(model).__name__}")
     check_cluster(cluster)
@@ -68,6 +85,7 @@ def offload(
     for use in chosen:
         by_weight.setdefault(id(use.holder.weight), []).append(use)
     settings, openings = settings_by_weight(chosen, {} if overrides is None else overrides), []
+    starts = []
     for key, uses in by_weight.items():
         with refusals.refusing(uses[0].name):
             config = describe(model, uses, optimizer, settings[key])
@@ -76,7 +94,9 @@ def offload(
                     "fused=False needs a rule, such as optimizer=rb.optim.SGD(lr=0.1)"
                 )
         # On the meta device too, so that such a rank waits for a rank 0 that has real weights.
-        fill = functools.partial(upload, cluster._connection, uses[0].holder.weight)
+        given = next((rows[use.holder] for use in uses if use.holder in rows), None)
+        starts.append(first_rows(uses[0].holder.weight, given))
+        fill = functools.partial(upload, cluster._connection, starts[-1])
         padding = uses[0].holder.padding_idx
         openings.append(Opening(config, None if padding is None else int(padding), fill))
 
@@ -88,7 +108,7 @@ def offload(
     else:
         bound = open_tables(catalog, openings, if_exists or "attach")
     is_guarded = if_exists is None and not cluster._connection.options.read_only
-    for uses, opening, stored in zip(by_weight.values(), openings, bound):
+    for uses, opening, start, stored in zip(by_weight.values(), openings, starts, bound):
         weight, config = uses[0].holder.weight, opening.table
         by_rule = Stepper.BACKWARD if fused else Stepper.SPARSE_OPTIMIZER
         stepper = by_rule if config.optimizer else Stepper.TORCH_OPTIMIZER
@@ -96,7 +116,8 @@ def offload(
         earlier = list(stored.parameters) if is_old else []
         table = RemoteTable(cluster._trainer, stored, stepper, len(weight), config.frozen)
         if is_old:
-            _guard(table, weight, opening, earlier)
+            _guard(table, start, opening, earlier)
+        table.may_be_trained = if_exists == "attach"
         table.is_sparse = any(use.holder.sparse for use in uses)
         make_remote(weight, table)
         for use in uses:
@@ -109,7 +130,9 @@ def offload(
     return model
 
 
-def _guard(table: RemoteTable, weight: Any, opening: Opening, earlier: list[RemoteTable]) -> None:
+def _guard(
+    table: RemoteTable, start: FirstRows, opening: Opening, earlier: list[RemoteTable]
+) -> None:
     """Keep the model from a stored table, unless that is just what it would have made."""
     for other in earlier:  # Two models, such as a teacher and a student, easily share a name.
         other.refusal = (
@@ -121,8 +144,9 @@ def _guard(table: RemoteTable, weight: Any, opening: Opening, earlier: list[Remo
     if is_follower and not job.is_synchronous and found.table.job == job.team.job and not earlier:
         return  # Rank 0 has made it, and may be training already.
     wanted = to_spec(opening.table, opening.padding_id)
-    if found.step or not (is_follower or is_as_given(job.connection, weight, wanted, found)):
-        table.unwanted_rows, table.has_unwanted_state = len(weight), found.step > 0
+    if found.step or not (is_follower or is_as_given(job.connection, start, wanted, found)):
+        table.unwanted_rows, table.has_unwanted_state = start.length, found.step > 0
+        table.wanted = opening
 
 
 def _wait_for_rank_zero(catalog: Catalog, names: list[str]) -> list[BoundTable]:

@@ -17,6 +17,7 @@ from ..init import Initialiser
 from ..job.team import awaits_group
 from ..tables.bound import BoundTable
 from ..tables.config import init_spec
+from ..tables.opening import Opening
 from ..utils.torch_private import native, optimizer_marks
 from .arrays import Ids, check_state_name, chunks, id_array, read_state, state_shapes, write_values
 
@@ -56,6 +57,8 @@ class RemoteTable:
         # Rows to be written before the model may use a stored table that it has not asked for.
         self.unwanted_rows = 0
         self.has_unwanted_state = False
+        self.wanted: Opening | None = None  # What makes the rows that it did ask for, until then.
+        self.may_be_trained = True  # Since this program made or loaded it.
         self.expected_step: int | None = None  # That of a dense state which has been restored.
         self.is_hidden = False  # A torch optimizer's own code is running, and must see no gradient.
         self.is_scaled = self.has_overflowed = False  # As a GradScaler has found its gradient.
@@ -100,9 +103,10 @@ class RemoteTable:
         if self.unwanted_rows > 0:
             raise InvalidInput(
                 f"table {self.name!r} is stored with other rows than rb.offload was given. To"
-                " resume, load a checkpoint or a state_dict first. Otherwise pass"
+                " resume, call cluster.resume, or load a checkpoint or a state_dict. Otherwise pass"
                 ' if_exists="attach" to use the stored rows, or if_exists="reset" to replace them'
             )
+        self.wanted = None
         return self.stored()
 
     def check_step(self) -> None:
@@ -118,12 +122,13 @@ class RemoteTable:
                 f" and the table is at step {step}. Load its checkpoint with cluster.load, or pass"
                 " allow_other_steps=True to rb.load_dense_state_dict"
             )
-        self.expected_step, self._whole = None, None
+        self.expected_step, self._whole, self.may_be_trained = None, None, True
         self.stored().check(training=True)
 
     def note_load(self) -> None:
         """A checkpoint has replaced the rows, from which any gradient was computed."""
-        self.unwanted_rows, self.has_unwanted_state = 0, False
+        self.unwanted_rows, self.wanted = 0, None
+        self.has_unwanted_state = self.may_be_trained = False
         self.parameter.grad = None
 
     def zero_gradient(self) -> None:
