@@ -8,6 +8,7 @@ from rowbank_proto.errors import Error
 
 from ..demo.command import demo
 from .checkpoints import accept_loss, export, load, save
+from .importing import import_table
 from .inspect import inspect
 from .mirror import mirror
 from .reshard import reshard
@@ -16,6 +17,7 @@ from .status import status
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (demo, status, inspect, save, load, export, mirror, reshard, accept_loss):
     app.command()(command)
+app.command("import")(import_table)
 
 
 @app.callback()

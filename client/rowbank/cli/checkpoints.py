@@ -52,11 +52,12 @@ def export(
     tables: Tables = None,
     dtype: Annotated[str | None, typer.Option(help="fp32, fp16, bf16, int8 or int4.")] = None,
     base: Since = None,
+    format: Annotated[str, typer.Option(help="rowbank or parquet.")] = "rowbank",
     timeout: Timeout = 120,
 ) -> None:
     """Write ids and weights for serving, with every id of a bounded table. Training may go on."""
     with connect(shards, namespace, timeout, read_only=True) as cluster:
-        cluster.export(path, tables or None, dtype, base)
+        cluster.export(path, tables or None, dtype, base, format=format)
     typer.echo(f"exported namespace {namespace!r} to {shown(str(path))}")
 
 

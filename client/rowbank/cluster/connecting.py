@@ -17,6 +17,8 @@ from ..checkpoint.load import load
 from ..checkpoint.save import save
 from ..exchange.handle import TableHandle
 from ..exchange.trainer import Trainer
+from ..interchange.importing import import_table
+from ..interchange.parquet_folders import need_pyarrow
 from ..job.job import Job
 from ..moving import parse_rate, reshard
 from ..moving.mirror import Mirror
@@ -25,7 +27,7 @@ from ..net.options import Options, make_options, parse_addresses
 from ..net.tls import TLS
 from ..tables.catalog import Catalog
 from ..tables.rollbacks import accept_loss
-from ..utils.checks import check_cluster, names_in
+from ..utils.checks import check_cluster, names_in, one_of
 from ..utils.torch_private import COMPILED_CHILD
 from .stats import collect_stats
 
@@ -194,13 +196,42 @@ class Cluster:
         tables: Sequence[str] | None = None,
         dtype: str | torch.dtype | None = None,
         base: str | os.PathLike[str] | None = None,
+        *,
+        format: str = "rowbank",
     ) -> None:
         """Write ids and weights for serving, as "fp32", "fp16", "bf16", "int8" or "int4".
 
         With `base`, an earlier export, only what changed is written, by default in the base's type.
-        In a job every rank calls this.
+        `format="parquet"` writes a folder for each table, with the columns `id` and `vector`, whole
+        and as floats. In a job every rank calls this.
         """
-        export(self._catalog, path, tables, dtype, base)
+        one_of(format, "format", "rowbank", "parquet")
+        if format == "rowbank":
+            return export(self._catalog, path, tables, dtype, base)
+        need_pyarrow()
+        from ..interchange.parquet_export import export_parquet
+
+        export_parquet(self._catalog, path, tables, dtype, base)
+
+    def import_table(
+        self,
+        name: str,
+        source: str | os.PathLike[str],
+        key: str | None = None,
+        dtype: str | torch.dtype | None = None,
+        *,
+        id_column: str | None = None,
+        vector_column: str | None = None,
+        **settings: Any,
+    ) -> TableHandle:
+        """Make a new table from a .npy, safetensors or Parquet file or folder, all or nothing.
+
+        `key` names a safetensors tensor, or is a glob for its pieces. Parquet gives open ids, and
+        its columns need naming only if their types leave a choice. Rows are converted to `dtype`.
+        `settings` are those of `rb.Table`. In a job every rank calls this, and rank 0 reads.
+        """
+        import_table(self._catalog, name, source, key, dtype, id_column, vector_column, **settings)
+        return self.table(name)
 
     def mirror(
         self, target: "Cluster", with_state: bool = False, dtype: str | torch.dtype | None = None

@@ -36,7 +36,7 @@ def write_blocks(
     blocks: Iterable[RowBlock],
     rows: int | None = None,
 ) -> int:
-    """Write blocks while the next are read, and count their rows. `rows` is for the progress bar."""
+    """Write blocks while the next are read, and count their rows. `rows` is the total, if known."""
     running: collections.deque[Task[None]] = collections.deque()
     workers, written = Workers("rowbank-import", _BLOCKS_AT_ONCE), 0
     try:
@@ -99,8 +99,8 @@ def create_table(
             states = catalog.survey([name]).states.get(record.generation, {})
             if (stored := sum(state.rows for state in states.values())) != written:
                 raise InvalidInput(
-                    f"{origin} gave {written} rows, and the shards hold {stored}: an id is repeated,"
-                    " or a shard lost rows meanwhile"
+                    f"{origin} gave {written} rows, and the shards hold {stored}: an id is"
+                    " repeated, or a shard lost rows meanwhile"
                 )
         if not is_made(survey := catalog.survey([name])):  # An asynchronous trainer was faster.
             check_name_is_free(survey, name, origin)

@@ -76,15 +76,17 @@ class SourceFile:
         """Its first bytes, or all if it has fewer."""
         return self.read(0, min(count, self.size)).tobytes()
 
-    def kind(self) -> str | None:
-        """The format by its first bytes or, if they are lost, by its name."""
-        head, suffix = self.head(9), self.path.name.rpartition(".")[2].lower()
+    def kind(self, by_name: bool = False) -> str | None:
+        """The format by its first bytes, or else by its name. `by_name` reverses that order."""
+        suffix = self.path.name.rpartition(".")[2].lower()
+        named = suffix if suffix in ("npy", "parquet", "safetensors") else None
+        head = b"" if by_name and named else self.head(9)
         if head[8:] == b"{" and not any(head[4:8]):
             return "safetensors"
         for kind, magic in (("npy", b"\x93NUMPY"), ("parquet", b"PAR1")):
             if head.startswith(magic):
                 return kind
-        return suffix if suffix in ("npy", "parquet", "safetensors") else None
+        return named
 
 
 class RangeReader(io.RawIOBase):

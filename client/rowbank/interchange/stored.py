@@ -154,7 +154,7 @@ def is_index(source: Any) -> bool:
 
 
 class TensorIndex(Mapping[str, StoredTensor]):
-    """The tensors of a safetensors file or folder. With an index, only the files in use are read."""
+    """The tensors of a safetensors file or folder. With an index, only files in use are read."""
 
     def __init__(self, source: Any) -> None:
         self.path = as_folder(source, "source")

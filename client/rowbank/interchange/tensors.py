@@ -51,7 +51,7 @@ def tensor_index(source: Any) -> TensorIndex:
 
 
 def open_tensor(source: Any, key: str | None = None) -> TensorRows:
-    """`key` is a tensor's name, or a glob for its pieces. It may be left out if there is one matrix.
+    """`key` is a tensor's name, or a glob for its pieces. A lone matrix needs none.
 
     `source` is a path, a URL, or what `tensor_index` gave for one.
     """
