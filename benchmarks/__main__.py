@@ -48,6 +48,7 @@ PARTS = {
         moving.reshard,
         durability.restart,
         durability.checkpoints,
+        durability.resume,
     )
 }
 

@@ -91,3 +91,40 @@ def checkpoints(report: Report, scale: Scale) -> None:
     for name in seconds:
         report.at_least(f"checkpoint: {name}", size / seconds[name], 200, "MB/s")
     report.at_most("checkpoint: growth of the client's memory", max(growth.values()), 512, "MB")
+
+
+def resume(report: Report, scale: Scale) -> None:
+    """A restarted job goes back to a checkpoint, after 1% of a table's rows have been trained."""
+    rows, flags = 10_000_000 // scale.shrink**2, {"hot_memory": "4GiB", "device": "cpu"}
+    generator, seconds, sizes = torch.Generator().manual_seed(0), {}, {}
+
+    def table_in(cluster: rb.Cluster) -> rb.Embedding:
+        settings = {"optimizer": rb.optim.RowWiseAdagrad(), "sharding": rb.sharding.RowWise()}
+        return rb.Embedding(cluster, "rows", 64, rows, **settings)
+
+    with tempfile.TemporaryDirectory() as path, rb.local_cluster(2, **flags) as first:
+        table, handle = table_in(first), first.table("rows")
+        for ids in torch.arange(rows).split(100_000):
+            handle.write(ids, torch.rand(len(ids), 64, generator=generator))
+        first.save(path)
+        changed = torch.randperm(rows, generator=generator)[: rows // 100]
+        saved = handle.read(changed)
+        for ids in changed.chunk(20):
+            table(ids).sum().backward()
+        for name in ("resume", "load"):
+            with rb.connect(first.addresses) as cluster:
+                if name == "load":
+                    cluster.drop_table("rows")
+                table = table_in(cluster)
+                os.sync()
+                started = time.perf_counter()
+                getattr(cluster, name)(path)
+                seconds[name], client = time.perf_counter() - started, cluster.stats()["client"]
+                sizes[name] = (client["bytes_sent"] + client["bytes_received"]) / 1e6
+                if not torch.equal(cluster.table("rows").read(changed), saved):
+                    raise SystemExit("the rows are not the saved ones")
+    figures = {f"seconds to {name}": value for name, value in seconds.items()}
+    figures |= {f"MB both ways to {name}": value for name, value in sizes.items()}
+    report.show(f"going back over 1% of {rows:,} rows, against a whole load", figures)
+    report.at_most("resume: bytes, against a load", 100 * sizes["resume"] / sizes["load"], 3, "%")
+    report.at_most("resume: time, against a load", seconds["resume"] / seconds["load"], 0.25)

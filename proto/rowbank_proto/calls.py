@@ -6,8 +6,8 @@ from google.protobuf.message_factory import GetMessageClass
 
 from .v1 import shard_pb2 as pb
 
-CHANGES = {"Claim", "Alter", "Write", "Stage", "Finish", "Move"}  # A shard logs these.
-WRITES = {*CHANGES, "Heartbeat", "Await"}  # These need the read-write token.
+CHANGES = {"Claim", "Alter", "Write", "Stage", "Finish", "Move", "Saved"}  # A shard logs these.
+WRITES = {*CHANGES, "Heartbeat", "Await"} - {"Saved"}  # These need the read-write token.
 NO_ROSTER = 1  # What a header says before the first move.
 MIRROR_JOB = "mirror/"  # How the name of a mirror's job begins.
 

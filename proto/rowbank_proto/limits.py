@@ -20,6 +20,7 @@ MAX_ADMIT_AFTER = 65_535
 MAX_STEP = 2**32 - 1
 MAX_STEPPED_BYTES = 1 << 30  # Of the weights of a table whose every row each step updates.
 MAX_CHANGES = 1 << 20  # Of a history of settings, in one message.
+MAX_AGES = 256  # The steps whose rows one step can expire, under `max_rows`.
 MAX_CANDIDATES = 1 << 20  # Of one ranking: its queries times k.
 MAX_QUERIES = 1024  # In one message.
 RESIDENT_FRACTION = 0.9  # Of the hot tier, that resident tables may take.

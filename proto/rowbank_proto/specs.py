@@ -61,6 +61,16 @@ def continues(table: Table, base: Table, in_place: bool = True) -> bool:
     )
 
 
+def take_settings(spec: TableSpec, wanted: TableSpec) -> None:
+    """Copy the settings that whoever opens a table for training decides, but for the optimizer."""
+    for name in ("resident", "admit_after", "expire_after_steps", "pooling", "frozen"):
+        setattr(spec, name, getattr(wanted, name))
+    spec.feature_names[:] = wanted.feature_names
+    spec.ClearField("max_rows")  # It is absent unless it is set, so older readers load the rest.
+    if wanted.max_rows:
+        spec.max_rows = wanted.max_rows
+
+
 def check_protocol(client: int) -> None:
     """A shard refuses a client that speaks another version. Version 1 has none in its headers."""
     if client != (shard := limits.PROTOCOL_VERSION):
@@ -94,6 +104,7 @@ def check_spec(spec: TableSpec) -> None:
         ("num_embeddings", spec.num_embeddings, 0, 2**63 - 1),
         ("admit_after", spec.admit_after, 1, limits.MAX_ADMIT_AFTER),
         ("expire_after_steps", spec.expire_after_steps, 0, limits.MAX_STEP),
+        ("max_rows", spec.max_rows, 0, 2**63 - 1),
     ):
         if not low <= value <= high:
             raise LimitExceeded(f"{table} has {name} {value}; it must be from {low} to {high}")
@@ -149,5 +160,5 @@ def check_table(table: Table, is_new: bool = True) -> None:
 def can_step_every_row(spec: TableSpec) -> bool:
     """Whether the shards may update all of a table's rows at each step."""
     size = spec.num_embeddings * spec.dim * (2 if spec.row_type else 4)
-    keeps_all = spec.admit_after == 1 and not spec.expire_after_steps
+    keeps_all = spec.admit_after == 1 and not spec.expire_after_steps and not spec.max_rows
     return keeps_all and 0 < size <= limits.MAX_STEPPED_BYTES

@@ -173,16 +173,10 @@ def test_a_malformed_part_is_named_despite_its_checksum(cluster, saved, change):
         cluster.load(saved)
 
 
-def test_a_load_that_fails_half_way_changes_no_table(cluster, bags, saved, tmp_path, monkeypatch):
-    before, verify = everything(cluster, tmp_path), load._Loading._verify
-    last = saved / manifest(saved)["tables"][-1]["parts"][-1]["file"]
-
-    def verify_and_spoil(self, held):
-        if any(self._unverified.values()):
-            verify(self, held)
-            flip(last, -1)
-
-    monkeypatch.setattr(load._Loading, "_verify", verify_and_spoil)
+def test_a_load_that_fails_half_way_changes_no_table(cluster, bags, saved, tmp_path):
+    """A job that has its claim checks each part only as it sends it."""
+    before = everything(cluster, tmp_path)
+    flip(last := saved / manifest(saved)["tables"][-1]["parts"][-1]["file"], -1)
     with pytest.raises(rb.CheckpointError, match=last.name):
         cluster.load(saved)
     assert_same(everything(cluster, tmp_path), before)

@@ -36,6 +36,7 @@ WRITER, READER, WRONG = "hush-writer", "hush-reader", "hush-wrong"
 FOR_EVER = 1e6
 METHODS = [method.name for method in pb.DESCRIPTOR.services_by_name["Shard"].methods]
 READS = {"Hello", "List", "Stats", "Lookup", "Hold", "Snapshot", "Scan", "Rank", "Release", "Renew"}
+READS |= {"Saved"}
 
 
 @pytest.fixture(scope="module")

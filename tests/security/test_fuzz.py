@@ -119,6 +119,8 @@ class Fuzzer(Wire):
                 return pb.HelloRequest(protocol=limits.PROTOCOL_VERSION), []
             case "List":
                 return pb.ListRequest(header=header), []
+            case "Saved":
+                return pb.SavedRequest(header=header, lineages=[self.open.lineage]), []
             case "Stats":
                 return pb.StatsRequest(header=header, sweep=[self.open.generation]), []
             case "Lookup":

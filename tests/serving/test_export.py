@@ -103,8 +103,10 @@ def test_only_the_increment_is_sent_to_a_cluster_that_holds_its_base(
         return sent
 
     assert sent_to_load(1) > 1e6 > 30_000 > max(sent_to_load(2), sent_to_load(3))
-    target.table("users").write([5000], torch.ones(1, DIM))
-    assert sent_to_load(4) > 1e6
+    target.table("users").write([5000], torch.ones(1, DIM))  # It must be put back.
+    assert sent_to_load(4) < 30_000
+    target.table("users").write(torch.arange(15_000), torch.ones(15_000, DIM))
+    assert sent_to_load(5) > 1e6
     assert rb.read_extra(tmp_path / "0") is None
 
 

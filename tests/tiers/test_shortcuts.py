@@ -5,6 +5,7 @@ import pytest
 
 from rowbank_kernels.cpu.backend import CpuKernels
 from rowbank_server.settings import Settings
+from rowbank_server.tiers.ages import RowAges
 from rowbank_server.tiers.entries import CELL
 from rowbank_server.tiers.lease import Keys
 from rowbank_server.tiers.pasts import Pasts
@@ -21,7 +22,11 @@ def store(tmp_path):
         cells[["handle", "dim", "words", "key", "b"]][number] = number, words - 4, words, number, 1
     cells["room"] = cells["words"]
     store = RowStore(
-        CpuKernels(), Pasts(cells), Settings(tmp_path, hot_bytes=1 << 20), tmp_path / "live"
+        CpuKernels(),
+        Pasts(cells),
+        RowAges(cells),
+        Settings(tmp_path, hot_bytes=1 << 20),
+        tmp_path / "live",
     )
     store.hot.arena.buffer[:] = np.nan
     yield store

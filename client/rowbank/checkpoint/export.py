@@ -36,7 +36,7 @@ def _kind_of(table: SavedTable) -> str:
 
 def _is_aged(spec: TableSpec) -> bool:
     """Expiry leaves no change to list, so a reader must be able to apply it by itself."""
-    return spec.expire_after_steps > 0 and not spec.num_embeddings
+    return bool(spec.expire_after_steps or spec.max_rows) and not spec.num_embeddings
 
 
 class _Exporting(Saving):
@@ -60,8 +60,8 @@ class _Exporting(Saving):
         base = self._bases.get(spec.name)
         return self._kind or (_kind_of(base) if base else TYPE_NAMES[spec.row_type])
 
-    def _incomplete(self, snapshot: Snapshot) -> set[str]:
-        return snapshot.incomplete | {
+    def _expired(self, snapshot: Snapshot) -> set[str]:
+        return {
             name
             for name, found in snapshot.tables.items()
             if (base := self._bases.get(name)) and not base.aged and base.horizon != found.horizon

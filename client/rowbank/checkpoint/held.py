@@ -1,26 +1,41 @@
-"""Finding how much of a chain of increments the cluster holds already."""
+"""Finding how much of a checkpoint the cluster holds already, and what has changed since."""
 
-from rowbank_proto.errors import DataLost, SnapshotLost, TableNotFound
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rowbank_proto.errors import DataLost, TableNotFound
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1.table_pb2 import Table
 
 from ..tables.catalog import Catalog
+from ..tables.increments import Increments, NoSnapshot
+from ..tables.rows import column_slices
 from ..tables.snapshot import Snapshot
+from ..tables.survey import Found
 from .manifest import Layers
 
 
-def held_layers(catalog: Catalog, layers: dict[str, Layers]) -> dict[str, int]:
-    """For the tables that are just as some base has them: how many of their layers that makes."""
-    survey = catalog.survey(list(layers))
-    names = [name for name, own in layers.items() if len(own) > 1 and name in survey.published]
-    if not names:
-        return {}
+class Held(NamedTuple):
+    """A table that descends from one of a checkpoint's layers."""
+
+    layers: int  # Up to and with that one.
+    has_moved_on: bool
+    found: Found
+    snapshot: str  # It has the rows that have changed since.
+
+
+@contextlib.contextmanager
+def holding(
+    catalog: Catalog, layers: dict[str, Layers], increments: Increments
+) -> Iterator[dict[str, Held]]:
+    """Gives the tables that need only some of the checkpoint's rows."""
 
     def depth(record: Table) -> int:
         """An export is not what the table that it came from holds."""
-        bases = list(enumerate(layers[record.spec.name][:-1], 1))
-        for count, (manifest, table) in reversed(bases):
-            if table.slices != layers[record.spec.name][-1][1].slices:
+        own = layers[record.spec.name]
+        for count, (manifest, table) in reversed(list(enumerate(own, 1))):
+            if record.generation in increments.whole or table.slices != own[-1][1].slices:
                 break  # Loading the whole chain would average its per-row statistics.
             from_here = table.generation == record.generation and not table.exported
             if from_here or (
@@ -34,17 +49,29 @@ def held_layers(catalog: Catalog, layers: dict[str, Layers]) -> dict[str, int]:
         return layers[record.spec.name][count - 1][0].since(record, shard) if count else None
 
     held = {}
-    try:
-        names = [found.table.spec.name for found in map(survey.find, names) if depth(found.table)]
-        if not names:
-            return {}
-        with Snapshot(catalog, names, since, lenient=True) as snapshot:
-            for name, found in snapshot.tables.items():
-                count = depth(found.table)
-                sound = not (found.uneven or found.rolled_back or name in snapshot.incomplete)
-                at_base = count and found.step == layers[name][count - 1][1].step
-                if sound and at_base and not snapshot.has_changes(name):
-                    held[name] = count
-    except (DataLost, SnapshotLost, TableNotFound):  # Then a whole load is what it needs.
-        return {}
-    return held
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(DataLost, NoSnapshot, TableNotFound):  # Then it needs them all.
+            survey = catalog.survey(list(layers))
+            tables = (survey.find(name).table for name in layers if name in survey.published)
+            if names := [record.spec.name for record in tables if depth(record)]:
+                taking = increments.snapshot(catalog, names, since, lenient=True)
+                snapshot = stack.enter_context(taking)
+                for name in snapshot.incremental:
+                    count = depth(snapshot.tables[name].table)
+                    if own := _held(snapshot, name, layers[name][:count]):
+                        held[name] = own
+        yield held
+
+
+def _held(snapshot: Snapshot, name: str, layers: Layers) -> Held | None:
+    found, saved = snapshot.tables[name], layers[-1][1]
+    # Past that horizon, rows that changed since may have expired unseen. So have all the saved.
+    if found.uneven or found.rolled_back or not found.horizon <= saved.step <= found.step:
+        return None
+    # The shards take a patch in one pause, so a large one is no gain.
+    rows = sum(part.rows for _, table in layers for part in table.parts)
+    most, changed = rows * len(column_slices(found.table)) // 2, 0
+    for ids in snapshot.ids(name):
+        if (changed := changed + len(ids)) > most:
+            return None
+    return Held(len(layers), changed > 0 or found.step > saved.step, found, snapshot.name)

@@ -1,47 +1,47 @@
-"""Loading: check every file, fill hidden tables, and switch to them all at once."""
+"""Loading: fill hidden tables from checked files, and switch to them all at once."""
 
 import contextlib
-import itertools
+import copy
+import functools
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from rowbank_kernels.layout import STATE, Rule
-from rowbank_proto.arrays import DELETED, STORED
 from rowbank_proto.errors import CheckpointError, DataLost, InvalidInput, TableNotFound
-from rowbank_proto.limits import MAX_ADMIT_AFTER
-from rowbank_proto.specs import continues, covers
+from rowbank_proto.specs import continues, covers, take_settings
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
 from ..net.workers import Task
 from ..tables.bound import BoundTable
-from ..tables.catalog import Catalog, same_rows, shape_of
+from ..tables.catalog import Catalog, in_place_of, random_generation, same_rows, shape_of
 from ..tables.config import optimizer_spec
-from ..tables.idle_rows import caught_up, history_of, write_history
+from ..tables.idle_rows import history_of, write_history
+from ..tables.increments import Increments, repeat
+from ..tables.pages import Span
 from ..tables.planner import plan
-from ..tables.rows import RowBlock, column_slices, delete_rows, reslice, write_rows
 from ..tables.survey import Survey
 from ..tables.update_rules import BY_RULE, SGD
 from ..utils.checks import one_of, row_type_of
 from ..utils.progress import progress
 from .extra import extra_of
 from .files import as_folder
-from .held import held_layers
+from .filling import Filling, fault_in
+from .held import Held, holding
 from .helpers import Helpers, Work
-from .manifest import Layers, Manifest, SavedTable, read_layers, read_manifest
+from .manifest import Layers, Manifest, read_layers, read_manifest
 from .parts import read_changes, read_part
 from .together import meet
 
 log = logging.getLogger("rowbank")
 
 _PARTS_AT_ONCE = 4  # So that the disk and several shards are all busy.
-# What a module that trains a table decides, as it does when it attaches.
-_MODULE_SETTINGS = ("resident", "admit_after", "expire_after_steps", "pooling", "frozen")
 _Place = tuple[str, int, int]  # Of a part: its table, its layer's depth, and its number there.
+# A checkpoint's id and, unless its parts are only to be checked, the tables that they fill.
+_Plan = tuple[str, dict[str, tuple[pb.Creation, Held | None]] | None]
 
 
 def load(
@@ -104,12 +104,13 @@ class _Loading:
             name: history_of(own[-1][1].spec, own[-1][1].step, self._changes[name])
             for name, own in (layers.items() if weights_only else ())
         }
-        self._unverified = {name: len(own) for name, own in layers.items()}  # Leading layers.
+        self._increments = Increments()
         self._advance: Callable[[int], None] = lambda rows: None
 
     def start(self) -> None:
         self._helpers = Helpers(self._catalog.job, _PARTS_AT_ONCE)
-        self._helpers.run(lambda: self._connection.following(self._run), self._streaming)
+        attempt = functools.partial(self._connection.following, self._run)
+        self._helpers.run(lambda: repeat(attempt), self._streaming)
 
     def _run(self) -> None:
         if not self._layers:
@@ -119,32 +120,34 @@ class _Loading:
         catalog.refresh()
         if objection := self._objection():
             raise InvalidInput(objection)
-        self._verify(self._held())
-        with catalog.job.changing("load a checkpoint"):
-            held, survey = self._held(), catalog.survey()
-            creations = self._design(survey)
-            held = {c.table.spec.name: _as_patch(c, survey, held) for c in creations}
-            self._verify(held)
-            needed = {name: range(held[name], len(own)) for name, own in self._layers.items()}
-            plan = (self._manifest.id, {own.table.spec.name: own for own in creations})
-            with catalog.creating(creations, True), self._progress("loading", needed):
-                for creation in creations:
-                    self._write_history(creation, held[creation.table.spec.name])
-                for depth in range(max(map(len, self._layers.values()))):  # Each over the last.
-                    layer = {name: [depth] for name, own in needed.items() if depth in own}
-                    self._helpers.share(self._streaming, plan, self._parts(layer))
+        if not catalog.job.epoch:
+            with self._holding() as held:
+                spared = {name: own.layers for name, own in held.items() if not own.has_moved_on}
+                self._stream(spared, None)
+        with catalog.job.changing("load a checkpoint"), self._holding() as held:
+            creations = {own.table.spec.name: own for own in self._design(catalog.survey())}
+            resets = [_as_patch(own, held[name]) for name, own in creations.items() if name in held]
+            # How many of each table's layers the shards have as they are.
+            spared = {
+                name: held[name].layers if own.table.patches and not own.table.rewinds else 0
+                for name, own in creations.items()
+            }
+            with catalog.creating([*creations.values(), *filter(None, resets)], True):
+                for name, creation in creations.items():
+                    self._write_history(creation, spared[name])
+                self._stream(spared, {n: (own, held.get(n)) for n, own in creations.items()})
 
-    def _write_history(self, creation: pb.Creation, held: int) -> None:
-        layers = self._changes[creation.table.spec.name][held:]
+    def _write_history(self, creation: pb.Creation, spared: int) -> None:
+        layers = self._changes[creation.table.spec.name][spared:]
         if history := self._histories.get(creation.table.spec.name):
             layers = [history.settled(creation.step)]
         for changes in layers:
             write_history(self._connection, creation.table, changes)
 
-    def _held(self) -> dict[str, int]:
+    def _holding(self) -> contextlib.AbstractContextManager[dict[str, Held]]:
         """Asynchronous trainers are not fenced, so beside them any table may yet change."""
         whole = self._weights_only or not self._catalog.job.is_synchronous
-        return {} if whole else held_layers(self._catalog, self._layers)
+        return holding(self._catalog, {} if whole else self._layers, self._increments)
 
     def _open_tables(self) -> Iterator[tuple[BoundTable, bool]]:
         """The tables to be loaded that a module has opened, and whether a rule trains them."""
@@ -175,56 +178,60 @@ class _Loading:
                 )
         return None
 
-    def _verify(self, held: dict[str, int]) -> None:
-        """Check the layers beyond those that the cluster holds."""
-        due = {name: range(held.get(name, 0), end) for name, end in self._unverified.items()}
-        tasks, last = self._parts(due), dict[tuple[str, int], int]()
-        with self._progress("verifying", due):
-            ends = self._helpers.share(self._streaming, (self._manifest.id, None), tasks)
-        for (name, depth, place), ((first, end),) in zip(tasks, ends):
-            if first <= last.get((name, depth), -1):
+    def _stream(self, spared: dict[str, int], targets: Any) -> None:
+        """Check the layers beyond the spared ones and, if there are `targets`, fill those."""
+        places = [
+            (name, depth, place)
+            for name, own in self._layers.items()
+            for depth in range(spared.get(name, 0), len(own))
+            for place in range(len(own[depth][1].parts))
+        ]
+        places.sort(key=lambda own: own[2])  # Tables take turns, as they may be on other shards.
+        rows = sum(self._layers[name][depth][1].parts[at].rows for name, depth, at in places)
+        action, plan = "loading" if targets else "verifying", (self._manifest.id, targets)
+        with progress(action, rows if self._helpers.ranks == 1 else None) as self._advance:
+            for depth in range(max(map(len, self._layers.values()))):  # Each goes over the last.
+                tasks = [own for own in places if own[1] == depth]
+                ends = self._check_order(tasks, self._helpers.share(self._streaming, plan, tasks))
+                for name in targets if targets and not depth else ():
+                    self._filling(*targets[name]).delete_between(ends[name])
+
+    def _check_order(self, tasks: list[_Place], results: list[Any]) -> dict[str, list[Span]]:
+        """Returns the first and last id of each table's parts."""
+        ends: dict[str, list[Span]] = {name: [] for name in self._layers}
+        for (name, depth, place), ((first, last),) in zip(tasks, results):
+            if ends[name] and first <= ends[name][-1][1]:
                 manifest, table = self._layers[name][depth]
                 raise CheckpointError(
                     f"{manifest.folder / table.parts[place].file} is out of order"
                 )
-            last[name, depth] = end
-        self._unverified = {name: min(own.start, own.stop) for name, own in due.items()}
-
-    def _parts(self, depths: Mapping[str, Iterable[int]]) -> list[_Place]:
-        """The parts of those layers. Tables take turns, since they may be on different shards."""
-        places = [
-            (name, depth, place)
-            for name, own in depths.items()
-            for depth in own
-            for place in range(len(self._layers[name][depth][1].parts))
-        ]
-        return sorted(places, key=lambda own: own[2])
+            ends[name].append((first, last))
+        return ends
 
     @contextlib.contextmanager
-    def _progress(self, action: str, depths: Mapping[str, Iterable[int]]) -> Iterator[None]:
-        rows = sum(self._layers[n][d][1].parts[place].rows for n, d, place in self._parts(depths))
-        with progress(action, rows if self._helpers.ranks == 1 else None) as self._advance:
-            yield
-
-    @contextlib.contextmanager
-    def _streaming(self, plan: tuple[str, dict[str, pb.Creation] | None]) -> Iterator[Work | None]:
-        """Without tables to fill, each part is only checked, and gives its first and last id."""
-        checkpoint, creations = plan
-        if self._helpers.is_helper and creations:
+    def _streaming(self, plan: _Plan) -> Iterator[Work | None]:
+        """Each task gives its part's first and last id."""
+        checkpoint, targets = plan
+        if self._helpers.is_helper and targets:
             self._catalog.job.claim("load a checkpoint")
 
         def stream(task: _Place) -> list[Task[Any]]:
             name, depth, place = task
             manifest, table = self._layers[name][depth]
             block = read_part(manifest.folder, table, part := table.parts[place])
-            if creations:
-                self._fill(creations[name], depth, block)
-            elif fault := _fault(table, block):
+            if fault := fault_in(table, block):
                 raise CheckpointError(f"{manifest.folder / part.file} {fault}")
+            if targets:
+                past = self._histories.get(name)
+                self._filling(*targets[name]).write(depth, block, self._weights_only, past)
             self._advance(part.rows)
             return [Task[Any]().run(tuple, block.ids.view(np.uint64)[[0, -1]].tolist())]
 
         yield stream if checkpoint == self._manifest.id else None
+
+    def _filling(self, creation: pb.Creation, held: Held | None) -> Filling:
+        layers = [table for _, table in self._layers[creation.table.spec.name]]
+        return Filling(self._connection, creation, layers, held)
 
     def _design(self, survey: Survey) -> list[pb.Creation]:
         catalog, names = self._catalog, list(self._layers)
@@ -251,6 +258,7 @@ class _Loading:
             record.hash_version, record.confirmed = saved.hash_version, time.time()
             record.optimizer_start = saved.step if self._weights_only else saved.optimizer_start
             record.origin = "" if self._weights_only else self._manifest.id
+            record.unsaved = False
             lifetime = record.spec.expire_after_steps
             horizon = max(saved.horizon, saved.step - lifetime + 1 if lifetime else 0)
             horizon = 0 if saved.exported and not saved.aged else horizon
@@ -274,59 +282,25 @@ class _Loading:
             if trained or self._weights_only:
                 spec.optimizer.CopyFrom(old.spec.optimizer)
             if trained:
-                for setting in _MODULE_SETTINGS:
-                    setattr(spec, setting, getattr(old.spec, setting))
-                spec.feature_names[:] = old.spec.feature_names
+                take_settings(spec, old.spec)
         return spec
 
-    def _fill(self, creation: pb.Creation, depth: int, block: RowBlock) -> None:
-        """Write a part of the layer at that depth."""
-        record = creation.table
-        layers = [table for _, table in self._layers[record.spec.name][depth:]]
-        table, history = layers[0], block.history
-        assert history is not None
-        if self._weights_only:
-            caught_up(table.spec, self._histories[record.spec.name], block).state = {}
-        # Statistics pass through the slices of each later layer, as they did when it was loaded.
-        slices = [*(own.slices for own in layers), column_slices(record)]
-        for name in block.state.keys() & STATE[Rule(table.spec.optimizer.rule)].scalars:
-            for old, new in itertools.pairwise(slices):
-                block.state[name] = reslice(block.state[name], old, new)
-        if table.exported and not table.aged:  # Their age is unknown, so they count as new.
-            history["step"] = table.step
-        # Any earlier version of an expired row has expired too.
-        live = history["step"] >= creation.horizon
-        # A patch keeps its deletions, for the table that takes it.
-        deleted = (history["flags"] & DELETED > 0) & (not record.patches)
-        write_rows(self._connection, record, block.select(live & ~deleted))
-        delete_rows(self._connection, record, block.ids[live & deleted])
 
+def _as_patch(creation: pb.Creation, held: Held) -> pb.Creation | None:
+    """Make it a patch, if the table can take one. One that goes back needs a second creation.
 
-def _as_patch(creation: pb.Creation, survey: Survey, held: dict[str, int]) -> int:
-    """Make it a patch if the table can take one, and return how many layers that spares."""
-    record, name = creation.table, creation.table.spec.name
-    if name in held:
-        found = survey.find(name)
-        if continues(record, found.table) and found.horizon <= creation.horizon:
-            record.patches = found.table.generation
-            return held[name]
-    return 0
-
-
-def _fault(table: SavedTable, block: RowBlock) -> str | None:
-    """What is wrong, despite its checksum, with a part."""
-    ids, history = block.ids.view(np.uint64), block.history
-    assert history is not None
-    if not (ids[1:] > ids[:-1]).all():
-        return "is out of order"
-    if (
-        0 < table.spec.num_embeddings <= int(ids[-1])
-        or history["step"].max() > table.step
-        or history["count"].max() > MAX_ADMIT_AFTER
-        or history["flags"].max() > (DELETED if table.incremental else STORED)
-    ):
-        return f"has rows that table {table.spec.name!r} cannot have"
-    return None
+    That gives the table a new generation, as no copy of its later rows may be continued.
+    """
+    record, old = creation.table, held.found.table
+    if not continues(record, old):
+        return None
+    record.rewinds = held.has_moved_on or held.found.horizon > creation.horizon
+    reset = copy.deepcopy(creation) if record.rewinds else None
+    if reset:
+        reset.table.generation = random_generation()
+        in_place_of(reset.table, old)
+    record.patches = old.generation
+    return reset
 
 
 def _existing(survey: Survey, name: str) -> table_pb2.Table | None:

@@ -18,10 +18,12 @@ from rowbank_proto.v1 import table_pb2
 from ..net.workers import Task
 from ..tables.catalog import Catalog
 from ..tables.idle_rows import Changes
-from ..tables.pages import SnapshotReader, Span, TornRow
+from ..tables.increments import Increments, NoSnapshot, repeat
+from ..tables.pages import SnapshotReader, Span
 from ..tables.rollbacks import check_replacing, descends_from
 from ..tables.rows import RowBlock, column_slices
-from ..tables.snapshot import ATTEMPTS, Since, Snapshot
+from ..tables.snapshot import Snapshot
+from ..tables.starts import note_saved
 from ..tables.survey import Found
 from ..utils.checks import one_of
 from ..utils.progress import progress
@@ -63,7 +65,7 @@ class Saving:
         self._base_path = base and path_between(folder, base)
         self._base: Manifest | None = None
         self._roots: dict[str, Base] = {}
-        self._whole: set[str] = set()  # Tables whose changes cannot be told row by row just now.
+        self._increments = Increments()
         self._advance: Callable[[int], None] = lambda rows: None
 
     def start(self, names: Sequence[str] | None, extra: Any, wait: bool) -> PendingSave | None:
@@ -78,40 +80,41 @@ class Saving:
         if self._base_folder:
             self._base, self._roots = read_base(self._base_folder, self._folder, self.kind)
         timeout = self._catalog.connection.options.timeout
-        for left in reversed(range(ATTEMPTS)):
-            try:
-                with (
-                    drafting(self._folder, self.kind, timeout) as draft,
-                    draft.local_path("extra.pt") as path,
-                ):
-                    check_no_increments(self._folder)
-                    if extra is not None:
-                        write_extra(path, extra)
-                    return self._attempt(draft, names, None if extra is None else path, wait)
-            except SnapshotLost as error:
-                # Once training has gone on, another snapshot would not match `extra`.
-                if not left or self._helpers.has_released:
-                    raise CheckpointError(f"cannot save in {self._folder}: {error}") from None
+
+        def attempt() -> None:
+            with (
+                drafting(self._folder, self.kind, timeout) as draft,
+                draft.local_path("extra.pt") as path,
+            ):
+                check_no_increments(self._folder)
+                if extra is not None:
+                    write_extra(path, extra)
+                self._attempt(draft, names, None if extra is None else path, wait)
+
+        try:
+            # Once training has gone on, another snapshot would not match `extra`.
+            repeat(attempt, lambda: not self._helpers.has_released)
+        except NoSnapshot as error:
+            raise CheckpointError(f"the tables cannot be read at one step: {error}") from None
+        except SnapshotLost as error:
+            raise CheckpointError(f"cannot save in {self._folder}: {error}") from None
 
     def _attempt(self, draft: Draft, names: Any, extra: Path | None, wait: bool) -> None:
-        with _snapshot(self._catalog, names, self._since) as snapshot:
-            if whole := self._incomplete(snapshot) - self._whole:
-                self._whole |= whole
-                raise SnapshotLost(f"too many ids of table {min(whole)!r} were deleted")
+        with self._increments.snapshot(self._catalog, names, self._since) as snapshot:
+            _check_worth_saving(self._catalog, snapshot)
+            self._increments.start_over(snapshot, self._expired(snapshot), "rows have expired")
             self._check_base_steps(snapshot)
             self._check_newer_copy()
             self._check_room(snapshot)
-            sliced = {n for n, own in snapshot.tables.items() if len(column_slices(own.table)) > 1}
-            try:
-                if not wait:  # A torn row must be met while there is still a way out.
-                    for name in sliced.intersection(snapshot.incremental):
+            if not wait:  # A torn row must be met while there is still a way out.
+                for name in snapshot.incremental:
+                    if len(column_slices(snapshot.tables[name].table)) > 1:
                         collections.deque(snapshot.blocks(name), 0)
-                    self._helpers.release()
-                extra_file = draft.adopt(extra) if extra else None
-                self._commit(draft, self._write(draft, snapshot, extra_file, wait))
-            except TornRow:
-                self._whole |= sliced
-                raise
+                self._helpers.release()
+            extra_file = draft.adopt(extra) if extra else None
+            self._commit(draft, self._write(draft, snapshot, extra_file, wait))
+        if self.kind == CHECKPOINT:
+            note_saved(self._catalog, [found.table for found in snapshot.tables.values()])
 
     def _check_base_steps(self, snapshot: Snapshot) -> None:
         """The shards check the base's positions, but not those of a shard that has been retired."""
@@ -162,8 +165,9 @@ class Saving:
         check_no_increments(self._folder)
         draft.commit(manifest.encode())
 
-    def _incomplete(self, snapshot: Snapshot) -> set[str]:
-        return snapshot.incomplete
+    def _expired(self, snapshot: Snapshot) -> set[str]:
+        """The tables whose base has rows that have expired since, and no way to tell which."""
+        return set()
 
     def _continues(self, record: table_pb2.Table, base: SavedTable) -> bool:
         """A rollback may have undone a resize, and a load may have converted the rows."""
@@ -199,7 +203,7 @@ class Saving:
 
     def _since(self, record: table_pb2.Table, shard: str) -> pb.Position | None:
         base, name = self._base, record.spec.name
-        if not base or name not in base.tables or name in self._whole:
+        if not base or name not in base.tables:
             return None
         return base.since(record, shard) if self._continues(record, base.tables[name]) else None
 
@@ -252,23 +256,14 @@ class Saving:
             yield write if not self._helpers.is_helper or draft.is_there() else None
 
 
-def _snapshot(catalog: Catalog, names: Sequence[str] | None, since: Since) -> Snapshot:
-    """Take a snapshot, refusing one that would replace a good checkpoint by a useless one."""
-    try:
-        snapshot = Snapshot(catalog, names, since)
-    except SnapshotLost as error:  # It has tried for the whole timeout.
-        raise CheckpointError(f"the tables cannot be read at one step: {error}") from None
+def _check_worth_saving(catalog: Catalog, snapshot: Snapshot) -> None:
+    """Refuse a snapshot that would replace a good checkpoint by a useless one."""
     namespace = catalog.connection.options.namespace
-    try:
-        if not snapshot.tables:
-            raise TableNotFound(f"namespace {namespace!r} has no tables to save")
-        if 0 < catalog.job.epoch < snapshot.epoch:
-            raise Fenced(
-                f"a newer job has taken over namespace {namespace!r}, so its tables no longer"
-                " match this job's state; to save them anyway, connect again"
-            )
-        snapshot.check_sound()
-    except BaseException:
-        snapshot.close()
-        raise
-    return snapshot
+    if not snapshot.tables:
+        raise TableNotFound(f"namespace {namespace!r} has no tables to save")
+    if 0 < catalog.job.epoch < snapshot.epoch:
+        raise Fenced(
+            f"a newer job has taken over namespace {namespace!r}, so its tables no longer"
+            " match this job's state; to save them anyway, connect again"
+        )
+    snapshot.check_sound()

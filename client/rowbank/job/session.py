@@ -17,6 +17,7 @@ from rowbank_proto.v1 import shard_pb2 as pb
 from ..net.connection import Connection, View
 from ..net.link import Link, Reply, Sent
 from ..net.workers import Later, Task, results
+from .row_limits import horizons_after
 from .step import Overrides, Phase, Step
 from .team import Team
 
@@ -126,7 +127,7 @@ class Session:
         try:
             self.step.begin()
             verdicts = self._connection.following(self._send_share)
-            self.step.staged(verdicts[0].deciders)
+            self.step.staged(verdicts[0].deciders, horizons_after(verdicts))
         except BaseException as error:
             with stating_fate(None if self._team.world > 1 else False):
                 self._give_up(error, refused=not self._is_packed)
@@ -147,7 +148,8 @@ class Session:
         self, scale: float = 1.0, overrides: Overrides = tuple, wait: Waiting = Waiting.ALWAYS
     ) -> None:
         """If it returns without the shards' answers, `settle` reads them."""
-        self.step.decided(pb.FinishRequest(commit=True, scale=scale), overrides)
+        ending = pb.FinishRequest(commit=True, scale=scale, horizons=self.step.horizons)
+        self.step.decided(ending, overrides)
         view = self._connection.view
         if wait is not Waiting.ALWAYS and view is self._staged_in:
             self._unheard = (view, calls := self._send_end(view))

@@ -20,6 +20,7 @@ class Step:
     def __init__(self) -> None:
         self.number, self.phase = 0, Phase.IDLE
         self.deciders: Sequence[int] = ()  # The rank that speaks for all, once the step is staged.
+        self.horizons: dict[str, int] = {}  # Those that its commit would move.
         self.ending = pb.FinishRequest()  # The commit or abort, which every shard is owed.
         self.overrides: Overrides = tuple
         self.failure = Error()
@@ -27,8 +28,8 @@ class Step:
     def begin(self) -> None:
         self._move(Phase.STAGING, Phase.IDLE)
 
-    def staged(self, deciders: Sequence[int]) -> None:
-        self.deciders = deciders
+    def staged(self, deciders: Sequence[int], horizons: dict[str, int]) -> None:
+        self.deciders, self.horizons = deciders, horizons
         self._move(Phase.STAGED, Phase.STAGING)
 
     def decided(self, ending: pb.FinishRequest, overrides: Overrides = tuple) -> None:

@@ -6,15 +6,13 @@ shard then publishes them all. All progress is in the tables' bookmarks, so the 
 
 import contextlib
 import dataclasses
-import math
-import time
 import uuid
 from collections.abc import Callable
 from typing import Any
 
 from rowbank_proto.arrays import DELETED, STORED
 from rowbank_proto.calls import MIRROR_JOB
-from rowbank_proto.errors import Fenced, InvalidInput, SnapshotLost, TableNotFound
+from rowbank_proto.errors import Fenced, InvalidInput, TableNotFound
 from rowbank_proto.specs import check_spec, covers
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1.table_pb2 import RowType, Table, TableSpec
@@ -26,6 +24,7 @@ from ..net.options import Options
 from ..sharding import ColumnWise
 from ..tables.catalog import Catalog
 from ..tables.config import optimizer_spec, sharding_text
+from ..tables.increments import Increments, persist
 from ..tables.rollbacks import check_replacing, descends_from
 from ..tables.rows import RowBlock, column_slices
 from ..tables.snapshot import Snapshot
@@ -59,7 +58,7 @@ class Mirror:
         one_of(with_state, "with_state", True, False)
         self._source, self._with_state = source, with_state
         self._row_type = None if dtype is None else row_type_of(dtype)
-        self._whole: set[str] = set()  # The tables whose bookmarks are no use.
+        self._increments = Increments()
         self._published: list[pb.Creation] = []
         self.rows = 0  # How many it has sent.
         self.step = 0  # The highest of any table, at the last round.
@@ -78,21 +77,14 @@ class Mirror:
 
     def run_round(self) -> None:
         """Bring the target up to the source's present step."""
-        failing = math.inf, -1  # Since when, and at how many rows.
-        while True:
-            try:
-                if self._attempt():
-                    return
-            except Fenced:
-                raise Fenced(
-                    "the mirror has stopped, as a trainer or another mirror now writes to"
-                    f" namespace {self._target.connection.options.namespace!r}"
-                ) from None
-            except (SnapshotLost, TableNotFound):  # A shard restarted, or a table was replaced.
-                failing = failing if failing[1] == self.rows else (time.monotonic(), self.rows)
-                if time.monotonic() > failing[0] + self._source.connection.options.timeout:
-                    raise
-                time.sleep(0.05)
+        timeout = self._source.connection.options.timeout
+        try:
+            self.step = persist(self._attempt, lambda: self.rows, timeout)
+        except Fenced:
+            raise Fenced(
+                "the mirror has stopped, as a trainer or another mirror now writes to"
+                f" namespace {self._target.connection.options.namespace!r}"
+            ) from None
 
     def report_lag(self) -> None:
         """Tell the target how far the source has got since the last round."""
@@ -105,8 +97,8 @@ class Mirror:
         with contextlib.suppress(TableNotFound, InvalidInput):  # The next round sees to that.
             self._target.alter(advance=behind)
 
-    def _attempt(self) -> bool:
-        """Make one pass, and say whether it ended the round."""
+    def _attempt(self) -> int | None:
+        """Make one pass. If it ends the round, give the highest step of any table."""
         target, self._published = self._target, []
         if not self._source.survey().published:
             namespace = self._source.connection.options.namespace
@@ -133,10 +125,9 @@ class Mirror:
         def since(source: Table, shard: str) -> pb.Position | None:
             return copy.since(source, shard) if (copy := copy_of(source)) else None
 
-        with Snapshot(self._source, None, since) as snapshot:
-            if snapshot.incomplete or not snapshot.tables:
-                self._whole |= snapshot.incomplete
-                return False
+        with self._increments.snapshot(self._source, None, since) as snapshot:
+            if not snapshot.tables:
+                return None
             snapshot.check_sound("mirrored")
             copies = {name: copy_of(found.table) for name, found in snapshot.tables.items()}
             kept = {copy.record.generation for copy in copies.values() if copy}
@@ -148,11 +139,11 @@ class Mirror:
             if first := [copy for copy in every if copy.is_in_first_pass]:
                 rows = sum(snapshot.tables[copy.name].rows for copy in first)
                 with progress("mirroring", rows) as advance:
-                    self._whole -= {copy.name for copy in first}
+                    self._increments.whole -= {copy.bookmark.generation for copy in first}
                     make_pass(snapshot, target, first, self._counter(advance))
-                return False
+                return None
             self._switch(snapshot, survey, every, hidden)
-        return True
+        return max(found.step for found in snapshot.tables.values())
 
     def _switch(
         self, snapshot: Snapshot, survey: Survey, copies: list[TableCopy], hidden: set[int]
@@ -181,7 +172,6 @@ class Mirror:
         ]
         target.alter(publish=[c.record for c in drafts + patches], advance=unchanged, drop=gone)
         self._published = [copy.creation(snapshot.tables[copy.name]) for copy in copies]
-        self.step = max((found.step for found in snapshot.tables.values()), default=0)
 
     def _continuable(self, records: list[Table], hidden: set[int]) -> list[Table]:
         """The copies that the source descends from. Others may be the best that is left of it."""
@@ -233,7 +223,7 @@ class Mirror:
         spec, wanted = record.spec, self._spec(source)
         return (
             not record.patches
-            and spec.name not in self._whole
+            and source.generation not in self._increments.whole
             and record.bookmark.generation == source.generation
             and (spec.row_type, spec.optimizer.rule) == (wanted.row_type, wanted.optimizer.rule)
             and record.bookmark.with_state == self._has_state(source)

@@ -6,7 +6,6 @@ All progress is in the arrivals' bookmarks, so a mover that starts anew carries 
 import collections
 import contextlib
 import copy
-import logging
 import math
 import time
 from collections.abc import Callable
@@ -16,7 +15,6 @@ from rowbank_proto.errors import (
     DataLost,
     InvalidInput,
     Moved,
-    PositionLost,
     SnapshotLost,
     StorageError,
     TableNotFound,
@@ -30,10 +28,9 @@ from rowbank_proto.v1.table_pb2 import Cell, Table
 from ..net.fleet import IDLE_WATCH_SECONDS
 from ..net.link import Link
 from ..tables.catalog import Catalog
-from ..tables.pages import TornRow
+from ..tables.increments import Increments, persist
 from ..tables.planner import Load, cell_bytes
 from ..tables.rows import RowBlock
-from ..tables.snapshot import Snapshot
 from ..tables.survey import Found, Survey
 from ..tables.table_copy import make_pass, oldest_record
 from ..utils.progress import progress
@@ -42,8 +39,6 @@ from .destinations import ID_BYTES, laid_out, row_bytes, rows_in, spread, stayin
 from .pace import Pace
 from .participants import Participants
 from .switch import Switch
-
-log = logging.getLogger("rowbank")
 
 # It switches once a pass is this short, or no longer much shorter than the one before.
 _SHORT_SECONDS, _GAIN = 0.1, 0.8
@@ -67,7 +62,7 @@ class Mover:
         """`rate` is in bytes a second. This makes the plan, and changes nothing."""
         self._participants, self._pace = participants, Pace(participants, rate)
         self._cells: dict[int, list[Cell]] = {}  # Each table's destination, by generation.
-        self._spoiled: set[int] = set()  # The tables whose arrivals cannot be carried on.
+        self._increments, self._last_pass = Increments(), math.inf  # That is in seconds.
         self._hidden: dict[str, tuple[object, float]] = {}  # By namespace: what, and since when.
         self._advance: Callable[[int], None] = lambda rows: None
         self.bytes = self.first_bytes = 0  # In all, and apart from catching up.
@@ -131,7 +126,8 @@ class Mover:
             return
         self.check_room()
         with progress("moving", sum(own.rows for own in self.transfers())) as self._advance:
-            participants.end(self._copy_and_switch())
+            timeout = participants.connection.options.timeout
+            participants.end(persist(self._attempt, lambda: self.bytes, timeout, self._recover))
         switched = time.monotonic()
         with progress("removing the old copies", None), contextlib.suppress(Moved):
             for namespace in sorted({own.namespace for own in self.transfers()}):
@@ -142,36 +138,26 @@ class Mover:
         ):  # Idle clients have yet to ask a shard that will stop.
             time.sleep(max(switched + _NOTICE_SECONDS - time.monotonic(), 0))
 
-    def _copy_and_switch(self) -> pb.Roster:
-        participants, last, failing = self._participants, math.inf, (math.inf, -1)
-        while True:
-            try:
-                namespaces, started = participants.begin(), time.monotonic()
-                for namespace in namespaces:
-                    self._pass(namespace, is_last=False)
-                before, last = last, time.monotonic() - started
-                if _SHORT_SECONDS < last < _GAIN * before:
-                    continue
-                if any(
-                    time.monotonic() < since + _IDLE_SECONDS for _, since in self._hidden.values()
-                ):
-                    time.sleep(0.05)  # A job is making or loading a table.
-                    continue
-                started = time.monotonic()
-                roster = Switch(participants).run(
-                    lambda namespace: self._pass(namespace, is_last=True)
-                )
-                self.pause = time.monotonic() - started
-                return roster
-            except (SnapshotLost, TableNotFound) as error:  # A shard restarted, or a table changed.
-                log.info("the move will try again: %s", error)
-                failing = failing if failing[1] == self.bytes else (time.monotonic(), self.bytes)
-                if time.monotonic() > failing[0] + participants.connection.options.timeout:
-                    raise
-                time.sleep(0.05)
-                participants.settle()
-                self._plan()
-                last = math.inf
+    def _attempt(self) -> pb.Roster | None:
+        """Make one pass, and switch if it is time to."""
+        namespaces, started = self._participants.begin(), time.monotonic()
+        for namespace in namespaces:
+            self._pass(namespace, is_last=False)
+        before, self._last_pass = self._last_pass, time.monotonic() - started
+        if _SHORT_SECONDS < self._last_pass < _GAIN * before:
+            return None
+        if any(time.monotonic() < since + _IDLE_SECONDS for _, since in self._hidden.values()):
+            time.sleep(0.05)  # A job is making or loading a table.
+            return None
+        started = time.monotonic()
+        roster = Switch(self._participants).run(lambda own: self._pass(own, is_last=True))
+        self.pause = time.monotonic() - started
+        return roster
+
+    def _recover(self) -> None:
+        self._participants.settle()
+        self._plan()
+        self._last_pass = math.inf
 
     def _plan(self) -> None:
         """Choose cells for the tables that have none yet."""
@@ -250,7 +236,8 @@ class Mover:
         """The copies to carry on or to start. Any others are dropped."""
         stored = [g for g in survey.states if survey.record(g).moves]
         whole = filter(None, (oldest_record(survey, generation) for generation in stored))
-        records, arrivals = {own.moves: own for own in whole if own.moves not in self._spoiled}, {}
+        spoiled = self._increments.whole
+        records, arrivals = {own.moves: own for own in whole if own.moves not in spoiled}, {}
         for source in tables:
             record = records.get(source.generation)
             if record is None or not is_for(record, source):
@@ -262,7 +249,7 @@ class Mover:
         catalog.alter(
             drop=sorted(set(stored) - {own.record.generation for own in arrivals.values()})
         )
-        self._spoiled -= {source.generation for source in tables}
+        spoiled -= {source.generation for source in tables}
         return arrivals
 
     def _copy(self, catalog: Catalog, arrivals: dict[str, ArrivalCopy], is_last: bool) -> None:
@@ -282,20 +269,14 @@ class Mover:
             if not is_last:  # Training waits for the last pass.
                 self._pace.rest(size, is_first)
 
-        try:
-            with Snapshot(catalog, list(arrivals), since, for_move=True) as snapshot:
-                snapshot.check_sound("moved")
-                for name, arrival in arrivals.items():
-                    source = snapshot.tables[name].table
-                    if name in snapshot.incomplete:
-                        self._spoiled.add(source.generation)
-                    if name in snapshot.incomplete or source.generation != arrival.record.moves:
-                        raise SnapshotLost(f"table {name!r} must be copied anew")
-                    arrival.follow(source)
-                make_pass(snapshot, catalog, list(arrivals.values()), count)
-        except (TornRow, PositionLost) as error:
-            self._spoiled |= {own.record.moves for own in arrivals.values()}
-            raise SnapshotLost(str(error)) from None
+        with self._increments.snapshot(catalog, list(arrivals), since, for_move=True) as snapshot:
+            snapshot.check_sound("moved")
+            for name, arrival in arrivals.items():
+                source = snapshot.tables[name].table
+                if source.generation != arrival.record.moves:
+                    raise SnapshotLost(f"table {name!r} must be copied anew")
+                arrival.follow(source)
+            make_pass(snapshot, catalog, list(arrivals.values()), count)
 
     def _record(self, source: Table, arrival: ArrivalCopy | None) -> Table:
         record, goal = copy.deepcopy(source), self._participants.goal

@@ -237,7 +237,7 @@ class RemoteTable:
                 record = catalog.renew(self.handle._find().table)
                 record.spec.init.CopyFrom(init_spec(init))
                 record.spec.ClearField("padding_id")
-                record.confirmed = time.time()
+                record.confirmed, record.unsaved, record.seeded = time.time(), True, False
                 with catalog.creating([pb.Creation(table=record)], replace=True):
                     pass
 

@@ -20,7 +20,7 @@ from typing import TypeVar
 from rowbank_proto.calls import MIRROR_JOB
 from rowbank_proto.errors import DataLost, Error, Moved, ShardUnavailable, TableNotFound
 from rowbank_proto.limits import HASH_VERSION
-from rowbank_proto.specs import covers
+from rowbank_proto.specs import covers, handle_of
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
@@ -37,8 +37,15 @@ T = TypeVar("T")
 _RETRY_PAUSES = (0.0, 0.02, 0.1, 0.5)  # For a catalog that is being changed while it is read.
 
 
-def _random_generation() -> int:
+def random_generation() -> int:
     return (secrets.randbelow(2**47 - 1) + 1) << 16
+
+
+def in_place_of(record: table_pb2.Table, old: table_pb2.Table) -> None:
+    """Make a new table take over the rows of one with the same cells, when it is published."""
+    record.resets = old.generation
+    for index, cell in enumerate(record.cells):
+        cell.handle = handle_of(old, index)
 
 
 def shape_of(spec: table_pb2.TableSpec) -> str:
@@ -168,7 +175,7 @@ class Catalog:
             self.renew(
                 table_pb2.Table(
                     spec=spec,
-                    lineage=_random_generation(),
+                    lineage=random_generation(),
                     cells=cells[spec.name],
                     shards=shards,
                     hash_version=HASH_VERSION,
@@ -181,10 +188,10 @@ class Catalog:
         """A copy of a record, for a new set of rows in the same cells."""
         record = table_pb2.Table()
         record.CopyFrom(old)
-        record.generation = _random_generation()
+        record.generation = random_generation()
         for name in ("origin", "patches", "last_patch", "bookmark", "moves", "destination"):
             record.ClearField(name)  # type: ignore[arg-type]
-        record.resets = 0
+        record.resets, record.rewinds = 0, False
         for cell in record.cells:
             cell.handle = 0
         record.epoch, record.job = self.job.epoch, self.job.team.job

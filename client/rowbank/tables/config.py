@@ -40,6 +40,7 @@ class Table:
     resident: bool = False  # Never leaves the hot tier.
     admit_after: int = 1  # Steps that must train on an id before it gets a row.
     expire_after_steps: int | None = None
+    max_rows: int | None = None  # Beyond about this many, the least recently trained expire.
 
     def __post_init__(self) -> None:
         check_name(self.name, "table name")
@@ -58,6 +59,7 @@ class Table:
             ("seed", -(2**63), 2**63 - 1, False),
             ("admit_after", 1, limits.MAX_ADMIT_AFTER, False),
             ("expire_after_steps", 1, limits.MAX_STEP, True),
+            ("max_rows", 1, 2**63 - 1, True),
         ):
             if (value := getattr(self, name)) is not None or not optional:
                 object.__setattr__(self, name, integer(value, f"{name} {of}", low, high))
@@ -115,6 +117,7 @@ def to_spec(table: Table, padding_id: int | None = None) -> table_pb2.TableSpec:
         resident=bool(table.resident),
         admit_after=table.admit_after,
         expire_after_steps=table.expire_after_steps,
+        max_rows=table.max_rows,
         feature_names=table.feature_names,
         pooling=table.pooling,
         frozen=bool(table.frozen),
@@ -142,4 +145,5 @@ def from_spec(spec: table_pb2.TableSpec) -> Table:
         resident=spec.resident,
         admit_after=spec.admit_after,
         expire_after_steps=spec.expire_after_steps or None,
+        max_rows=spec.max_rows or None,
     )

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from rowbank_proto.errors import Error, InvalidInput
-from rowbank_proto.specs import covers
+from rowbank_proto.specs import covers, take_settings
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
@@ -137,8 +137,8 @@ def _create(
     new = [opening for opening in openings if is_due(opening.table.name)]
     if new:
         records = catalog.design(survey, [specs[opening.table.name] for opening in new])
-        for record in records if replace else ():
-            record.confirmed = time.time()
+        for record in records:
+            record.confirmed, record.unsaved = replace * time.time(), True
         with catalog.creating([pb.Creation(table=record) for record in records], replace):
             for opening, record in zip(new, records):
                 if opening.fill:
@@ -248,9 +248,7 @@ def _take_settings(
 ) -> bool:
     """Let the caller's settings win, and say whether that changed any."""
     before = stored.SerializeToString()
-    for name in ("resident", "admit_after", "expire_after_steps", "pooling", "frozen"):
-        setattr(stored, name, getattr(wanted, name))
-    stored.feature_names[:] = wanted.feature_names
+    take_settings(stored, wanted)
     if opening.table.optimizer:
         stored.optimizer.settings = wanted.optimizer.settings
     return before != stored.SerializeToString()

@@ -17,6 +17,7 @@ from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1 import table_pb2
 
 from ..net.connection import Connection
+from ..net.link import Link, Reply
 from ..net.workers import Task
 from ..utils.checks import ROW_TYPES
 from .idle_rows import NO_CHANGES, Changes, caught_up, history_of, read_changes
@@ -25,7 +26,6 @@ from .rows import (
     RowBlock,
     column_slices,
     initial_weights,
-    slice_of,
     state_places,
     state_widths,
     weight_bits,
@@ -146,11 +146,24 @@ class SnapshotReader:
             block.weights[torch.from_numpy(absent)] = initial_weights(spec, block.ids[absent])
         return caught_up(spec, self.history(name), block)
 
+    def ids(self, name: str, span: Span = EVERY_ID) -> Iterator[NDArray[np.int64]]:
+        """The ids that there are to read, in no order, and once for each slice that has them."""
+        record, (after, last) = self.tables[name].table, span
+        for index, cell in enumerate(record.cells if after < last else ()):
+            request = pb.ScanRequest(name=self.name, cell=handle_of(record, index), ids_only=True)
+            request.limit, request.last = _PAGE_BYTES // 8, last
+            reply = pb.ScanReply(after=None if after < 0 else after)
+            while True:
+                if reply.HasField("after"):
+                    request.after = reply.after
+                reply, payload = _scan(self._connection.by_identity[cell.shard], request)
+                yield from filter(len, unpack(reply, payload, np.int64))
+                if not reply.HasField("after"):
+                    break
+
     def has_changes(self, name: str) -> bool:
         """Whether there is any row to read."""
-        record = self.tables[name].table
-        parts = (slice_of(record, columns) for columns in column_slices(record))
-        return any(next(self.blocks(name, part), None) for part in parts)
+        return next(self.ids(name), None) is not None
 
     def served_blocks(self, name: str, span: Span = EVERY_ID) -> Iterator[RowBlock]:
         """Weights alone: of every id of a bounded table, and of the stored rows of any other."""
@@ -183,6 +196,13 @@ def _put(target: RowBlock, places: NDArray[np.int64], source: RowBlock, own: sli
         target.state[name][places] = values[own]
 
 
+def _scan(link: Link, request: pb.ScanRequest) -> Reply:
+    try:
+        return link.exchange("Scan", request)
+    except Moved as error:  # Its shard was retired, and then stopped.
+        raise SnapshotLost(str(error)) from None
+
+
 class _Stream:
     """One cell's pages, fetched one ahead."""
 
@@ -208,14 +228,11 @@ class _Stream:
 
     def _fetch(self, after: int | None) -> Task[tuple[Any, memoryview]]:
         request = pb.ScanRequest(after=after, **self._fields)  # type: ignore[arg-type]
-        return self._workers.submit(self._link.exchange, "Scan", request)
+        return self._workers.submit(_scan, self._link, request)
 
     def fill(self, taken: int) -> int:
         if self._reach <= taken:
-            try:
-                reply, payload = self._next.result()
-            except Moved as error:  # Its shard was retired, and then stopped.
-                raise SnapshotLost(str(error)) from None
+            reply, payload = self._next.result()
             ids, records, history = unpack(reply, payload, np.uint64, np.float32, HISTORY)
             self._page = [ids, records.reshape(-1, self._words), history]
             self._reach = reply.after if reply.HasField("after") else _LAST_ID

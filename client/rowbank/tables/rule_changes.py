@@ -3,11 +3,10 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-from rowbank_proto.specs import handle_of
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1.table_pb2 import Table
 
-from .catalog import Catalog
+from .catalog import Catalog, in_place_of
 from .config import optimizer_spec
 from .idle_rows import write_history
 from .rows import RowBlock, write_rows
@@ -19,10 +18,9 @@ from .update_rules import Optimizer
 def reset_optimizer(catalog: Catalog, name: str, optimizer: Optimizer) -> None:
     """No row is touched: each gets the new rule's state when it next changes."""
     with _replacing(catalog, name) as (record, found):
-        record.resets, record.optimizer_start = found.table.generation, found.step
+        in_place_of(record, found.table)
+        record.optimizer_start = found.step
         record.spec.optimizer.CopyFrom(optimizer_spec(optimizer))
-        for index, cell in enumerate(record.cells):
-            cell.handle = handle_of(found.table, index)
 
 
 def set_step_count(catalog: Catalog, name: str, updates: int) -> None:

@@ -78,6 +78,8 @@ class Survey:
         record = min(tables, key=lambda table: table.spec.num_embeddings or 2**63)
         record.has_history = any(table.has_history for table in tables)  # Only its holders know.
         record.drifts = any(table.drifts for table in tables)
+        record.unsaved = all(table.unsaved for table in tables)
+        record.seeded = any(table.seeded for table in tables)
         return record
 
     def newest(self, name: str) -> int:

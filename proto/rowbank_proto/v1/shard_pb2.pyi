@@ -395,13 +395,21 @@ class AwaitRequest(_message.Message):
     def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., turn: _Optional[_Union[Turn, _Mapping]] = ..., finished: bool = ...) -> None: ...
 
 class FinishRequest(_message.Message):
-    __slots__ = ("header", "session", "step", "commit", "scale", "reason", "sizes", "payload")
+    __slots__ = ("header", "session", "step", "commit", "scale", "reason", "horizons", "sizes", "payload")
+    class HorizonsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     HEADER_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     SCALE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    HORIZONS_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     header: Header
@@ -410,12 +418,25 @@ class FinishRequest(_message.Message):
     commit: bool
     scale: float
     reason: str
+    horizons: _containers.ScalarMap[str, int]
     sizes: _containers.RepeatedScalarFieldContainer[int]
     payload: bytes
-    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., session: _Optional[str] = ..., step: _Optional[int] = ..., commit: bool = ..., scale: _Optional[float] = ..., reason: _Optional[str] = ..., sizes: _Optional[_Iterable[int]] = ..., payload: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., session: _Optional[str] = ..., step: _Optional[int] = ..., commit: bool = ..., scale: _Optional[float] = ..., reason: _Optional[str] = ..., horizons: _Optional[_Mapping[str, int]] = ..., sizes: _Optional[_Iterable[int]] = ..., payload: _Optional[bytes] = ...) -> None: ...
+
+class RowAges(_message.Message):
+    __slots__ = ("max_rows", "rows", "steps", "counts")
+    MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    max_rows: int
+    rows: int
+    steps: _containers.RepeatedScalarFieldContainer[int]
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, max_rows: _Optional[int] = ..., rows: _Optional[int] = ..., steps: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Verdict(_message.Message):
-    __slots__ = ("position", "state", "non_finite", "deciders", "note", "reason", "missing", "squared_norms")
+    __slots__ = ("position", "state", "non_finite", "deciders", "note", "reason", "missing", "squared_norms", "ages")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         WAITING: _ClassVar[Verdict.State]
@@ -433,6 +454,13 @@ class Verdict(_message.Message):
         key: str
         value: float
         def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class AgesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: RowAges
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[RowAges, _Mapping]] = ...) -> None: ...
     POSITION_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     NON_FINITE_FIELD_NUMBER: _ClassVar[int]
@@ -441,6 +469,7 @@ class Verdict(_message.Message):
     REASON_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
     SQUARED_NORMS_FIELD_NUMBER: _ClassVar[int]
+    AGES_FIELD_NUMBER: _ClassVar[int]
     position: Position
     state: Verdict.State
     non_finite: _containers.RepeatedScalarFieldContainer[str]
@@ -449,7 +478,8 @@ class Verdict(_message.Message):
     reason: str
     missing: _containers.RepeatedScalarFieldContainer[int]
     squared_norms: _containers.ScalarMap[str, float]
-    def __init__(self, position: _Optional[_Union[Position, _Mapping]] = ..., state: _Optional[_Union[Verdict.State, str]] = ..., non_finite: _Optional[_Iterable[str]] = ..., deciders: _Optional[_Iterable[int]] = ..., note: _Optional[str] = ..., reason: _Optional[str] = ..., missing: _Optional[_Iterable[int]] = ..., squared_norms: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    ages: _containers.MessageMap[str, RowAges]
+    def __init__(self, position: _Optional[_Union[Position, _Mapping]] = ..., state: _Optional[_Union[Verdict.State, str]] = ..., non_finite: _Optional[_Iterable[str]] = ..., deciders: _Optional[_Iterable[int]] = ..., note: _Optional[str] = ..., reason: _Optional[str] = ..., missing: _Optional[_Iterable[int]] = ..., squared_norms: _Optional[_Mapping[str, float]] = ..., ages: _Optional[_Mapping[str, RowAges]] = ...) -> None: ...
 
 class Selection(_message.Message):
     __slots__ = ("generation", "since")
@@ -476,7 +506,7 @@ class SnapshotRequest(_message.Message):
     def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., name: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[Selection, _Mapping]]] = ..., marks: bool = ..., unheld: bool = ..., for_copy: bool = ...) -> None: ...
 
 class ScanRequest(_message.Message):
-    __slots__ = ("header", "name", "cell", "after", "limit", "buckets", "settings_after")
+    __slots__ = ("header", "name", "cell", "after", "limit", "buckets", "settings_after", "last", "ids_only")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     CELL_FIELD_NUMBER: _ClassVar[int]
@@ -484,6 +514,8 @@ class ScanRequest(_message.Message):
     LIMIT_FIELD_NUMBER: _ClassVar[int]
     BUCKETS_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_AFTER_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    IDS_ONLY_FIELD_NUMBER: _ClassVar[int]
     header: Header
     name: str
     cell: int
@@ -491,7 +523,17 @@ class ScanRequest(_message.Message):
     limit: int
     buckets: bytes
     settings_after: int
-    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., name: _Optional[str] = ..., cell: _Optional[int] = ..., after: _Optional[int] = ..., limit: _Optional[int] = ..., buckets: _Optional[bytes] = ..., settings_after: _Optional[int] = ...) -> None: ...
+    last: int
+    ids_only: bool
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., name: _Optional[str] = ..., cell: _Optional[int] = ..., after: _Optional[int] = ..., limit: _Optional[int] = ..., buckets: _Optional[bytes] = ..., settings_after: _Optional[int] = ..., last: _Optional[int] = ..., ids_only: bool = ...) -> None: ...
+
+class SavedRequest(_message.Message):
+    __slots__ = ("header", "lineages")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    LINEAGES_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    lineages: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., lineages: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ScanReply(_message.Message):
     __slots__ = ("after", "sizes", "payload")

@@ -26,7 +26,7 @@ from rowbank_proto.v1 import shard_pb2 as rowbank__proto_dot_v1_dot_shard__pb2
 from rowbank_proto.v1 import table_pb2 as rowbank__proto_dot_v1_dot_table__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1erowbank_proto/v1/storage.proto\x12\nrowbank.v1\x1a\x1crowbank_proto/v1/shard.proto\x1a\x1crowbank_proto/v1/table.proto\"\x8d\x02\n\nStoredCell\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x0e\n\x06handle\x18\x02 \x01(\x06\x12\x0c\n\x04step\x18\x03 \x01(\x04\x12\x0f\n\x07horizon\x18\x04 \x01(\x04\x12\x0c\n\x04rows\x18\x05 \x01(\x04\x12\x0f\n\x07spilled\x18\x06 \x01(\x08\x12\x0f\n\x07\x63reated\x18\x07 \x01(\x04\x12\x11\n\tpublished\x18\x08 \x01(\x04\x12\x0f\n\x07\x64\x65leted\x18\t \x01(\x03\x12\x11\n\tforgotten\x18\n \x01(\x04\x12\x0e\n\x06loaded\x18\x0b \x01(\x04\x12\x0e\n\x06strays\x18\x0c \x01(\x04\x12\x10\n\x08settings\x18\r \x01(\r\x12\'\n\x07\x65\x61rlier\x18\x0e \x03(\x0b\x32\x16.rowbank.v1.StoredRule\"-\n\nStoredRule\x12\r\n\x05until\x18\x01 \x01(\x04\x12\x10\n\x08settings\x18\x02 \x01(\r\"X\n\rStoredHistory\x12(\n\x04rule\x18\x01 \x01(\x0e\x32\x1a.rowbank.v1.Optimizer.Rule\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x0f\n\x07\x63hanges\x18\x03 \x01(\x0c\"{\n\x0bStoredTable\x12 \n\x05table\x18\x01 \x01(\x0b\x32\x11.rowbank.v1.Table\x12\x0e\n\x06hidden\x18\x02 \x01(\x08\x12\x13\n\x0brolled_back\x18\x03 \x01(\x08\x12%\n\x05\x63\x65lls\x18\x04 \x03(\x0b\x32\x16.rowbank.v1.StoredCell\"\xab\x01\n\rStoredSession\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x0c\n\x04step\x18\x03 \x01(\x04\x12\r\n\x05world\x18\x04 \x01(\r\x12\x0c\n\x04left\x18\x05 \x03(\r\x12\'\n\x04last\x18\x06 \x01(\x0b\x32\x19.rowbank.v1.FinishRequest\x12)\n\x0clast_verdict\x18\x07 \x01(\x0b\x32\x13.rowbank.v1.Verdict\".\n\x0cStoredWriter\x12\x0e\n\x06\x63lient\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\"\xcc\x01\n\x0fStoredNamespace\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x0b\n\x03job\x18\x03 \x01(\t\x12\x0e\n\x06\x66\x65nced\x18\x04 \x03(\t\x12\'\n\x06tables\x18\x05 \x03(\x0b\x32\x17.rowbank.v1.StoredTable\x12+\n\x08sessions\x18\x06 \x03(\x0b\x32\x19.rowbank.v1.StoredSession\x12)\n\x07writers\x18\x07 \x03(\x0b\x32\x18.rowbank.v1.StoredWriter\">\n\x0bStoredLayer\x12\r\n\x05point\x18\x01 \x01(\x04\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x0e\n\x06weight\x18\x03 \x01(\x04\"\xfd\x01\n\x0bStoredMoves\x12\"\n\x06roster\x18\x01 \x01(\x0b\x32\x12.rowbank.v1.Roster\x12\x35\n\x07numbers\x18\x02 \x03(\x0b\x32$.rowbank.v1.StoredMoves.NumbersEntry\x12&\n\x05\x62\x65gun\x18\x03 \x01(\x0b\x32\x17.rowbank.v1.MoveRequest\x12)\n\x08prepared\x18\x04 \x01(\x0b\x32\x17.rowbank.v1.MoveRequest\x12\x10\n\x08switched\x18\x05 \x03(\t\x1a.\n\x0cNumbersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xf3\x02\n\x0bStoredShard\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\r\n\x05\x62oots\x18\x02 \x03(\x04\x12/\n\nnamespaces\x18\x03 \x03(\x0b\x32\x1b.rowbank.v1.StoredNamespace\x12\x0b\n\x03\x65ra\x18\x04 \x01(\r\x12\'\n\x06layers\x18\x05 \x03(\x0b\x32\x17.rowbank.v1.StoredLayer\x12\x31\n\x05\x66reed\x18\x06 \x03(\x0b\x32\".rowbank.v1.StoredShard.FreedEntry\x12\x13\n\x0blists_start\x18\x07 \x01(\x04\x12&\n\x05moves\x18\x08 \x01(\x0b\x32\x17.rowbank.v1.StoredMoves\x12\x10\n\x08\x62oot_ids\x18\t \x03(\x04\x12,\n\thistories\x18\n \x03(\x0b\x32\x19.rowbank.v1.StoredHistory\x1a,\n\nFreedEntry\x12\x0b\n\x03key\x18\x01 \x01(\x06\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1erowbank_proto/v1/storage.proto\x12\nrowbank.v1\x1a\x1crowbank_proto/v1/shard.proto\x1a\x1crowbank_proto/v1/table.proto\"\xa9\x02\n\nStoredCell\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x0e\n\x06handle\x18\x02 \x01(\x06\x12\x0c\n\x04step\x18\x03 \x01(\x04\x12\x0f\n\x07horizon\x18\x04 \x01(\x04\x12\x0c\n\x04rows\x18\x05 \x01(\x04\x12\x0f\n\x07spilled\x18\x06 \x01(\x08\x12\x0f\n\x07\x63reated\x18\x07 \x01(\x04\x12\x11\n\tpublished\x18\x08 \x01(\x04\x12\x0f\n\x07\x64\x65leted\x18\t \x01(\x03\x12\x11\n\tforgotten\x18\n \x01(\x04\x12\x0e\n\x06loaded\x18\x0b \x01(\x04\x12\x0e\n\x06strays\x18\x0c \x01(\x04\x12\x10\n\x08settings\x18\r \x01(\r\x12\'\n\x07\x65\x61rlier\x18\x0e \x03(\x0b\x32\x16.rowbank.v1.StoredRule\x12\x11\n\x04\x61ges\x18\x0f \x01(\x0cH\x00\x88\x01\x01\x42\x07\n\x05_ages\"-\n\nStoredRule\x12\r\n\x05until\x18\x01 \x01(\x04\x12\x10\n\x08settings\x18\x02 \x01(\r\"X\n\rStoredHistory\x12(\n\x04rule\x18\x01 \x01(\x0e\x32\x1a.rowbank.v1.Optimizer.Rule\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x0f\n\x07\x63hanges\x18\x03 \x01(\x0c\"{\n\x0bStoredTable\x12 \n\x05table\x18\x01 \x01(\x0b\x32\x11.rowbank.v1.Table\x12\x0e\n\x06hidden\x18\x02 \x01(\x08\x12\x13\n\x0brolled_back\x18\x03 \x01(\x08\x12%\n\x05\x63\x65lls\x18\x04 \x03(\x0b\x32\x16.rowbank.v1.StoredCell\"\xab\x01\n\rStoredSession\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x0c\n\x04step\x18\x03 \x01(\x04\x12\r\n\x05world\x18\x04 \x01(\r\x12\x0c\n\x04left\x18\x05 \x03(\r\x12\'\n\x04last\x18\x06 \x01(\x0b\x32\x19.rowbank.v1.FinishRequest\x12)\n\x0clast_verdict\x18\x07 \x01(\x0b\x32\x13.rowbank.v1.Verdict\".\n\x0cStoredWriter\x12\x0e\n\x06\x63lient\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\"\xcc\x01\n\x0fStoredNamespace\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x0b\n\x03job\x18\x03 \x01(\t\x12\x0e\n\x06\x66\x65nced\x18\x04 \x03(\t\x12\'\n\x06tables\x18\x05 \x03(\x0b\x32\x17.rowbank.v1.StoredTable\x12+\n\x08sessions\x18\x06 \x03(\x0b\x32\x19.rowbank.v1.StoredSession\x12)\n\x07writers\x18\x07 \x03(\x0b\x32\x18.rowbank.v1.StoredWriter\">\n\x0bStoredLayer\x12\r\n\x05point\x18\x01 \x01(\x04\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x0e\n\x06weight\x18\x03 \x01(\x04\"\xfd\x01\n\x0bStoredMoves\x12\"\n\x06roster\x18\x01 \x01(\x0b\x32\x12.rowbank.v1.Roster\x12\x35\n\x07numbers\x18\x02 \x03(\x0b\x32$.rowbank.v1.StoredMoves.NumbersEntry\x12&\n\x05\x62\x65gun\x18\x03 \x01(\x0b\x32\x17.rowbank.v1.MoveRequest\x12)\n\x08prepared\x18\x04 \x01(\x0b\x32\x17.rowbank.v1.MoveRequest\x12\x10\n\x08switched\x18\x05 \x03(\t\x1a.\n\x0cNumbersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xf3\x02\n\x0bStoredShard\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\r\n\x05\x62oots\x18\x02 \x03(\x04\x12/\n\nnamespaces\x18\x03 \x03(\x0b\x32\x1b.rowbank.v1.StoredNamespace\x12\x0b\n\x03\x65ra\x18\x04 \x01(\r\x12\'\n\x06layers\x18\x05 \x03(\x0b\x32\x17.rowbank.v1.StoredLayer\x12\x31\n\x05\x66reed\x18\x06 \x03(\x0b\x32\".rowbank.v1.StoredShard.FreedEntry\x12\x13\n\x0blists_start\x18\x07 \x01(\x04\x12&\n\x05moves\x18\x08 \x01(\x0b\x32\x17.rowbank.v1.StoredMoves\x12\x10\n\x08\x62oot_ids\x18\t \x03(\x04\x12,\n\thistories\x18\n \x03(\x0b\x32\x19.rowbank.v1.StoredHistory\x1a,\n\nFreedEntry\x12\x0b\n\x03key\x18\x01 \x01(\x06\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,27 +38,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STOREDSHARD_FREEDENTRY']._loaded_options = None
   _globals['_STOREDSHARD_FREEDENTRY']._serialized_options = b'8\001'
   _globals['_STOREDCELL']._serialized_start=107
-  _globals['_STOREDCELL']._serialized_end=376
-  _globals['_STOREDRULE']._serialized_start=378
-  _globals['_STOREDRULE']._serialized_end=423
-  _globals['_STOREDHISTORY']._serialized_start=425
-  _globals['_STOREDHISTORY']._serialized_end=513
-  _globals['_STOREDTABLE']._serialized_start=515
-  _globals['_STOREDTABLE']._serialized_end=638
-  _globals['_STOREDSESSION']._serialized_start=641
-  _globals['_STOREDSESSION']._serialized_end=812
-  _globals['_STOREDWRITER']._serialized_start=814
-  _globals['_STOREDWRITER']._serialized_end=860
-  _globals['_STOREDNAMESPACE']._serialized_start=863
-  _globals['_STOREDNAMESPACE']._serialized_end=1067
-  _globals['_STOREDLAYER']._serialized_start=1069
-  _globals['_STOREDLAYER']._serialized_end=1131
-  _globals['_STOREDMOVES']._serialized_start=1134
-  _globals['_STOREDMOVES']._serialized_end=1387
-  _globals['_STOREDMOVES_NUMBERSENTRY']._serialized_start=1341
-  _globals['_STOREDMOVES_NUMBERSENTRY']._serialized_end=1387
-  _globals['_STOREDSHARD']._serialized_start=1390
-  _globals['_STOREDSHARD']._serialized_end=1761
-  _globals['_STOREDSHARD_FREEDENTRY']._serialized_start=1717
-  _globals['_STOREDSHARD_FREEDENTRY']._serialized_end=1761
+  _globals['_STOREDCELL']._serialized_end=404
+  _globals['_STOREDRULE']._serialized_start=406
+  _globals['_STOREDRULE']._serialized_end=451
+  _globals['_STOREDHISTORY']._serialized_start=453
+  _globals['_STOREDHISTORY']._serialized_end=541
+  _globals['_STOREDTABLE']._serialized_start=543
+  _globals['_STOREDTABLE']._serialized_end=666
+  _globals['_STOREDSESSION']._serialized_start=669
+  _globals['_STOREDSESSION']._serialized_end=840
+  _globals['_STOREDWRITER']._serialized_start=842
+  _globals['_STOREDWRITER']._serialized_end=888
+  _globals['_STOREDNAMESPACE']._serialized_start=891
+  _globals['_STOREDNAMESPACE']._serialized_end=1095
+  _globals['_STOREDLAYER']._serialized_start=1097
+  _globals['_STOREDLAYER']._serialized_end=1159
+  _globals['_STOREDMOVES']._serialized_start=1162
+  _globals['_STOREDMOVES']._serialized_end=1415
+  _globals['_STOREDMOVES_NUMBERSENTRY']._serialized_start=1369
+  _globals['_STOREDMOVES_NUMBERSENTRY']._serialized_end=1415
+  _globals['_STOREDSHARD']._serialized_start=1418
+  _globals['_STOREDSHARD']._serialized_end=1789
+  _globals['_STOREDSHARD_FREEDENTRY']._serialized_start=1745
+  _globals['_STOREDSHARD_FREEDENTRY']._serialized_end=1789
 # @@protoc_insertion_point(module_scope)

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class StoredCell(_message.Message):
-    __slots__ = ("number", "handle", "step", "horizon", "rows", "spilled", "created", "published", "deleted", "forgotten", "loaded", "strays", "settings", "earlier")
+    __slots__ = ("number", "handle", "step", "horizon", "rows", "spilled", "created", "published", "deleted", "forgotten", "loaded", "strays", "settings", "earlier", "ages")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -23,6 +23,7 @@ class StoredCell(_message.Message):
     STRAYS_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     EARLIER_FIELD_NUMBER: _ClassVar[int]
+    AGES_FIELD_NUMBER: _ClassVar[int]
     number: int
     handle: int
     step: int
@@ -37,7 +38,8 @@ class StoredCell(_message.Message):
     strays: int
     settings: int
     earlier: _containers.RepeatedCompositeFieldContainer[StoredRule]
-    def __init__(self, number: _Optional[int] = ..., handle: _Optional[int] = ..., step: _Optional[int] = ..., horizon: _Optional[int] = ..., rows: _Optional[int] = ..., spilled: bool = ..., created: _Optional[int] = ..., published: _Optional[int] = ..., deleted: _Optional[int] = ..., forgotten: _Optional[int] = ..., loaded: _Optional[int] = ..., strays: _Optional[int] = ..., settings: _Optional[int] = ..., earlier: _Optional[_Iterable[_Union[StoredRule, _Mapping]]] = ...) -> None: ...
+    ages: bytes
+    def __init__(self, number: _Optional[int] = ..., handle: _Optional[int] = ..., step: _Optional[int] = ..., horizon: _Optional[int] = ..., rows: _Optional[int] = ..., spilled: bool = ..., created: _Optional[int] = ..., published: _Optional[int] = ..., deleted: _Optional[int] = ..., forgotten: _Optional[int] = ..., loaded: _Optional[int] = ..., strays: _Optional[int] = ..., settings: _Optional[int] = ..., earlier: _Optional[_Iterable[_Union[StoredRule, _Mapping]]] = ..., ages: _Optional[bytes] = ...) -> None: ...
 
 class StoredRule(_message.Message):
     __slots__ = ("until", "settings")

@@ -72,7 +72,7 @@ class Initialiser(_message.Message):
     def __init__(self, kind: _Optional[_Union[Initialiser.Kind, str]] = ..., a: _Optional[float] = ..., b: _Optional[float] = ...) -> None: ...
 
 class TableSpec(_message.Message):
-    __slots__ = ("name", "dim", "num_embeddings", "row_type", "optimizer", "init", "seed", "padding_id", "resident", "admit_after", "expire_after_steps", "feature_names", "pooling", "frozen", "sharding")
+    __slots__ = ("name", "dim", "num_embeddings", "row_type", "optimizer", "init", "seed", "padding_id", "resident", "admit_after", "expire_after_steps", "max_rows", "feature_names", "pooling", "frozen", "sharding")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DIM_FIELD_NUMBER: _ClassVar[int]
     NUM_EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +84,7 @@ class TableSpec(_message.Message):
     RESIDENT_FIELD_NUMBER: _ClassVar[int]
     ADMIT_AFTER_FIELD_NUMBER: _ClassVar[int]
     EXPIRE_AFTER_STEPS_FIELD_NUMBER: _ClassVar[int]
+    MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
     FEATURE_NAMES_FIELD_NUMBER: _ClassVar[int]
     POOLING_FIELD_NUMBER: _ClassVar[int]
     FROZEN_FIELD_NUMBER: _ClassVar[int]
@@ -99,11 +100,12 @@ class TableSpec(_message.Message):
     resident: bool
     admit_after: int
     expire_after_steps: int
+    max_rows: int
     feature_names: _containers.RepeatedScalarFieldContainer[str]
     pooling: str
     frozen: bool
     sharding: str
-    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., num_embeddings: _Optional[int] = ..., row_type: _Optional[_Union[RowType, str]] = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., init: _Optional[_Union[Initialiser, _Mapping]] = ..., seed: _Optional[int] = ..., padding_id: _Optional[int] = ..., resident: bool = ..., admit_after: _Optional[int] = ..., expire_after_steps: _Optional[int] = ..., feature_names: _Optional[_Iterable[str]] = ..., pooling: _Optional[str] = ..., frozen: bool = ..., sharding: _Optional[str] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., num_embeddings: _Optional[int] = ..., row_type: _Optional[_Union[RowType, str]] = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., init: _Optional[_Union[Initialiser, _Mapping]] = ..., seed: _Optional[int] = ..., padding_id: _Optional[int] = ..., resident: bool = ..., admit_after: _Optional[int] = ..., expire_after_steps: _Optional[int] = ..., max_rows: _Optional[int] = ..., feature_names: _Optional[_Iterable[str]] = ..., pooling: _Optional[str] = ..., frozen: bool = ..., sharding: _Optional[str] = ...) -> None: ...
 
 class Cell(_message.Message):
     __slots__ = ("shard", "column_start", "column_end", "bucket_start", "bucket_end", "handle")
@@ -160,7 +162,7 @@ class Bookmark(_message.Message):
     def __init__(self, namespace: _Optional[str] = ..., generation: _Optional[int] = ..., positions: _Optional[_Mapping[str, Bookmark.Place]] = ..., serial: _Optional[int] = ..., slice: _Optional[int] = ..., after: _Optional[int] = ..., time: _Optional[float] = ..., latest_step: _Optional[int] = ..., with_state: bool = ..., step: _Optional[int] = ...) -> None: ...
 
 class Table(_message.Message):
-    __slots__ = ("spec", "generation", "lineage", "cells", "shards", "hash_version", "optimizer_start", "origin", "epoch", "job", "opening", "grown_in", "patches", "last_patch", "bookmark", "moves", "destination", "confirmed", "resets", "has_history", "drifts")
+    __slots__ = ("spec", "generation", "lineage", "cells", "shards", "hash_version", "optimizer_start", "origin", "epoch", "job", "opening", "grown_in", "patches", "last_patch", "bookmark", "moves", "destination", "confirmed", "resets", "has_history", "drifts", "rewinds", "unsaved", "seeded")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
@@ -182,6 +184,9 @@ class Table(_message.Message):
     RESETS_FIELD_NUMBER: _ClassVar[int]
     HAS_HISTORY_FIELD_NUMBER: _ClassVar[int]
     DRIFTS_FIELD_NUMBER: _ClassVar[int]
+    REWINDS_FIELD_NUMBER: _ClassVar[int]
+    UNSAVED_FIELD_NUMBER: _ClassVar[int]
+    SEEDED_FIELD_NUMBER: _ClassVar[int]
     spec: TableSpec
     generation: int
     lineage: int
@@ -203,4 +208,7 @@ class Table(_message.Message):
     resets: int
     has_history: bool
     drifts: bool
-    def __init__(self, spec: _Optional[_Union[TableSpec, _Mapping]] = ..., generation: _Optional[int] = ..., lineage: _Optional[int] = ..., cells: _Optional[_Iterable[_Union[Cell, _Mapping]]] = ..., shards: _Optional[_Iterable[str]] = ..., hash_version: _Optional[int] = ..., optimizer_start: _Optional[int] = ..., origin: _Optional[str] = ..., epoch: _Optional[int] = ..., job: _Optional[str] = ..., opening: _Optional[int] = ..., grown_in: _Optional[int] = ..., patches: _Optional[int] = ..., last_patch: _Optional[int] = ..., bookmark: _Optional[_Union[Bookmark, _Mapping]] = ..., moves: _Optional[int] = ..., destination: _Optional[_Iterable[_Union[Cell, _Mapping]]] = ..., confirmed: _Optional[float] = ..., resets: _Optional[int] = ..., has_history: bool = ..., drifts: bool = ...) -> None: ...
+    rewinds: bool
+    unsaved: bool
+    seeded: bool
+    def __init__(self, spec: _Optional[_Union[TableSpec, _Mapping]] = ..., generation: _Optional[int] = ..., lineage: _Optional[int] = ..., cells: _Optional[_Iterable[_Union[Cell, _Mapping]]] = ..., shards: _Optional[_Iterable[str]] = ..., hash_version: _Optional[int] = ..., optimizer_start: _Optional[int] = ..., origin: _Optional[str] = ..., epoch: _Optional[int] = ..., job: _Optional[str] = ..., opening: _Optional[int] = ..., grown_in: _Optional[int] = ..., patches: _Optional[int] = ..., last_patch: _Optional[int] = ..., bookmark: _Optional[_Union[Bookmark, _Mapping]] = ..., moves: _Optional[int] = ..., destination: _Optional[_Iterable[_Union[Cell, _Mapping]]] = ..., confirmed: _Optional[float] = ..., resets: _Optional[int] = ..., has_history: bool = ..., drifts: bool = ..., rewinds: bool = ..., unsaved: bool = ..., seeded: bool = ...) -> None: ...

@@ -59,6 +59,20 @@ def prepare_alter(state: ShardState, request: pb.AlterRequest, data: bytes) -> C
     return change
 
 
+def prepare_saved(state: ShardState, request: pb.SavedRequest, data: bytes) -> Change:
+    """Only the first note of a table is a change, so a reader cannot fill the log with them."""
+    tables, lineages = state.catalog.tables(request.header.namespace), set(request.lineages)
+    due = [t.table for t in tables.values() if t.table.unsaved and t.table.lineage in lineages]
+    if not state.replaying and len(data) > 8 * limits.MAX_TABLES + limits.MAX_SPEC_BYTES:
+        raise LimitExceeded(f"a checkpoint cannot have more than {limits.MAX_TABLES} tables")
+
+    def change() -> None:
+        for table in due:
+            table.unsaved = False
+
+    return change if due else None
+
+
 def _check(state: ShardState, request: pb.AlterRequest, new: dict[int, pb.Creation]) -> None:
     catalog, namespace = state.catalog, request.header.namespace
     _check_creations(state, list(new.values()))
@@ -84,7 +98,9 @@ def _check_copies(state: ShardState, request: pb.AlterRequest, new: dict[int, pb
         if table.resets:
             old = catalog.require(namespace, table.resets)
             check_continues(table, old.table)
-            if old.hidden or table.patches or table.moves or _placed(table) != _placed(old.table):
+            misfit = table.rewinds and table.spec.optimizer.rule != old.table.spec.optimizer.rule
+            is_placed = _placed(table) == _placed(old.table)
+            if old.hidden or table.patches or table.moves or misfit or not is_placed:
                 raise InvalidInput(f"table {old.name!r} can be reset only in its own cells")
         if table.patches:
             base = catalog.require(namespace, table.patches)

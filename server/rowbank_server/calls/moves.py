@@ -164,6 +164,7 @@ def _moved(
             now = catalog.cells[cell.number]
             if now["bucket_end"] - now["bucket_start"] > wanted.bucket_end - wanted.bucket_start:
                 cell.strays = state.sequence
+                cell.ClearField("ages")
             stored.cells.append(cell)
     return stored
 

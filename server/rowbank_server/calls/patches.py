@@ -1,18 +1,12 @@
 """Patches: hidden tables of changed rows, which a table takes all at once."""
 
-import numpy as np
-
 from rowbank_kernels.idle.history import NO_CHANGES
-from rowbank_proto.arrays import HISTORY
 from rowbank_proto.errors import InvalidInput
-from rowbank_proto.framing import unframe, unpack
 from rowbank_proto.specs import continues
-from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1.table_pb2 import Table
 
 from ..state.catalog import LocalTable
 from ..state.shard_state import ShardState
-from .slices import run_through
 from .snapshots import ShardSnapshot
 from .write import copy_in
 
@@ -39,13 +33,10 @@ def _merge_one(
 ) -> None:
     cells = state.catalog.cells
     for source, target in zip(patch.numbers, base.numbers):
-        request = pb.ScanRequest(cell=int(cells["handle"][source]), limit=2**31)
-        while True:
-            reply, payload = unframe(pb.ScanReply, run_through(snapshot.scan(request)))
-            copy_in(state, target, *unpack(reply, payload, np.int64, np.float32, HISTORY))
-            if not reply.HasField("after"):
-                break
-            request.after = reply.after
+        for page in snapshot.pages(int(cells["handle"][source])):
+            copy_in(state, target, *page)
+    if patch.table.rewinds:
+        state.catalog.rewind(base, patch)
     changes = state.catalog.pasts[patch.numbers[0]].history.changes if patch.numbers else NO_CHANGES
     described = state.catalog.describe(patch)
     state.catalog.advance(base, patch.table, described.step, described.horizon, changes)

@@ -6,9 +6,10 @@ that row changes or leaves memory while it is open. It does not outlive the proc
 
 import functools
 import threading
+from collections.abc import Iterator
 from concurrent.futures import wait
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,7 @@ from rowbank_kernels.cpu.backend import aligned_empty
 from rowbank_kernels.interface import Store
 from rowbank_proto.arrays import DELETED, HISTORY, STORED
 from rowbank_proto.errors import InvalidInput, SnapshotLost
-from rowbank_proto.framing import Blank, frame
+from rowbank_proto.framing import Blank, frame, unframe, unpack
 from rowbank_proto.limits import MAX_CHANGES, MAX_STEP
 from rowbank_proto.routing import BUCKETS, buckets_of
 from rowbank_proto.v1 import shard_pb2 as pb
@@ -118,14 +119,17 @@ class ShardSnapshot:
         first = request.after + 1 if request.HasField("after") else 0
         if request.HasField("settings_after"):
             return _settings_page(cell, request.settings_after, first)
-        if first > LAST_ID:
+        if first > (end := request.last if request.HasField("last") else LAST_ID):
             return frame(pb.ScanReply(), [])[0]
         if len(request.buckets) not in (0, BUCKETS // 8):
             raise InvalidInput(f"a scan must have a bit for each of {BUCKETS} buckets, or none")
         bits = np.unpackbits(np.frombuffer(request.buckets, np.uint8), bitorder="little")
         buckets = bits > 0 if len(bits) else None
-        last, ids, sources = yield from self.page(cell, first, LAST_ID, request.limit, buckets)
-        reply = pb.ScanReply(after=last if last < LAST_ID else None)
+        last, ids, sources = yield from self.page(cell, first, end, request.limit, buckets)
+        reply = pb.ScanReply(after=last if last < end else None)
+        if request.ids_only:
+            sources = [(yield from self._reading(cell, ids)), *sources]
+            return frame(reply, [_newest(cell, [own for own, _ in sources])[0]["id"].copy()])[0]
         if cell.settings["reset"][1]:
             sources = [(yield from self._reading(cell, ids)), *sources]
             sources = [self._renewed(cell, *source) for source in sources]
@@ -138,6 +142,16 @@ class ShardSnapshot:
                 return data
             sources.insert(0, (entries, records))
         return _merge(reply, cell, sources) if sources else frame(reply, [])[0]
+
+    def pages(self, handle: int) -> Iterator[list[NDArray[Any]]]:
+        """All of a cell's ids, records and histories, with no pause for other calls."""
+        request = pb.ScanRequest(cell=handle, limit=2**31)
+        while True:
+            reply, payload = unframe(pb.ScanReply, run_through(self.scan(request)))
+            yield unpack(reply, payload, np.int64, np.float32, HISTORY)
+            if not reply.HasField("after"):
+                return
+            request.after = reply.after
 
     def page(
         self,
@@ -295,15 +309,21 @@ def _settings_page(cell: HeldCell, step: int, first: int) -> bytes:
     return frame(pb.ScanReply(after=after), [changes[:MAX_CHANGES]])[0]
 
 
-def _merge(reply: pb.ScanReply, cell: HeldCell, sources: list[Source]) -> bytes:
-    """Merge the sources into one reply. The earliest source with an id has its newest version."""
-    entries, records = sources[0]
-    order = np.arange(len(entries))
+def _newest(
+    cell: HeldCell, sources: list[NDArray[np.void]]
+) -> tuple[NDArray[np.void], NDArray[np.int64]]:
+    """The wanted entries, and their places. The earliest source with an id has its newest."""
+    entries, order = sources[0], np.arange(len(sources[0]))
     if len(sources) > 1:
-        entries, records = (np.concatenate(parts) for parts in zip(*sources))
+        entries = np.concatenate(sources)
         order = np.unique(entries["id"].astype(np.uint64), return_index=True)[1]
     order = order[_is_wanted(cell, entries)[order]]
-    entries = take(entries, order)
+    return take(entries, order), order
+
+
+def _merge(reply: pb.ScanReply, cell: HeldCell, sources: list[Source]) -> bytes:
+    entries, order = _newest(cell, [entries for entries, _ in sources])
+    records = sources[0][1] if len(sources) == 1 else np.concatenate([own for _, own in sources])
     data, out, history = _blank_reply(reply, cell, entries["id"])
     np.take(records, order, 0, out, mode="clip")  # The default mode copies twice.
     _complete(out, history, entries)

@@ -17,6 +17,7 @@ from ..state.jobs import ShardSession, StagedShare, Writers
 from ..state.shard_state import Change, ShardState
 from ..state.staged_messages import StagedMessage, read_message
 from ..state.update import Update
+from .row_limits import raise_horizons, report_ages
 
 Kind = pb.StageRequest
 _KINDS, _MAX_NOTE = frozenset(Kind.Kind.values()), 1 << 16
@@ -193,6 +194,7 @@ def judge(state: ShardState, session: ShardSession) -> None:
     names, norms = session.update.judge(any(share.want_norm for share in shares))
     verdict.non_finite[:] = names
     verdict.squared_norms.update(norms)
+    report_ages(state, session.messages(), verdict)
     session.verdict = verdict
 
 
@@ -226,9 +228,13 @@ def prepare_finish(state: ShardState, request: pb.FinishRequest, data: bytes) ->
         if request.commit and session.update:
             if len(numbers):
                 session.update.override(numbers, hyper)
-            apply = session.update.apply
-            state.unapplied = functools.partial(apply, state.store, state.sequence, request.scale)
+            state.unapplied = functools.partial(apply, session.update, state.sequence)
         session.end(decision)
+
+    def apply(update: Update, sequence: int) -> None:
+        update.apply(state.store, sequence, request.scale)
+        if request.horizons:
+            raise_horizons(state, namespace, request.horizons)
 
     return change
 

@@ -39,6 +39,7 @@ def prepare_write(state: ShardState, request: pb.WriteRequest, data: bytes) -> C
     def change() -> None:
         writers.note_write(request.client, request.number)
         step = catalog.cells["step"][number]
+        catalog.owners[number].table.seeded |= not (step or request.delete)
         if request.delete:
             _delete(state, number, ids, np.full(len(ids), step))
         elif len(given):

@@ -14,7 +14,7 @@ from rowbank_proto.sizes import format_size
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from .. import faults
-from ..calls.alter import prepare_alter
+from ..calls.alter import prepare_alter, prepare_saved
 from ..calls.moves import prepare_move
 from ..calls.steps import prepare_claim, prepare_finish, prepare_stage
 from ..calls.write import prepare_write
@@ -38,6 +38,7 @@ _CHANGES: dict[int, tuple[Any, Callable[[ShardState, Any, bytes], Change]]] = {
     Kind.STAGE: (pb.StageRequest, prepare_stage),
     Kind.FINISH: (pb.FinishRequest, prepare_finish),
     Kind.MOVE: (pb.MoveRequest, prepare_move),
+    Kind.SAVED: (pb.SavedRequest, prepare_saved),
 }
 # Without a --log-size, a point is also due once the changes since the last would take this long
 # to replay. A large shard gets longer, or it would spend its time on points.

@@ -19,7 +19,7 @@ _HEADER = _FIELDS.size + 8  # Then the hash of those fields.
 
 
 class Kind(enum.IntEnum):
-    # In the log. The first five, and MOVE, hold the request as it arrived.
+    # In the log. The first five, MOVE and SAVED hold the request as it arrived.
     CLAIM = 1
     ALTER = 2
     WRITE = 3
@@ -28,6 +28,7 @@ class Kind(enum.IntEnum):
     BOOT = 6
     UNLOGGED = 7  # Changes followed that only a later recovery point holds.
     MOVE = 8
+    SAVED = 9
     # In points.
     FILES = 15
     STATE = 16

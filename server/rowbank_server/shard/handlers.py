@@ -151,7 +151,8 @@ class Shard:
         return writers
 
     def _change(self, kind: Kind, request: Any, data: bytes) -> pb.Done:
-        if kind != Kind.CLAIM and not (kind == Kind.ALTER and request.header.mover):
+        is_movers = kind == Kind.ALTER and request.header.mover
+        if kind not in (Kind.CLAIM, Kind.SAVED) and not is_movers:
             self._writers(request.header)
         self._gate.check_change(kind, request.header)
         if self.readers.holder(request.header.namespace):
@@ -249,6 +250,9 @@ class Shard:
         self.readers.release(request.header.namespace, request.name)
         return pb.Done()
 
+    def _saved(self, request: pb.SavedRequest, _: memoryview, data: bytes) -> pb.Done:
+        return self._change(Kind.SAVED, request, data)
+
     def _move(self, request: pb.MoveRequest, _: memoryview, data: bytes) -> pb.MoveReply:
         return self._gate.move(request, data)
 
@@ -267,5 +271,6 @@ class Shard:
         "Scan": _scan,
         "Rank": _rank,
         "Release": _release,
+        "Saved": _saved,
         "Move": _move,
     }

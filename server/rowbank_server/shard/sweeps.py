@@ -33,8 +33,8 @@ _MARK_FRACTION, _LEAST_MARKS = 4, 1 << 14
 class Sweeper:
     def __init__(self, state: ShardState) -> None:
         self._state, self._store, self._cells = state, state.store, state.catalog.cells
-        # By cell number: the horizon below which no row is left, and that cell's `created`.
-        self._swept = np.zeros((2, len(self._cells)), np.int64)
+        # By cell number: the horizon below which no row is left, with its `created` and `rewinds`.
+        self._swept = np.zeros((3, len(self._cells)), np.int64)
         self._running: Iterator[int] | None = None
         self._owed = self._requested = 0
         self._seconds = self._not_before = 0.0
@@ -87,7 +87,8 @@ class Sweeper:
 
     def _behind(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
         """The cells that may have expired rows."""
-        horizons, created = self._swept[:, numbers]
+        horizons, created, rewinds = self._swept[:, numbers]
+        horizons[rewinds != self._cells["rewinds"][numbers]] = 0
         horizons[created != self._cells["created"][numbers]] = 0
         return numbers[self._cells["horizon"][numbers] > horizons]
 
@@ -103,7 +104,7 @@ class Sweeper:
         for number, cell in zip(numbers.tolist(), then):
             yield from self._sweep_cold(number, cell)
             if self._is_same(number, cell) and cell["published"] < NEVER:
-                self._swept[:, number] = cell["horizon"], cell["created"]
+                self._swept[:, number] = cell["horizon"], cell["created"], cell["rewinds"]
                 if self._cells["strays"][number] == cell["strays"]:
                     self._cells["strays"][number] = 0
 

@@ -13,11 +13,12 @@ from rowbank_kernels.layout import record_words
 from rowbank_proto import limits
 from rowbank_proto.errors import InvalidInput, TableNotFound
 from rowbank_proto.routing import BUCKETS, table_key
-from rowbank_proto.specs import bucket_count, cell_traffic, handle_of
+from rowbank_proto.specs import bucket_count, cell_traffic, handle_of, take_settings
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1.storage_pb2 import StoredTable
 from rowbank_proto.v1.table_pb2 import Table
 
+from ..tiers.ages import RowAges
 from ..tiers.entries import CELL, NEVER
 from ..tiers.index import BYTES_PER_ROW
 from ..tiers.pasts import EarlierRule, Past, Pasts
@@ -65,7 +66,7 @@ class ShardCatalog:
     def __init__(self, identity: str) -> None:
         self.identity = identity
         self.cells = np.zeros(1 << 16, CELL)  # An entry has 16 bits for its cell's number.
-        self.pasts = Pasts(self.cells)
+        self.pasts, self.ages = Pasts(self.cells), RowAges(self.cells)
         self.planned_bytes = self.resident_bytes = 0  # Of all published tables.
         self.owners: dict[int, LocalTable] = {}  # By cell number.
         self.generations: dict[int, LocalTable] = {}
@@ -177,6 +178,8 @@ class ShardCatalog:
         for alike in slices.values():
             self.cells["first"][alike], self.cells["next"][alike] = alike[0], [*alike[1:], 0]
         self._apply_settings(local)
+        if spec.max_rows and not table.patches:
+            self.ages.start(self.first_slice(local))
         space = self._spaces.setdefault(namespace, _Space())
         space.tables[table.generation] = self.generations[table.generation] = local
         space.by_name.setdefault(local.name, []).append(local)
@@ -193,10 +196,8 @@ class ShardCatalog:
         """Take the settings that may change when a table is reopened."""
         spec = local.table.spec
         self._count(local, -1)
-        for name in ("resident", "admit_after", "expire_after_steps", "pooling", "frozen"):
-            setattr(spec, name, getattr(wanted.spec, name))
+        take_settings(spec, wanted.spec)
         spec.optimizer.settings = wanted.spec.optimizer.settings
-        spec.feature_names[:] = wanted.spec.feature_names
         self._count(local, 1)
         self._apply_settings(local)
         self.expire(np.array(local.numbers, np.int64))
@@ -215,6 +216,7 @@ class ShardCatalog:
         table.spec.CopyFrom(wanted.spec)
         table.origin, table.optimizer_start = wanted.origin, wanted.optimizer_start
         table.confirmed, local.rolled_back = wanted.confirmed, False
+        table.unsaved &= wanted.unsaved
         table.ClearField("bookmark")
         if wanted.HasField("bookmark"):
             table.bookmark.CopyFrom(wanted.bookmark)
@@ -226,6 +228,14 @@ class ShardCatalog:
         cells["horizon"][numbers] = np.maximum(cells["horizon"][numbers], horizon)
         self.splice(local, changes)
 
+    def rewind(self, local: LocalTable, patch: LocalTable) -> None:
+        """Go back to a patch's step. The patch has every row that was different then."""
+        for number, source in zip(local.numbers, patch.numbers):
+            for name in ("step", "horizon"):
+                self.cells[name][number] = self.cells[name][source]
+            self.cells["rewinds"][number] += 1
+            self.pasts[number] = Past(self.pasts[source].history, self.pasts[number].earlier)
+
     def splice(self, local: LocalTable, changes: NDArray[np.void]) -> None:
         """Put changes of settings in the table's history, and bring that to the table's step."""
         for number in local.numbers:
@@ -235,16 +245,22 @@ class ShardCatalog:
     def reset(self, old: LocalTable, new: LocalTable, sequence: int) -> None:
         """Publish a table that has no cells yet, with those of the old one. No row is touched."""
         cells, pasts = self.cells[old.numbers], [self.pasts[number] for number in old.numbers]
+        ages, keeps_state = [self.ages.dump(number) for number in old.numbers], new.table.rewinds
         self.remove(old)
         self.remove(new)
-        new.table.resets = 0
+        new.table.resets, new.table.rewinds = 0, False
+        new.table.last_patch = old.table.last_patch
         self.publish(self.add(new.namespace, new.table, old.numbers), sequence)
-        for name in ("spilled", *_COUNTERS):
+        for number, counts in zip(old.numbers, ages):
+            self.ages.restore(number, counts)
+        for name in ("spilled", "rewinds", *_COUNTERS):
             self.cells[name][old.numbers] = cells[name]
         empty = SettingsHistory.empty(new.table.spec.optimizer.rule)
-        for number, step, (history, earlier) in zip(old.numbers, cells["step"].tolist(), pasts):
-            fresh = empty.spliced(history.settled(step), step)
-            self.pasts[number] = Past(fresh, (*earlier, EarlierRule(sequence, history)))
+        for number, step, past in zip(old.numbers, cells["step"].tolist(), pasts):
+            if not keeps_state:
+                fresh = empty.spliced(past.history.settled(step), step)
+                past = Past(fresh, (*past.earlier, EarlierRule(sequence, past.history)))
+            self.pasts[number] = past
 
     def resize(self, local: LocalTable, num_embeddings: int, epoch: int) -> None:
         """Allow more ids. No row moves or changes, since neither depends on the table's size."""
@@ -269,6 +285,7 @@ class ShardCatalog:
             del self._spaces[local.namespace]
         for number in local.numbers:
             del self.owners[number], self.pasts[number]
+            self.ages.counted.pop(number, None)
         self.cells[local.numbers] = np.zeros(1, CELL)
         space.handles = None
 
@@ -325,6 +342,8 @@ class ShardCatalog:
             counters = {name: int(cell[name]) for name in ("handle", *_COUNTERS)}
             own = stored.cells.add(number=number, spilled=bool(cell["spilled"]), **counters)
             own.settings = place(self.pasts[number].history)
+            if (ages := self.ages.dump(number)) is not None:
+                own.ages = ages
             for until, history in self.pasts[number].earlier:
                 own.earlier.add(until=until, settings=place(history))
         return stored
@@ -339,6 +358,7 @@ class ShardCatalog:
         for cell in stored.cells:
             for name in ("spilled", *_COUNTERS):
                 self.cells[name][cell.number] = getattr(cell, name)
+            self.ages.restore(cell.number, cell.ages if cell.HasField("ages") else None)
             if cell.settings:
                 earlier = (EarlierRule(r.until, histories[r.settings - 1]) for r in cell.earlier)
                 self.pasts[cell.number] = Past(histories[cell.settings - 1], tuple(earlier))
@@ -362,6 +382,9 @@ class ShardCatalog:
         self.cells["resident"][local.numbers] = spec.resident
         self.cells["admit_after"][local.numbers] = spec.admit_after
         self.cells["expire_after"][local.numbers] = spec.expire_after_steps
+        self.cells["max_rows"][local.numbers] = spec.max_rows
+        for number in () if spec.max_rows else local.numbers:
+            self.ages.counted.pop(number, None)
 
 
 @inline

@@ -53,7 +53,7 @@ class ShardState:
     @classmethod
     def empty(cls, identity: str, kernels: Kernels, settings: Settings, live: Path) -> "ShardState":
         catalog = ShardCatalog(identity)
-        return cls(catalog, RowStore(kernels, catalog.pasts, settings, live))
+        return cls(catalog, RowStore(kernels, catalog.pasts, catalog.ages, settings, live))
 
     def position(self, into: pb.Position | None = None) -> pb.Position:
         """Filling a reply's own field is quicker than copying a new message `into` it."""

@@ -205,7 +205,11 @@ class _Change(NamedTuple):
         is_old = self.drifts or lease.may_have_older or (self.was_reset and self.expiring)
         old = Records(lease.store, lease.addresses.copy(), lease.entries()) if is_old else None
         keys.version = -1  # Stamping changes the addresses that they remember.
+        if is_counted := store.ages.counts_any(keys.numbers):
+            store.ages.add(lease.entries(), -1)
         _stamp_all(store, lease, keys.numbers, self.sequence)
+        if is_counted:
+            store.ages.add(lease.entries(), 1)
         if old:
             store.bring_up_to_date(old, lease.addresses, for_update=True)
         noise = np.empty(len(keys.ids) if self.narrow else 0, np.uint32)
@@ -287,7 +291,7 @@ def _count(cells: OutCells, stored: OutI64, gained: I64, gained_hot: I64, new: I
     for number in range(len(gained)):
         cells[number]["rows"] += gained[number]
         stored[number] += gained_hot[number]
-        inflow += new[number] * (cells[number]["expire_after"] > 0)
+        inflow += new[number] * (cells[number]["expire_after"] > 0 or cells[number]["max_rows"] > 0)
     return inflow
 
 

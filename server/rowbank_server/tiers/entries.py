@@ -35,6 +35,7 @@ _CELL_FIELDS = (
     "resident",
     "admit_after",
     "expire_after",
+    "max_rows",  # Of the whole table, or zero.
     "optimizer_start",
     "step",
     "horizon",  # Rows last updated before this step have expired.
@@ -43,6 +44,7 @@ _CELL_FIELDS = (
     "created",  # The sequence number of that change. Older rows with its number are another cell's.
     "published",  # That of the change which named its table, or NEVER. Earlier rows are its start.
     "loaded",  # That of the last patch from a checkpoint, which is a new start.
+    "rewinds",  # How often it has gone back to a checkpoint, since the shard started.
     "is_patch",
     "deleted",  # Ids deleted since their marks were last purged; -1 if they are yet to be counted.
     "forgotten",  # The marks of deletions up to this sequence number may have been purged.

@@ -25,6 +25,7 @@ from rowbank_proto.arrays import STORED
 
 from ..faults import indivisible
 from ..settings import Settings
+from .ages import RowAges
 from .captures import Capture
 from .catching_up import Records, any_older, catch_up, older_rows, renew
 from .cold import ColdTier, Reading, fill
@@ -73,12 +74,13 @@ class RowStore:
         self,
         kernels: Kernels,
         pasts: Pasts,
+        ages: RowAges,
         settings: Settings,
         path: Path,
     ) -> None:
         hot_bytes, warm_bytes = settings.hot_bytes, settings.warm_bytes
         self.kernels, self.crew = kernels, Crew(settings.threads)
-        self.pasts, self.cells = pasts, pasts.cells
+        self.pasts, self.ages, self.cells = pasts, ages, pasts.cells
         self.folder = path.parent  # For temporary files.
         self.hot = MemoryTier(kernels, kernels.empty(max(hot_bytes // 4, GRAIN)), hot_bytes, pasts)
         self.device = Device(kernels, settings.work_bytes)  # After the hot tier has its memory.
@@ -260,9 +262,11 @@ class RowStore:
             self._erase(take(old, ~lasting))
             self._uncount(take(old, lasting))
             add_stored(self.cells["rows"], entries, 1)
+            self.ages.add(entries, 1)
             for sign, own in ((-1, old), (1, entries)):
                 add_stored(self.hot.stored, take(own, addresses >= 0), sign)
-            self.inflow += int((lasting & (self.cells["expire_after"][old["cell"]] > 0)).sum())
+            expiring = self.cells["expire_after"][old["cell"]] | self.cells["max_rows"][old["cell"]]
+            self.inflow += int((lasting & (expiring > 0)).sum())
             self.stripes.note(entries)
             for name in ("sequence", "step", "count"):
                 lease.set_field(name, which, entries[name])
@@ -455,6 +459,7 @@ class RowStore:
 
     def _uncount(self, entries: NDArray[np.void]) -> None:
         add_stored(self.cells["rows"], entries, -1)
+        self.ages.add(entries, -1)
         for tally in self.tallies:
             add_stored(
                 tally.rows, take(entries, entries["step"] < tally.horizons[entries["cell"]]), -1
