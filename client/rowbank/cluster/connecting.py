@@ -14,6 +14,7 @@ from rowbank_proto.specs import check_name
 from ..checkpoint.background import PendingSave
 from ..checkpoint.export import export
 from ..checkpoint.load import load
+from ..checkpoint.resume import resume
 from ..checkpoint.save import save
 from ..exchange.handle import TableHandle
 from ..exchange.trainer import Trainer
@@ -182,6 +183,14 @@ class Cluster:
         An export loads as frozen tables. Rows are converted to `dtype`, or to an open module's.
         """
         return load(self._catalog, path, tables, weights_only, extra, dtype)
+
+    def resume(self, path: str | os.PathLike[str]) -> Any:
+        """Take the tables to the checkpoint at `path` and return its `extra`, or else start over.
+
+        Without a checkpoint they get the rows that `rb.offload` was given, and the result is None.
+        In a job every rank calls this.
+        """
+        return resume(self._catalog, path)
 
     def accept_loss(self, tables: Sequence[str] | None = None) -> None:
         """Go on with the rows as they are after a rollback, in these tables or in all.

@@ -19,11 +19,12 @@ from ..checkpoint.files import as_folder, sync
 from ..checkpoint.locking import locked
 from ..checkpoint.manifest import Folder
 from ..checkpoint.remote import Url
-from ..checkpoint.save import _snapshot
+from ..checkpoint.save import _check_worth_saving
 from ..tables.catalog import Catalog
+from ..tables.increments import Increments, repeat
 from ..tables.quantising import PACKINGS
 from ..tables.rows import RowBlock, converted
-from ..tables.snapshot import ATTEMPTS, Snapshot
+from ..tables.snapshot import Snapshot
 from ..utils.checks import ROW_TYPES, TYPE_NAMES, names_in, type_name
 from ..utils.progress import progress
 from .columns import BF16_MARK
@@ -48,14 +49,16 @@ def export_parquet(catalog: Catalog, path: Any, tables: Any, dtype: Any, base: A
         raise InvalidInput(f"a Parquet export holds floats; for {kind}, leave out format")
     wanted = None if kind is None else ROW_TYPES[TYPE_NAMES.index(kind)]
 
+    def attempt() -> None:
+        with Increments().snapshot(catalog, names, lambda record, shard: None) as snapshot:
+            _check_worth_saving(catalog, snapshot)
+            _write(snapshot, folder, wanted, catalog.connection.options.timeout)
+
     def run() -> None:
-        for left in reversed(range(ATTEMPTS)):
-            try:
-                with _snapshot(catalog, names, lambda record, shard: None) as snapshot:
-                    return _write(snapshot, folder, wanted, catalog.connection.options.timeout)
-            except (SnapshotLost, OSError) as error:
-                if not left or isinstance(error, OSError):
-                    raise CheckpointError(f"cannot export to {folder}: {error}") from None
+        try:
+            repeat(attempt)
+        except (SnapshotLost, OSError) as error:
+            raise CheckpointError(f"cannot export to {folder}: {error}") from None
 
     led_by_rank_zero(catalog.job, run)
 
