@@ -15,6 +15,7 @@ from benchmarks.harness import Report, Scale, scaled
 from benchmarks.ours import fill, tables_of
 from benchmarks.tiers import PeakMemory
 from benchmarks.workloads import MULTI_HOT
+from rowbank.checkpoint.files import sync
 from tests.servers import Server
 
 
@@ -96,35 +97,41 @@ def checkpoints(report: Report, scale: Scale) -> None:
 def resume(report: Report, scale: Scale) -> None:
     """A restarted job goes back to a checkpoint, after 1% of a table's rows have been trained."""
     rows, flags = 10_000_000 // scale.shrink**2, {"hot_memory": "4GiB", "device": "cpu"}
-    generator, seconds, sizes = torch.Generator().manual_seed(0), {}, {}
+    generator, figures = torch.Generator().manual_seed(0), {}
+    settings = {"optimizer": rb.optim.RowWiseAdagrad(), "sharding": rb.sharding.RowWise()}
 
-    def table_in(cluster: rb.Cluster) -> rb.Embedding:
-        settings = {"optimizer": rb.optim.RowWiseAdagrad(), "sharding": rb.sharding.RowWise()}
-        return rb.Embedding(cluster, "rows", 64, rows, **settings)
+    def restart(method: str, files: str) -> tuple[float, float]:
+        with rb.connect(first.addresses) as cluster:
+            table = rb.Embedding(cluster, "rows", 64, rows, **settings)
+            for ids in changed.chunk(20):
+                table(ids).sum().backward()
+        with rb.connect(first.addresses) as cluster:
+            if method == "load":  # Or it would be sent only the changes too.
+                cluster.drop_table("rows")
+            rb.Embedding(cluster, "rows", 64, rows, **settings)
+            os.sync()
+            for part in Path(path).rglob("*.safetensors"):
+                part.read_bytes() if files == "cached" else sync(part)  # That evicts it.
+            started = time.perf_counter()
+            getattr(cluster, method)(path)
+            seconds, client = time.perf_counter() - started, cluster.stats()["client"]
+            if not torch.equal(cluster.table("rows").read(changed), saved):
+                raise SystemExit("the rows are not the saved ones")
+        figures[f"seconds to {method}, files {files}"] = seconds
+        figures[f"MB both ways to {method}"] = (
+            client["bytes_sent"] + client["bytes_received"]
+        ) / 1e6
+        return seconds, figures[f"MB both ways to {method}"]
 
     with tempfile.TemporaryDirectory() as path, rb.local_cluster(2, **flags) as first:
-        table, handle = table_in(first), first.table("rows")
+        rb.Embedding(first, "rows", 64, rows, **settings)
         for ids in torch.arange(rows).split(100_000):
-            handle.write(ids, torch.rand(len(ids), 64, generator=generator))
+            first.table("rows").write(ids, torch.rand(len(ids), 64, generator=generator))
         first.save(path)
         changed = torch.randperm(rows, generator=generator)[: rows // 100]
-        saved = handle.read(changed)
-        for ids in changed.chunk(20):
-            table(ids).sum().backward()
-        for name in ("resume", "load"):
-            with rb.connect(first.addresses) as cluster:
-                if name == "load":
-                    cluster.drop_table("rows")
-                table = table_in(cluster)
-                os.sync()
-                started = time.perf_counter()
-                getattr(cluster, name)(path)
-                seconds[name], client = time.perf_counter() - started, cluster.stats()["client"]
-                sizes[name] = (client["bytes_sent"] + client["bytes_received"]) / 1e6
-                if not torch.equal(cluster.table("rows").read(changed), saved):
-                    raise SystemExit("the rows are not the saved ones")
-    figures = {f"seconds to {name}": value for name, value in seconds.items()}
-    figures |= {f"MB both ways to {name}": value for name, value in sizes.items()}
+        saved = first.table("rows").read(changed)
+        for files in ("evicted", "cached"):
+            (seconds, size), whole = restart("resume", files), restart("load", files)
+            report.at_most(f"resume: time against a load, files {files}", seconds / whole[0], 0.25)
+    report.at_most("resume: bytes against a load", 100 * size / whole[1], 3, "%")
     report.show(f"going back over 1% of {rows:,} rows, against a whole load", figures)
-    report.at_most("resume: bytes, against a load", 100 * sizes["resume"] / sizes["load"], 3, "%")
-    report.at_most("resume: time, against a load", seconds["resume"] / seconds["load"], 0.25)
