@@ -24,7 +24,8 @@ from ..utils.checks import check_cluster, one_of
 from . import refusals, torchrec
 from .describing import describe, settings_by_weight
 from .finding import Use, choose, find_uses
-from .initial import Blocks, FirstRows, first_rows, is_as_given, upload
+from .initial import Blocks, FirstRows, first_rows, initialiser_of, is_as_given, upload
+from .trainers import watch_trainers
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -87,14 +88,16 @@ def offload_rows(
     settings, openings = settings_by_weight(chosen, {} if overrides is None else overrides), []
     starts = []
     for key, uses in by_weight.items():
+        given = next((rows[use.holder] for use in uses if use.holder in rows), None)
         with refusals.refusing(uses[0].name):
+            if given:  # It has all its rows, so its distribution need not be known.
+                settings[key].setdefault("init", initialiser_of(uses[0], model))
             config = describe(model, uses, optimizer, settings[key])
             if not (fused or config.optimizer or config.frozen):
                 raise InvalidInput(
                     "fused=False needs a rule, such as optimizer=rb.optim.SGD(lr=0.1)"
                 )
         # On the meta device too, so that such a rank waits for a rank 0 that has real weights.
-        given = next((rows[use.holder] for use in uses if use.holder in rows), None)
         starts.append(first_rows(uses[0].holder.weight, given))
         fill = functools.partial(upload, cluster._connection, starts[-1])
         padding = uses[0].holder.padding_idx
@@ -127,6 +130,7 @@ def offload_rows(
     for module in model.modules():
         if sum(inner in holders for inner in module.modules()) > 1:
             LookupBatcher(module)
+    watch_trainers(model)
     return model
 
 
