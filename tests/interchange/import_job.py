@@ -1,18 +1,14 @@
-"""Every rank imports a table, meets a refusal, trains and exports. For torchrun."""
-
-import sys
-from pathlib import Path
+"""One of two ranks, which import a table, meet refusals, train and export."""
 
 import pytest
 import torch
 
 import rowbank as rb
 
-if __name__ == "__main__":
-    folder, namespace = Path(sys.argv[1]), sys.argv[2]
-    torch.distributed.init_process_group("gloo")
-    rank = torch.distributed.get_rank()
-    with rb.connect(namespace=namespace, reduction="sum") as cluster:
+
+def take_part(rank, shards, namespace, folder):
+    torch.distributed.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
+    with rb.connect(shards, namespace, reduction="sum") as cluster:
         assert len(cluster.import_table("t", folder / "rows.npy")) == 20
         with pytest.raises(rb.InvalidInput, match="'t' already exists"):
             cluster.import_table("t", folder / "rows.npy")

@@ -1,6 +1,9 @@
 """An import among jobs, modules, commands and URLs."""
 
 import copy
+import io
+import re
+import sys
 import threading
 
 import fsspec
@@ -22,7 +25,8 @@ from tests.interchange.files import (
     small_blocks,  # noqa: F401
     write_parquet,
 )
-from tests.models.test_programs import TORCHRUN, run
+from tests.interchange.import_job import take_part
+from tests.recovery.forked import Forked
 
 ROWS = torch.arange(80.0).reshape(20, 4).sub(30).div(16)
 
@@ -65,6 +69,24 @@ def test_it_trains_under_a_rule_of_its_own(cluster, npy):
     for name in ("plain", "ready"):
         rb.Embedding(cluster, name, 4, 20, optimizer=rule)(torch.tensor([3])).sum().backward()
         assert_holds(cluster.table(name), range(20), ROWS - 0.5 * (torch.arange(20) == 3)[:, None])
+
+
+def test_resuming_never_discards_imported_rows(cluster, npy, tmp_path):
+    cluster.import_table("t", npy)
+    rb.Embedding(cluster, "t", 4, 20, optimizer=rb.optim.SGD())(torch.tensor([3])).sum().backward()
+    with pytest.raises(rb.CheckpointError, match="imported, so it was left as it is"):
+        cluster.resume(tmp_path / "no checkpoint")
+    assert torch.equal(cluster.table("t").read(range(4, 20)), ROWS[4:])
+
+
+def test_a_terminal_shows_progress(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", terminal := io.StringIO())
+    monkeypatch.setenv("TERM", "xterm")
+    terminal.isatty = lambda: True
+    cluster.import_table("t", write_parquet(tmp_path / "t.parquet", range(20), ROWS))
+    cluster.export(tmp_path / "out", format="parquet")
+    for action in ("checking ids", "importing", "exporting"):
+        assert re.search(f"{action}.*100%.*20 rows", terminal.getvalue())
 
 
 def test_settings(cluster, npy):
@@ -113,8 +135,14 @@ def test_rows_that_spill_are_all_counted(connect, cramped, tmp_path):
     assert_holds(table, range(600), rows)
 
 
-def test_every_rank_calls(connect, roomy, namespace, npy, tmp_path):
-    run(*TORCHRUN, "-m", "tests.interchange.import_job", tmp_path, namespace, shards=roomy[:2])
+def test_every_rank_calls(connect, roomy, namespace, npy, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    ranks = [Forked(tmp_path / "log", take_part, n, roomy[:2], namespace, tmp_path) for n in (0, 1)]
+    try:
+        assert [rank.wait(100) for rank in ranks] == [0, 0], (tmp_path / "log").read_text()
+    finally:
+        for rank in ranks:
+            rank.kill()
     assert connect(roomy[:2]).tables() == ["t"]
     found = np.stack(pd.read_parquet(tmp_path / "out" / "t")["vector"])
     assert np.array_equal(found, ROWS - 2 * (torch.arange(20) < 2)[:, None])

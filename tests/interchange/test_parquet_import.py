@@ -172,6 +172,12 @@ def test_bad_rows_from_polars(cluster, tmp_path):
         assert_refused(cluster, path, words)
 
 
+def test_text_that_is_not_utf_8(cluster, tmp_path):
+    ids = pa.array([word.encode("latin-1" if word == "wört 31" else "utf-8") for word in WORDS])
+    path = write_parquet(tmp_path / "t.parquet", ids.view(pa.string()), ROWS)
+    assert_refused(cluster, path, "t.parquet, row 31, has an id that is not UTF-8")
+
+
 def test_files_that_do_not_belong_together(cluster, tmp_path):
     write_parquet(tmp_path / "t" / "a.parquet", IDS, ROWS)
     other = write_parquet(tmp_path / "t" / "b.parquet", WORDS, ROWS)

@@ -134,7 +134,14 @@ def ids_in(column: Any, where: str, first: int) -> NDArray[np.int64]:
     """Unsigned ids keep their bits. `first` is the number of the first row in the file `where`."""
     if (row := _first_null(column := _unwrapped(column))) is not None:
         raise _bad_row(where, first + row, "has a null id")
-    values = column.to_numpy(zero_copy_only=False)
+    try:
+        values = column.to_numpy(zero_copy_only=False)
+    except (pa.ArrowException, UnicodeDecodeError):
+        raw = column.cast(pa.large_binary()).to_pylist()
+        is_text = [own.decode(errors="ignore").encode() == own for own in raw]
+        if all(is_text):
+            raise
+        raise _bad_row(where, first + is_text.index(False), "has an id that is not UTF-8") from None
     return values.astype(np.int64) if values.dtype.kind in "iu" else hash_ids(values).numpy()
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
@@ -114,7 +115,7 @@ def _joined(blocks: Iterator[RowBlock], enough: int) -> Iterator[RowBlock]:
     for block in itertools.chain(blocks, [None]):
         group += [block] if block and len(block.ids) else []
         if group and (block is None or sum(len(own.ids) for own in group) >= enough):
-            ids = torch.cat([torch.from_numpy(own.ids) for own in group]).numpy()
+            ids = np.concatenate([own.ids for own in group])
             joined, group = RowBlock(ids, torch.cat([own.weights for own in group])), []
             yield joined
 
