@@ -439,3 +439,29 @@ def test_is_inside_function():
     for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
         with mode():
             assert not private.is_inside_function()
+
+
+def test_dcp_reads_a_value_from_the_place_that_we_name(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    dcp.save({"one": torch.ones(3)}, checkpoint_id=tmp_path, no_dist=True)
+    (place,) = dcp.FileSystemReader(tmp_path).read_metadata().storage_data.values()
+    (file,) = tmp_path.glob("*.distcp")
+    assert private.dcp_place(file.name, 0, file.stat().st_size) == place
+
+
+def test_ddp_passes_over_hidden_marks(process_group, monkeypatch):
+    class Elsewhere(nn.Parameter):
+        pass
+
+    def hooks_for(kind):
+        model, hooks, ddp = nn.Linear(2, 2), [], nn.parallel.DistributedDataParallel
+        monkeypatch.setattr(ddp, "register_comm_hook", lambda *given: hooks.append(given))
+        model.weight = kind(torch.ones(2, 2))
+        _apply_optimizer_in_backward(torch.optim.SGD, [model.weight], {"lr": 0.1})
+        (wrapped := ddp(model))(torch.ones(2))
+        assert len(wrapped._module_parameters) == 2
+        return hooks
+
+    private.hide_marks_from_ddp(Elsewhere)
+    assert hooks_for(nn.Parameter) and not hooks_for(Elsewhere)

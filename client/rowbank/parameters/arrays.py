@@ -50,20 +50,23 @@ def chunks(
         yield some, rows.contiguous()
 
 
-def _as_stored(bound: BoundTable, name: str, values: NDArray[np.float32]) -> NDArray[np.float32]:
+def as_stored(initial_sum: float, name: str, values: NDArray[np.float32]) -> NDArray[np.float32]:
     """Shards keep Adagrad's initial sum as zero, which all new rows have."""
-    if name != "sum" or not bound.initial_sum:
+    if name != "sum" or not initial_sum:
         return values
-    return np.where(
-        values == np.float32(bound.initial_sum), 0, np.where(values, values, _NEARLY_ZERO)
-    )
+    return np.where(values == np.float32(initial_sum), 0, np.where(values, values, _NEARLY_ZERO))
+
+
+def as_shown(initial_sum: float, name: str, values: NDArray[np.float32]) -> NDArray[np.float32]:
+    """The inverse of `as_stored`."""
+    if name != "sum" or not initial_sum:
+        return values
+    return np.where(values == _NEARLY_ZERO, 0, np.where(values, values, np.float32(initial_sum)))
 
 
 def read_state(handle: TableHandle, ids: NDArray[np.int64], name: str) -> NDArray[np.float32]:
-    values, initial = _read_block(handle, ids).state[name], np.float32(handle._bound.initial_sum)
-    if name != "sum" or not initial:
-        return values
-    return np.where(values == _NEARLY_ZERO, 0, np.where(values, values, initial))
+    values = _read_block(handle, ids).state[name]
+    return as_shown(handle._bound.initial_sum, name, values)
 
 
 def _read_block(handle: TableHandle, ids: NDArray[np.int64]) -> RowBlock:
@@ -82,7 +85,7 @@ def write_values(handle: TableHandle, ids: Ids, values: torch.Tensor, name: str 
         if name is None:
             write_rows(connection, bound.record, RowBlock(some, rows), weights_only=True)
             continue
-        block, new = _read_block(handle, some), _as_stored(bound, name, rows.numpy())
+        block, new = _read_block(handle, some), as_stored(bound.initial_sum, name, rows.numpy())
         changed, block.history = (block.state[name] != new).any(1), None
         block.state[name][:] = new
         write_rows(connection, bound.record, block.select(changed))
@@ -106,7 +109,8 @@ def restore_state(
             block.state = {name: block.state[name] for name in state.keys() - given.keys()}
             for name, values in given.items():
                 rows = values[int(block.ids[0]) : int(block.ids[-1]) + 1].detach()
-                rows = _as_stored(table, name, rows.to("cpu", torch.float32).clone().numpy())
+                rows = rows.to("cpu", torch.float32).clone().numpy()
+                rows = as_stored(table.initial_sum, name, rows)
                 rows = rows[:, None] if rows.ndim == 1 else rows
                 if len(rows) < len(block.ids):  # The table has grown since.
                     rows = np.pad(rows, ((0, len(block.ids) - len(rows)), (0, 0)))

@@ -3,6 +3,7 @@
 Any release of torch may change these, so tests/training/test_torch_private.py checks each one.
 """
 
+import functools
 import inspect
 import sys
 from collections.abc import Container
@@ -149,6 +150,24 @@ def marked_instances(weight: Any) -> list[Any]:
     return vars(weight).get("_in_backward_optimizers", [])
 
 
+@functools.cache
+def hide_marks_from_ddp(kind: type) -> None:
+    """Let DDP pass over the marks of parameters of this class, whose optimizers run elsewhere.
+
+    One mark makes it step that optimizer itself, on an accelerator's stream.
+    """
+    ddp: Any = nn.parallel.DistributedDataParallel
+    set_up = ddp._setup_in_backward_optimizers
+
+    def set_up_others(self: Any) -> None:
+        every = self._module_parameters
+        self._module_parameters = [own for own in every if not isinstance(own, kind)]
+        set_up(self)
+        self._module_parameters = every
+
+    ddp._setup_in_backward_optimizers = set_up_others
+
+
 def is_flattened_by_fsdp(parameter: torch.Tensor) -> bool:
     return getattr(parameter, "_fsdp_flattened", False)
 
@@ -174,6 +193,13 @@ def unwrapped(model: nn.Module) -> nn.Module:
         return unwrapped(model.module)
     inner = model._modules.get(COMPILED_CHILD)
     return model if inner is None else unwrapped(inner)
+
+
+def dcp_place(file: str, offset: int, length: int) -> Any:
+    """How the metadata of torch.distributed.checkpoint says where a value's bytes are."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)
 
 
 def call_hooks(module: nn.Module) -> list[Any]:
