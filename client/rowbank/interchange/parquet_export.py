@@ -77,7 +77,7 @@ def _write(snapshot: Snapshot, root: Folder, dtype: torch.dtype | None, timeout:
             spec = snapshot.tables[name].table.spec
             kind = dtype or ROW_TYPES[spec.row_type]
             schema = _schema(spec.dim, kind)
-            blocks = _joined(snapshot.served_blocks(name), block_rows(spec.dim))
+            blocks = _regrouped(snapshot.served_blocks(name), block_rows(spec.dim))
             block = next(blocks, None)
             for number in itertools.count():  # A table without rows gets one file, with its schema.
                 with _local(new_file(folder, number)) as path, _writer(path, schema) as writer:
@@ -109,15 +109,21 @@ def _batch(schema: Any, name: str, block: RowBlock, dtype: torch.dtype) -> Any:
     return pa.record_batch([pa.array(block.ids), vectors], schema=schema)
 
 
-def _joined(blocks: Iterator[RowBlock], enough: int) -> Iterator[RowBlock]:
-    """Each block becomes a row group, and pages can be far too small for one."""
-    group: list[RowBlock] = []
-    for block in itertools.chain(blocks, [None]):
-        group += [block] if block and len(block.ids) else []
-        if group and (block is None or sum(len(own.ids) for own in group) >= enough):
-            ids = np.concatenate([own.ids for own in group])
-            joined, group = RowBlock(ids, torch.cat([own.weights for own in group])), []
-            yield joined
+def _regrouped(blocks: Iterator[RowBlock], rows: int) -> Iterator[RowBlock]:
+    """Blocks of that many rows, each for a row group. They all share one buffer."""
+    ids, weights, filled = np.empty(rows, np.int64), None, 0
+    for block in blocks:
+        if weights is None:
+            weights = block.weights.new_empty(rows, block.weights.shape[1])
+        done = 0
+        while count := min(len(block.ids) - done, rows - filled):
+            own, place = slice(done, done + count), slice(filled, filled + count)
+            ids[place], weights[place] = block.ids[own], block.weights[own]
+            done, filled = own.stop, place.stop % rows
+            if not filled:
+                yield RowBlock(ids, weights)
+    if weights is not None and filled:
+        yield RowBlock(ids[:filled], weights[:filled])
 
 
 @contextlib.contextmanager
