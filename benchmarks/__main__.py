@@ -8,6 +8,7 @@ from benchmarks import (
     durability,
     following,
     idle_rows,
+    importing,
     large,
     moving,
     prefetching,
@@ -49,6 +50,7 @@ PARTS = {
         durability.restart,
         durability.checkpoints,
         durability.resume,
+        importing.imports,
     )
 }
 
