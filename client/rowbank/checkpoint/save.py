@@ -101,7 +101,7 @@ class Saving:
 
     def _attempt(self, draft: Draft, names: Any, extra: Path | None, wait: bool) -> None:
         with self._increments.snapshot(self._catalog, names, self._since) as snapshot:
-            _check_worth_saving(self._catalog, snapshot)
+            check_worth_saving(self._catalog, snapshot)
             self._increments.start_over(snapshot, self._expired(snapshot), "rows have expired")
             self._check_base_steps(snapshot)
             self._check_newer_copy()
@@ -256,7 +256,7 @@ class Saving:
             yield write if not self._helpers.is_helper or draft.is_there() else None
 
 
-def _check_worth_saving(catalog: Catalog, snapshot: Snapshot) -> None:
+def check_worth_saving(catalog: Catalog, snapshot: Snapshot) -> None:
     """Refuse a snapshot that would replace a good checkpoint by a useless one."""
     namespace = catalog.connection.options.namespace
     if not snapshot.tables:

@@ -20,7 +20,7 @@ from ..checkpoint.files import as_folder, sync
 from ..checkpoint.locking import locked
 from ..checkpoint.manifest import Folder
 from ..checkpoint.remote import Url
-from ..checkpoint.save import _check_worth_saving
+from ..checkpoint.save import check_worth_saving
 from ..tables.catalog import Catalog
 from ..tables.increments import Increments, repeat
 from ..tables.quantising import PACKINGS
@@ -52,7 +52,7 @@ def export_parquet(catalog: Catalog, path: Any, tables: Any, dtype: Any, base: A
 
     def attempt() -> None:
         with Increments().snapshot(catalog, names, lambda record, shard: None) as snapshot:
-            _check_worth_saving(catalog, snapshot)
+            check_worth_saving(catalog, snapshot)
             _write(snapshot, folder, wanted, catalog.connection.options.timeout)
 
     def run() -> None:
