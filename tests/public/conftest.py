@@ -10,8 +10,9 @@ import pytest
 
 def pytest_ignore_collect(collection_path, config):
     """Importing these libraries takes many seconds, which other selections need not pay."""
-    chosen = config.option.markexpr
-    return True if chosen and ("models" not in chosen or "not models" in chosen) else None
+    chosen = set(config.option.markexpr.split())
+    is_wanted = not chosen or ("not" not in chosen and chosen & {"models", "large", "ray"})
+    return None if is_wanted else True
 
 
 @pytest.fixture

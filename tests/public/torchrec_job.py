@@ -121,9 +121,7 @@ def there_and_back(folder, cluster):
     dcp.save(state_of(model, optimizer), checkpoint_id=folder / "unbroken-12")
 
     halves = {name: {"sharding": rb.sharding.ColumnWise(2)} for name in ("shops", "bought")}
-    model = rb.offload(
-        Ranker(rule=None), cluster, rb.optim.RowWiseAdagrad(**RULE), overrides=halves
-    )
+    model = rb.offload(Ranker(), cluster, overrides=halves)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     load_checkpoint(model, folder / "first", optimizer)
     model = nn.parallel.DistributedDataParallel(model)

@@ -26,6 +26,7 @@ from ..utils.torch_private import (
     function_inputs,
     gradient_hooks,
     hide_from_compiler,
+    hide_marks_from_ddp,
     native,
     not_compiled,
     swap_contents,
@@ -315,6 +316,7 @@ def make_remote(parameter: Any, table: RemoteTable) -> None:
     parameter.grad = None if table.stepper is Stepper.BACKWARD else gradient
     ForkingPickler.register(RemoteParameter, _refuse_sharing)
     hide_from_compiler(RemoteParameter, LazyView, RemoteGradient)
+    hide_marks_from_ddp(RemoteParameter)
     if table.stepper is Stepper.BACKWARD:
         watch_scalers()
         following.follow_marks(table, is_step=False)
