@@ -3,7 +3,7 @@
 python examples/ngram_lm.py FOLDER          # Uses $ROWBANK_SHARDS, or else two shards of its own.
 python examples/ngram_lm.py FOLDER --lora   # The same with adapters, which needs peft.
 
-It needs transformers and accelerate, and about 6 GiB in a new FOLDER. The table is never in this
+It needs transformers and accelerate, and about 12 GiB in a new FOLDER. The table is never in this
 process.
 """
 
@@ -67,7 +67,8 @@ def sentences() -> list[dict[str, torch.Tensor]]:
 def lora() -> Any:
     import peft
 
-    return peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], modules_to_save=["ngrams"])
+    trained = ["ngrams", "lm_head"]  # The adapter has its own copy of each.
+    return peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], modules_to_save=trained)
 
 
 def arguments(folder: Path, steps: int) -> hf.TrainingArguments:

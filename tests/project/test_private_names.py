@@ -22,12 +22,8 @@ NOT_TORCHS = {
     *("_asdict", "_replace", "_exit", "_getframe", "_register_atexit", "_thread"),  # Python's.
     *("_feature_names", "_embedding_names", "_embedding_bag_collection"),  # TorchRec's.
     *("_feature_processors", "_device", "_init_weights"),  # TorchRec's, and transformers'.
-    *(
-        "_load_pretrained_model",
-        "_finalize_model_loading",
-        "_hf_peft_config_loaded",
-    ),  # transformers'.
-    *("_get_output_dir", "_issue_warnings_after_load"),  # Its Trainer's.
+    *("_load_pretrained_model", "_finalize_model_loading"),  # transformers'.
+    *("_hf_peft_config_loaded", "_get_output_dir", "_issue_warnings_after_load"),  # The same.
     *("_nrt", "_cython", "_credentials"),  # Numba's and gRPC's.
     *("_temporary", "_SUCCESS", "_delta_log", "_scale", "_scale_inv"),  # In other people's files.
     *("_rowbank", "_rowbank_table", "_rowbank_attributes", "_pinned", "_norm"),

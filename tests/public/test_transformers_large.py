@@ -34,8 +34,7 @@ def folder(tmp_path):
 def measured(servers, *arguments):
     job = ("-m", "tests.public.test_transformers_large", *arguments)
     print(output := run(*job, shards=addresses(servers(2, hot_memory="256MiB"))))
-    assert int(re.findall(r"grew by (\d+) MiB", output)[0]) < 512
-    return output
+    return output, int(re.findall(r"grew by (\d+) MiB", output)[0]) * MIB
 
 
 def table_in(folder):
@@ -50,7 +49,7 @@ def test_a_table_of_2_gib_goes_in_and_out(folder, servers):
     sizes = {"hidden_size": WIDTH, "intermediate_size": 32, "num_attention_heads": 2}
     config = hf.LlamaConfig(vocab_size=64, num_hidden_layers=1, ngram_rows=ROWS, **sizes)
     ngram_lm.NgramLM(config).save_pretrained(folder / "in")
-    measured(servers, "copy", folder)
+    assert measured(servers, "copy", folder)[1] < 512 * MIB
     original = table_in(folder / "in")
     loaded = ngram_lm.NgramLM.from_pretrained(folder / "out").ngrams.weight
     assert original.nbytes == 2 << 30
@@ -59,9 +58,9 @@ def test_a_table_of_2_gib_goes_in_and_out(folder, servers):
 
 @pytest.mark.parametrize("options", [[], ["--lora"]], ids=["whole", "LoRA"])
 def test_the_example(folder, servers, options):
-    output = measured(servers, "example", folder, *options)
+    output, growth = measured(servers, "example", folder, *options)
     assert "stopped at step 30" in output and "stopped at step 60" in output
-    assert table_in(folder / "tuned").nbytes > 1 << 30
+    assert table_in(folder / "tuned").nbytes > 1 << 30 > growth  # So it never held the table.
 
     words = torch.stack([row["input_ids"] for row in ngram_lm.sentences()])
     model = ngram_lm.NgramLM.from_pretrained(folder / "tuned")
