@@ -159,8 +159,8 @@ class RemoteTable:
             raise InvalidInput(
                 f"this uses all of table {self.name!r} at once, which"
                 f" {why if size else 'has open ids'}. Use its rows by id; save it with cluster.save"
-                " and rb.dense_state_dict, or rowbank.lightning.SaveTables; and initialise it with"
-                " one of nn.init's uniform, normal or constant fills"
+                " and rb.dense_state_dict, rowbank.lightning or rowbank.transformers; and"
+                " initialise it with one of nn.init's uniform, normal or constant fills"
             )
 
     def read(self, ids: Ids | None, state: str | None = None, pinned: bool = False) -> torch.Tensor:
