@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet --constraint requirements/pins.txt
 PYTEST := $(BIN)/pytest
 
-.PHONY: demo test lint test-gpu test-doubles gpu-wheels gpu-check test-gpu-check test-compat test-models test-faults test-sample test-large test-ray test-optimizers test-deploy test-install test-oldest test-newest test-containers chaos soak fuzz bench bench-gpu proto clean
+.PHONY: demo test lint test-gpu test-doubles gpu-wheels gpu-check test-gpu-check test-compat test-models test-faults test-sample test-programs test-large test-ray test-optimizers test-deploy test-install test-oldest test-newest test-containers chaos soak fuzz bench bench-gpu proto clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/rowbank demo $(ARGS)
@@ -54,6 +54,9 @@ test-faults: $(VENV)/installed
 test-sample: $(VENV)/installed
 	ROWBANK_CHAOS_FAULTS=24 $(PYTEST) -n 2 --dist worksteal -m sample -rP --show-capture=stdout \
 		tests/security tests/failures tests/recovery tests/follow $(ARGS)
+
+test-programs: $(VENV)/installed
+	$(PYTEST) -n 2 --dist worksteal -m programs $(ARGS)
 
 test-large: $(VENV)/installed
 	$(PYTEST) -m large -rP --show-capture=stdout $(ARGS)

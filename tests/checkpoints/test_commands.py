@@ -19,6 +19,7 @@ def rowbank(roomy, tmp_path):
     return rowbank
 
 
+@pytest.mark.programs
 def test_saving_and_loading_from_a_shell(rowbank, cluster, connect, roomy, namespace, tmp_path):
     bags = make_bags(cluster)
     train(bags, range(3))
@@ -31,6 +32,7 @@ def test_saving_and_loading_from_a_shell(rowbank, cluster, connect, roomy, names
     train(bags, [4])  # The save fenced nobody.
 
 
+@pytest.mark.programs
 def test_an_export_fills_in_a_bounded_table(rowbank, cluster, namespace, tmp_path):
     train(make_bags(cluster), range(2))
     items, users = cluster.table("items"), cluster.table("users")

@@ -10,6 +10,7 @@ from tests.models.plain import close
 from tests.models.test_programs import TORCHRUN, run
 
 
+@pytest.mark.programs
 def test_a_sharded_job_resumes_on_any_number_of_ranks(cluster, roomy, namespace, tmp_path):
     def job(phase):
         arguments = ("-m", "tests.checkpoints.fsdp_job", tmp_path, f"{namespace}-job", phase)
@@ -45,6 +46,7 @@ def test_a_sharded_job_resumes_on_any_number_of_ranks(cluster, roomy, namespace,
     assert plain.model[1].bias.tolist() == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.programs
 def test_an_optimizer_refuses_what_is_not_its_state():
     model = torch.nn.Linear(2, 2)
     optimizer = torch.optim.Adam(model.parameters())

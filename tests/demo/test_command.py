@@ -42,6 +42,7 @@ def movielens(tmp_path):
     return tmp_path
 
 
+@pytest.mark.programs
 def test_the_default_run_spills_rows_and_matches_plain_torch():
     done = demo("--compare", "--epochs", 1)
 
@@ -55,6 +56,7 @@ def test_the_default_run_spills_rows_and_matches_plain_torch():
     assert counts["hot"] + counts["warm"] + counts["cold"] >= counts["rows"]
 
 
+@pytest.mark.programs
 def test_runs_on_given_shards_repeat_and_leave_other_tables_alone(movielens):
     with rb.local_cluster(shards=2) as cluster:
         users = rb.Table("users", embedding_dim=2, feature_names=["user"])
@@ -73,6 +75,7 @@ def test_runs_on_given_shards_repeat_and_leave_other_tables_alone(movielens):
     assert tiers(first)["rows"] == 100 + 200 + 2
 
 
+@pytest.mark.programs
 def test_a_bad_file_gets_one_line(movielens):
     with (movielens / "ratings.csv").open("a") as file:
         file.write("1,2,great,3\n")
@@ -81,12 +84,14 @@ def test_a_bad_file_gets_one_line(movielens):
     assert "ratings.csv, line 3002: rating is 'great'" in line
 
 
+@pytest.mark.programs
 def test_its_shards_are_on_the_cpu_unless_it_is_asked(movielens):
     assert "on this machine's cpu" in demo("--data", movielens, "--epochs", 1).stdout
     done = demo("--data", movielens, "--device", "cuda:99", exit_code=1)
     assert "a local shard did not start" in done.stderr and "cuda" in done.stderr.lower()
 
 
+@pytest.mark.programs
 def test_a_missing_path_gets_one_line(tmp_path):
     (line,) = demo("--data", tmp_path / "absent", exit_code=1).stderr.splitlines()
     assert "absent does not exist" in line

@@ -106,6 +106,7 @@ def run(seed, steps, shards, connect, folder):
         assert (double.weight - initial[at]).abs().max() > 1e-3
 
 
+@pytest.mark.programs
 @pytest.mark.parametrize("seed", range(5))
 def test_a_short_run(seed, forked_shards, connect, tmp_path):
     run(seed, 400, forked_shards(3), connect, tmp_path)

@@ -25,6 +25,7 @@ def run(*arguments, shards=None):
     return done.stdout
 
 
+@pytest.mark.programs
 @pytest.mark.parametrize(
     ("example", "distributed", "target"),
     # Without learning anything in the tables, the losses stay above 0.6 and 4.8.
@@ -36,5 +37,6 @@ def test_an_example_learns(example, distributed, target, roomy):
     assert losses[-1] < target < losses[0], output
 
 
+@pytest.mark.programs
 def test_offloading_under_ddp(roomy):
     assert run(*TORCHRUN, "-m", "tests.models.ranks", shards=roomy[:2]).count("agrees") == 2

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 
 def run(*arguments):
     command = [sys.executable, "-m", *arguments, "--tiny"]
@@ -12,12 +14,14 @@ def run(*arguments):
     return result.stdout
 
 
+@pytest.mark.programs
 def test_the_gpu_harness():
     report = run("benchmarks.gpu")
     assert report.count("agree with torch's") == 2
     assert "reference, ADAM" in report
 
 
+@pytest.mark.programs
 def test_the_variable_batch_sends_under_a_fifth_of_the_bytes():
     (line,) = (line for line in run("benchmarks", "modes").splitlines() if "bytes against" in line)
     assert line.endswith("| yes |"), line

@@ -40,6 +40,7 @@ def check_one_trainer(pair, connect, namespace, faults, **options):
     assert all(shard["cold_rows"] for shard in cluster.stats()["shards"])
 
 
+@pytest.mark.programs
 def test_one_trainer(pair, connect, namespace):
     around_the_log = ["before-log:20", *["after-log:1", "before-reply:1"] * 3, "before-log:2"]
     around_the_log += ["before-apply:2"]  # The commit has been answered by then.
@@ -52,6 +53,7 @@ def test_an_asynchronous_trainer_from_its_first_call(pair, connect, namespace):
     check_one_trainer(pair, connect, namespace, faults, mode="async")
 
 
+@pytest.mark.programs
 def test_two_ranks(pair, connect, namespace, tmp_path):
     def run(namespace):
         for rank in ranks:

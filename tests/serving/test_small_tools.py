@@ -64,6 +64,7 @@ def test_inspect(connect, cramped, namespace):
     assert cramped[0] in text or cramped[1] in text
 
 
+@pytest.mark.programs
 def test_the_retrieval_example(tmp_path, roomy):
     """The ratings are made up: each user likes the movies of one of ten genres."""
     chance, lines = random.Random(0), ["userId,movieId,rating,timestamp"]

@@ -43,6 +43,7 @@ def embedding(cluster, dim=4, **settings):
     return rb.Embedding(cluster, "ids", dim, optimizer=rb.optim.Adagrad(lr=0.1), **settings)
 
 
+@pytest.mark.programs
 def test_one_shard_and_three_hold_the_same_ids_through_a_kill(servers, connect):
     shards = servers(1) + servers(3, hot_memory="16KiB", log_size="256KiB")
     clusters = [connect(addresses(shards[:1])), connect(addresses(shards[1:]))]

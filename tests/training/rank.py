@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import rowbank as rb
-from rowbank.checkpoint import files, load, parts
+from rowbank.checkpoint import files, filling, parts
 from rowbank.job import session
 from rowbank.tables import pages
 from tests.training.jobs import RUNS, train
@@ -85,10 +85,10 @@ def shared_streaming(connect, rank, world):
         patch.setattr(pages, "_PAGE_BYTES", 5000)
         patch.setattr(parts, "_PART_BYTES", 4000)
         patch.setattr(files.Draft, "write", slowly(write := files.Draft.write))
-        patch.setattr(load, "write_rows", slowly(load.write_rows))
+        patch.setattr(filling, "write_rows", slowly(filling.write_rows))
         push(rows)
         pending = cluster.save(root / "shared", wait=False)
-        push(rows)
+        push(rows)  # Every row changes, so the load is a whole one.
         pending.wait()
         assert took_part()
         cluster.load(root / "shared")

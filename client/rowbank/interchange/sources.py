@@ -115,10 +115,10 @@ class RangeReader(io.RawIOBase):
 def finite_rows(values: torch.Tensor, dtype: torch.dtype, where: str, first: int) -> torch.Tensor:
     """Rows in that type. `first` is the number of the first of them in the file `where`."""
     rows = values.to(dtype)
-    # A finite sum clears them all in one pass. One that overflows proves nothing.
-    if rows.sum(dtype=torch.float32).isfinite() or (good := rows.isfinite()).all():
+    # torch's own reductions start threads, which then spin on the cores that the writers need.
+    if (good := np.isfinite(rows.float().numpy())).all():
         return rows
-    row, column = (~good).nonzero()[0].tolist()
+    row, column = np.argwhere(~good)[0].tolist()
     place, value = f"{where}, row {first + row},", values[row, column].item()
     if values[row, column].isfinite():
         wider = "correct" if dtype == torch.float32 else "choose a wider dtype, or correct"

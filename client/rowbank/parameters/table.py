@@ -1,5 +1,6 @@
 """What stands behind a remote parameter: its stored table, and who steps it."""
 
+import dataclasses
 import logging
 import time
 from enum import Enum, auto
@@ -129,6 +130,8 @@ class RemoteTable:
         """A checkpoint has replaced the rows, from which any gradient was computed."""
         self.unwanted_rows, self.wanted = 0, None
         self.has_unwanted_state = self.may_be_trained = False
+        if self.shared_state:  # The state is now the checkpoint's, even if the generation stays.
+            self.shared_state = dataclasses.replace(self.shared_state, generation=0)
         self.parameter.grad = None
 
     def zero_gradient(self) -> None:
