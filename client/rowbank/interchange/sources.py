@@ -15,7 +15,7 @@ from rowbank_proto.errors import CheckpointError, InvalidInput
 from ..checkpoint.manifest import Folder, reading
 from ..checkpoint.remote import Url
 
-_BLOCK_BYTES = 4 << 20
+_BLOCK_BYTES = 10 << 20
 
 
 def block_rows(dim: int) -> int:

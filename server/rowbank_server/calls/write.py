@@ -20,7 +20,7 @@ from ..state.shard_state import Change, ShardState
 from ..tiers.entries import ENTRY, has_history, take
 from ..tiers.lease import Keys
 
-_EXPONENT = {RowType.FP32: 0x7F800000, RowType.FP16: 0x7C00, RowType.BF16: 0x7F80}
+_EXPONENT = {RowType.FP16: 0x7C00, RowType.BF16: 0x7F80}
 
 
 def prepare_write(state: ShardState, request: pb.WriteRequest, data: bytes) -> Change:
@@ -178,5 +178,6 @@ def _weight_words(cell: np.void) -> int:
 def _are_finite(records: NDArray[np.float32], cell: np.void) -> bool:
     row_type = RowType(int(cell["row_type"]))
     weights = records[:, : _weight_words(cell)]
-    bits: Any = weights.view(np.uint32 if row_type == RowType.FP32 else np.uint16)
-    return bool((bits & _EXPONENT[row_type]).max() < _EXPONENT[row_type])
+    if row_type == RowType.FP32:
+        return bool(np.isfinite(weights).all())
+    return bool((weights.view(np.uint16) & _EXPONENT[row_type]).max() < _EXPONENT[row_type])
