@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet --constraint requirements/pins.txt
 PYTEST := $(BIN)/pytest
 
-.PHONY: demo test lint test-gpu test-doubles gpu-wheels gpu-check test-gpu-check test-compat test-models test-faults test-sample test-programs test-large test-ray test-optimizers test-deploy test-install test-oldest test-newest test-containers chaos soak fuzz bench bench-gpu proto clean
+.PHONY: demo test lint test-gpu test-doubles gpu-wheels gpu-check test-gpu-check test-compat test-models test-faults test-sample test-programs test-large test-ray test-pairs test-optimizers test-deploy test-install test-oldest test-newest test-containers chaos soak fuzz bench bench-gpu proto clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/rowbank demo $(ARGS)
@@ -68,7 +68,7 @@ test-ray: $(VENV)/installed
 test-optimizers: $(VENV)/installed
 	$(PYTEST) -n 2 -m long -rP --show-capture=stdout tests/follow $(ARGS)
 
-test-deploy test-containers: test-%: $(VENV)/installed
+test-deploy test-containers test-pairs: test-%: $(VENV)/installed
 	deploy/install-tools.sh .tools
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(PYTEST) -m $* $(ARGS)
 

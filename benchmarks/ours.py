@@ -53,7 +53,7 @@ def over(cluster: rb.Cluster, transport: str) -> Iterator[None]:
     for link in connection.links:
         link.transports = Transports(link.address, options, connection.workers)
         # Its own greeting gets it the ticket, without which a shard checks the user at each call.
-        link.transports.negotiate(link.transports._hello(options.timeout))
+        link.transports.negotiate(link.transports.hello(options.timeout))
     try:
         yield
     finally:

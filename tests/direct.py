@@ -22,7 +22,7 @@ class Direct(Wire):
         self.directory = DataDirectory(folder)
         kernels = kernels or (StrictKernels() if DOUBLES else CpuKernels())
         self.shard = Shard(self.directory, Settings(folder, hot, warm, **settings), kernels)
-        self.journal = self.shard._journal
+        self.journal = self.shard.journal
         self.header = header_for(self.directory.identity)
 
     def begin(self, method, message, arrays=()):

@@ -51,6 +51,10 @@ class Busy(ShardUnavailable):
     """The shard cannot take the call just now; clients retry."""
 
 
+class NotPrimary(Busy):
+    """This server of a pair is not its primary just now; clients try the other."""
+
+
 class DataLost(Error):
     """A shard no longer has what it acknowledged: it rolled back, or has another directory."""
 

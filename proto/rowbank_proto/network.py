@@ -6,7 +6,7 @@ import re
 from .errors import InvalidInput
 from .limits import MAX_FRAME_BYTES
 
-SERVICE = "rowbank.v1.Shard"
+SERVICE, PAIR_SERVICE = "rowbank.v1.Shard", "rowbank.v1.Pair"
 TICKET_KEY = "rowbank-ticket"  # In a call's metadata: the `ticket` from the shard's last Hello.
 
 GRPC_OPTIONS = {

@@ -52,7 +52,7 @@ def recover(folder):
     """As a starting server does. Returns how many changes the shard has made."""
     directory = DataDirectory(folder)
     try:
-        journal = Shard(directory, Settings(folder, hot_bytes=8192), CpuKernels())._journal
+        journal = Shard(directory, Settings(folder, hot_bytes=8192), CpuKernels()).journal
         journal.close()
         return journal.state.sequence
     finally:

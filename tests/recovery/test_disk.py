@@ -106,7 +106,7 @@ def test_a_log_file_that_an_earlier_release_reused_replays_only_its_new_records(
 def test_a_slow_replay_makes_a_point_due_unless_the_log_has_a_size(tmp_path, log_bytes):
     directory = DataDirectory(tmp_path)
     settings = Settings(tmp_path, hot_bytes=8192, log_bytes=log_bytes)
-    journal = Shard(directory, settings, CpuKernels())._journal
+    journal = Shard(directory, settings, CpuKernels()).journal
     for seconds, due in ((7, False), (2, log_bytes is None)):
         with mock.patch("rowbank_server.recovery.journal.time") as time:
             time.monotonic.side_effect = [0, seconds]
@@ -122,12 +122,12 @@ def test_a_point_gets_its_share_of_the_time_however_long_the_calls_are(tmp_path,
     monkeypatch.setattr("rowbank_server.tiers.captures._MOST_STRIPES", 1)
     directory = DataDirectory(tmp_path)
     shard = Shard(directory, Settings(tmp_path, hot_bytes=8192), CpuKernels())
-    shard._journal.state.store.stripes.ends[:] = 1
-    shard._journal.take_point()
+    shard.journal.state.store.stripes.ends[:] = 1
+    shard.journal.take_point()
     shard.upkeep.do_urgent()
-    assert shard._journal.advance_point()
-    shard._journal._seconds += 1000  # As after a very long call.
+    assert shard.journal.advance_point()
+    shard.journal._seconds += 1000  # As after a very long call.
     shard.upkeep.do_urgent()
-    assert not shard._journal.advance_point()
+    assert not shard.journal.advance_point()
     shard.close()
     directory.close()

@@ -22,7 +22,7 @@ RECOVERY = "rowbank_server.recovery"
 def journal(tmp_path):
     directory = DataDirectory(tmp_path)
     settings = Settings(tmp_path, hot_bytes=8192, durability=Durability.FSYNC)
-    journal = Shard(directory, settings, CpuKernels())._journal
+    journal = Shard(directory, settings, CpuKernels()).journal
     yield journal
     journal.close()
     directory.close()

@@ -119,12 +119,14 @@ class Fuzzer(Wire):
                 return pb.HelloRequest(protocol=limits.PROTOCOL_VERSION), []
             case "List":
                 return pb.ListRequest(header=header), []
+            case "Switch":
+                return pb.SwitchRequest(header=header), []
             case "Saved":
                 return pb.SavedRequest(header=header, lineages=[self.open.lineage]), []
             case "Stats":
                 return pb.StatsRequest(header=header, sweep=[self.open.generation]), []
             case "Lookup":
-                return pb.LookupRequest(header=header, since=0 if often else None), self.work()[0]
+                return pb.LookupRequest(header=header, since={} if often else None), self.work()[0]
             case "Claim":
                 return pb.ClaimRequest(header=header, job=f"job {header.epoch}"), []
             case "Heartbeat":

@@ -13,9 +13,10 @@ from .inspect import inspect
 from .mirror import mirror
 from .reshard import reshard
 from .status import status
+from .switch import switch
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (demo, status, inspect, save, load, export, mirror, reshard, accept_loss):
+for command in (demo, status, inspect, save, load, export, mirror, reshard, switch, accept_loss):
     app.command()(command)
 app.command("import")(import_table)
 

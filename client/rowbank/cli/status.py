@@ -76,6 +76,9 @@ def _report(stats: dict[str, Any]) -> Iterator[str]:
     headings += ["hot memory", "hits", "disk", "log"]
     yield from columns([headings, *(_shard_row(shard, counts) for shard in shards)], 4)
     yield ""
+    if pairs := [_pair_row(shard) for shard in shards if "pair" in shard]:
+        yield from columns([["pair", "primary", "standby", "etcd"], *pairs], 4)
+        yield ""
     tables = [
         [namespace, name, *(f"{table[key]:,}" for key in ("step", "rows", *counts)), *_lag(table)]
         for namespace, tables in sorted(stats["namespaces"].items())
@@ -94,6 +97,12 @@ def _report(stats: dict[str, Any]) -> Iterator[str]:
     for shard in shards:
         if shard.get("retired"):
             yield inert(f"{shard['address']} is retired and empty, and can be stopped.")
+
+
+def _pair_row(shard: dict[str, Any]) -> list[str]:
+    behind = f"none in sync: {shard['pair_lag_changes']:,} changes behind"
+    standby = "in sync" if shard["pair_in_sync"] else behind if shard["pair_peer_up"] else "none"
+    return [shard["pair"], shard["primary"], standby, "up" if shard["pair_arbiter_up"] else "down"]
 
 
 def _lag(table: dict[str, Any]) -> list[str]:

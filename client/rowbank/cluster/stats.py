@@ -63,6 +63,8 @@ def collect_stats(connection: Connection, timeout: float | None = None) -> dict[
         for name in ("identity", "host", "device", "durability", "version"):
             shard[name] = getattr(link.info, name)
         shard["transport"] = link.transports.name
+        if link.info.pair:
+            shard["pair"], shard["primary"] = link.info.pair, link.transports.address
         for name, value in sorted(reply.values.items()):
             shard[name] = value if name.endswith("seconds") else int(value)
         requested = shard["requested_rows"]

@@ -52,9 +52,9 @@ class Lookup:
                 inputs = inputs if request.padding is None else inputs.without(request.padding)
                 trained = (layout.training or layout, inputs, shape.only(layout.trained))
                 self.gradient_route = Route(*trained, *sizes)
-        # For each message of each shard: its vectors, and the sequence number that they are from.
+        # For each message of each shard: its vectors, and the position that they are from.
         self._replies: dict[Link, list[Task[Floats]]] = {}
-        self._sequences: dict[tuple[Link, int], int] = {}
+        self._positions: dict[tuple[Link, int], pb.Position] = {}
         self._uploaded: DeviceOutput | None = None
 
     def send(self) -> None:
@@ -76,7 +76,7 @@ class Lookup:
     def repeat_if_early(self) -> None:
         """Ask again if a shard answered before a change that it has acknowledged since."""
         self.replies()
-        if any(sequence < link.sequence for (link, _), sequence in self._sequences.items()):
+        if any(link.is_past(position) for (link, _), position in self._positions.items()):
             self.send()
 
     def replies(self) -> "ByShard":
@@ -154,7 +154,7 @@ class Lookup:
             header=link.header(),
             wire_type=self._wire_type,  # type: ignore[arg-type]
             training=self.training,
-            since=self._sequences.get((link, at)),
+            since=self._positions.get((link, at)),
         )
         data = frame(request, share[:4], allocate=link.transports.allocate)[0]
         size = share.values * np.dtype(value_type(self._wire_type)).itemsize
@@ -176,7 +176,7 @@ class Lookup:
             widen(narrow, self._wire_type, values)
         if old is not None:
             self.route.patch(link, segments, changed, values, values := _writable(old))
-        self._sequences[link, at] = reply.position.sequence
+        self._positions[link, at] = reply.position
         return values
 
 

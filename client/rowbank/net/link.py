@@ -17,6 +17,7 @@ from rowbank_proto.limits import PROTOCOL_VERSION
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from .options import Options
+from .pair import PairTransports
 from .stream_transport import Attempt
 from .tls import diagnose
 from .transport import NoAnswer
@@ -91,16 +92,17 @@ class Link:
         self._closed = False
         self._waits: set[_Wait] = set()
         self._warned = -math.inf
-        self.transports = Transports(address, options, workers)
+        kind = PairTransports if "+" in address else Transports
+        self.transports: Transports | PairTransports = kind(address, options, workers)
 
     @property
     def identity(self) -> str:
         return self.info.identity
 
-    @property
-    def sequence(self) -> int:
-        """The shard's number for the last change that it has acknowledged on this link."""
-        return self._seen[0]
+    def is_past(self, position: pb.Position) -> bool:
+        """Whether the shard may have acknowledged a change on this link since that position."""
+        sequence, boot = self._seen
+        return sequence > position.sequence or boot not in (0, position.boot)
 
     def greet(self, timeout: float | None = None, patient: bool = True) -> None:
         info = self.call("Hello", self._hello(), timeout, patient)
@@ -173,8 +175,14 @@ class Link:
             self.transports.send(method, request.SerializeToString(), timeout)
 
     def warn_of_wait(self) -> None:
-        """Log the oldest call if it has had no answer for long. Call this every second or so."""
+        """Log a call that has had no answer for long, and look for another primary for it.
+
+        Call this every second or so.
+        """
         oldest = min(self._waits.copy(), key=lambda wait: wait.started, default=None)
+        is_slow = oldest and time.monotonic() > oldest.started + _ASK_SECONDS
+        if is_slow and isinstance(self.transports, PairTransports):
+            self._workers.submit(self.transports.look_for_primary)
         if oldest and time.monotonic() >= max(oldest.started, self._warned) + _LOG_EVERY_SECONDS:
             self._warn(oldest)
 
@@ -264,7 +272,7 @@ class Link:
                     wait.cause = str(error) if left > 0 else wait.cause or str(error)
                     if method == "Hello" and left > 0:
                         # A shard that dies during a handshake looks like a refusal, but not twice.
-                        found = diagnose(self.address, self._options.tls, left)
+                        found = diagnose(self.transports.address, self._options.tls, left)
                         if found and found == suspicion:
                             raise errors.AccessDenied(f"{shard}: {found}") from None
                         suspicion = found

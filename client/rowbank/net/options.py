@@ -40,7 +40,15 @@ def parse_addresses(addresses: str | Sequence[str] | None) -> list[str]:
         raise InvalidInput(
             "no shard addresses: set ROWBANK_SHARDS, or give them as host:7400,host:7401"
         )
-    return ["{}:{}".format(*split_address(address, "shard address")) for address in addresses]
+    return list(map(_shard_address, addresses))
+
+
+def _shard_address(text: str) -> str:
+    """That of a server, or those of a pair's two with a plus between them."""
+    servers = ["{}:{}".format(*split_address(own, "shard address")) for own in text.split("+")]
+    if len(servers) > 2 or len(set(servers)) < len(servers):
+        raise InvalidInput(f"{text!r} is not a pair of two servers, such as a:7400+b:7400")
+    return "+".join(servers)
 
 
 def make_options(

@@ -28,7 +28,7 @@ class Transports:
     """The calls of a step take the fast path if there is one. Every other call takes gRPC."""
 
     def __init__(self, address: str, options: Options, workers: Workers) -> None:
-        self._address, self._options, self._workers = address, options, workers
+        self.address, self._options, self._workers = address, options, workers
         self._grpc = GrpcTransport(address, options.token, options.tls)
         self._fast: StreamTransport | None = None
         self._is_stale = False  # A call had no answer, so the shard may have restarted.
@@ -46,7 +46,7 @@ class Transports:
         for name in names if offered else ():
             try:
                 seconds = _TRY_SECONDS if wanted == "auto" else _NAMED_SECONDS
-                host = self._address.rpartition(":")[0]
+                host = self.address.rpartition(":")[0]
                 probe = functools.partial(self._probe, info.streams.key)
                 fast = StreamTransport(name, host, info.streams, token, seconds, probe)
                 break
@@ -60,7 +60,7 @@ class Transports:
             self.close()
         elif names and why:
             level = logging.WARNING if offered and not fast else logging.INFO
-            log.log(level, "shard %s is reached by %s, as %s", self._address, self.name, why)
+            log.log(level, "shard %s is reached by %s, as %s", self.address, self.name, why)
 
     def allocate(self, size: int) -> memoryview | None:
         """Memory for a request that the shard can read where it is, if there is any."""
@@ -96,20 +96,20 @@ class Transports:
         if self._fast:
             self._fast.close()
 
-    def _hello(self, timeout: float) -> pb.ShardInfo:
+    def hello(self, timeout: float) -> pb.ShardInfo:
         hello = pb.HelloRequest(protocol=PROTOCOL_VERSION).SerializeToString()
         return unframe(pb.ShardInfo, self._grpc.send("Hello", hello, timeout))[0]
 
     def _probe(self, key: bytes, timeout: float) -> None:
         """A socket cannot tell a busy shard from a frozen one whose name has moved. gRPC can."""
         try:
-            if self._workers.submit(self._hello, timeout).result().streams.key != key:
+            if self._workers.submit(self.hello, timeout).result().streams.key != key:
                 raise NoAnswer("it has restarted")
         except Error as error:
             raise NoAnswer(str(error)) from None
 
     def _renegotiate(self, timeout: float) -> None:
-        info = self._hello(timeout)
+        info = self.hello(timeout)
         with self._lock:
             if self._is_stale:
                 self.negotiate(info)

@@ -48,7 +48,7 @@ class HelloRequest(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., namespace: _Optional[str] = ...) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("version", "identity", "host", "device", "hot_bytes", "warm_bytes", "durability", "read_only", "streams", "whereabouts", "ticket")
+    __slots__ = ("version", "identity", "host", "device", "hot_bytes", "warm_bytes", "durability", "read_only", "streams", "whereabouts", "ticket", "pair", "copy")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
@@ -60,6 +60,8 @@ class ShardInfo(_message.Message):
     STREAMS_FIELD_NUMBER: _ClassVar[int]
     WHEREABOUTS_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
+    PAIR_FIELD_NUMBER: _ClassVar[int]
+    COPY_FIELD_NUMBER: _ClassVar[int]
     version: str
     identity: str
     host: str
@@ -71,7 +73,17 @@ class ShardInfo(_message.Message):
     streams: StreamOffer
     whereabouts: Whereabouts
     ticket: str
-    def __init__(self, version: _Optional[str] = ..., identity: _Optional[str] = ..., host: _Optional[str] = ..., device: _Optional[str] = ..., hot_bytes: _Optional[int] = ..., warm_bytes: _Optional[int] = ..., durability: _Optional[str] = ..., read_only: bool = ..., streams: _Optional[_Union[StreamOffer, _Mapping]] = ..., whereabouts: _Optional[_Union[Whereabouts, _Mapping]] = ..., ticket: _Optional[str] = ...) -> None: ...
+    pair: str
+    copy: str
+    def __init__(self, version: _Optional[str] = ..., identity: _Optional[str] = ..., host: _Optional[str] = ..., device: _Optional[str] = ..., hot_bytes: _Optional[int] = ..., warm_bytes: _Optional[int] = ..., durability: _Optional[str] = ..., read_only: bool = ..., streams: _Optional[_Union[StreamOffer, _Mapping]] = ..., whereabouts: _Optional[_Union[Whereabouts, _Mapping]] = ..., ticket: _Optional[str] = ..., pair: _Optional[str] = ..., copy: _Optional[str] = ...) -> None: ...
+
+class SwitchRequest(_message.Message):
+    __slots__ = ("header", "copy")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    COPY_FIELD_NUMBER: _ClassVar[int]
+    header: Header
+    copy: str
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., copy: _Optional[str] = ...) -> None: ...
 
 class StreamOffer(_message.Message):
     __slots__ = ("key", "port", "socket", "user")
@@ -193,12 +205,12 @@ class LookupRequest(_message.Message):
     header: Header
     wire_type: _table_pb2.RowType
     training: bool
-    since: int
+    since: Position
     presence: bool
     hint: bool
     sizes: _containers.RepeatedScalarFieldContainer[int]
     payload: bytes
-    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., wire_type: _Optional[_Union[_table_pb2.RowType, str]] = ..., training: bool = ..., since: _Optional[int] = ..., presence: bool = ..., hint: bool = ..., sizes: _Optional[_Iterable[int]] = ..., payload: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., wire_type: _Optional[_Union[_table_pb2.RowType, str]] = ..., training: bool = ..., since: _Optional[_Union[Position, _Mapping]] = ..., presence: bool = ..., hint: bool = ..., sizes: _Optional[_Iterable[int]] = ..., payload: _Optional[bytes] = ...) -> None: ...
 
 class LookupReply(_message.Message):
     __slots__ = ("position", "sizes", "payload")

@@ -63,7 +63,9 @@ def look_up(
     if request.presence:
         presence = (lease.field("flags") & STORED).take(groups.inverse)
     if refresh:
-        stale = lease.field("sequence") > min(request.since, state.sequence)
+        # After a failover, the first lookup may have seen changes that were never acknowledged.
+        is_known = state.history.includes(request.since, state.sequence)
+        stale = lease.field("sequence") > (request.since.sequence if is_known else -1)
         if expiring:
             # Expiry is no change, and leaves no trace: a row that is not there may have been.
             stale |= (cells["horizon"][numbers] > 0) & (lease.field("flags") & STORED == 0)

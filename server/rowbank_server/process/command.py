@@ -14,6 +14,7 @@ from rowbank_proto.cores import default_threads
 from rowbank_proto.errors import Error, InvalidInput
 from rowbank_proto.network import split_address, tune_allocator
 from rowbank_proto.sizes import parse_size
+from rowbank_proto.specs import check_name
 
 from .. import DEFAULT_LISTEN
 from ..settings import Durability, Settings
@@ -106,6 +107,16 @@ def serve(
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Admit anyone, with no token.")
     ] = False,
+    pair: Annotated[str | None, _option("Be one of the two servers of this pair.", "NAME")] = None,
+    peer: Annotated[str | None, _option("The pair's other server.", "HOST:PORT")] = None,
+    arbiter: Annotated[str | None, _option("Decides its roles.", "etcd://HOST:PORT[,...]")] = None,
+    arbiter_ca: Annotated[Path | None, _option("Reach etcd by TLS, and trust this.")] = None,
+    arbiter_cert: Annotated[Path | None, _option("A client certificate for etcd.")] = None,
+    arbiter_key: Annotated[Path | None, _option("Its private key.")] = None,
+    arbiter_user: Annotated[str | None, _option("A user of etcd.")] = None,
+    arbiter_password_file: Annotated[Path | None, _option("Holds that user's password.")] = None,
+    tls_ca: Annotated[Path | None, _option("Signed the peer's certificate.")] = None,
+    tls_server_name: Annotated[str | None, _option("The name in that, if not the peer's.")] = None,
     log_format: Annotated[LogFormat, _option("Of the lines on standard error.")] = LogFormat.PLAIN,
     log_level: Annotated[LogLevel, _option("The least that is logged.")] = LogLevel.INFO,
     parent_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
@@ -119,6 +130,9 @@ def serve(
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     import uvloop
 
+    from ..pair.arbiter import ArbiterSettings
+    from ..pair.member import PairSettings
+    from ..pair.peer import PeerSettings
     from ..rpc.access import Access
     from .server import Endpoints, Server
 
@@ -132,6 +146,7 @@ def serve(
             host_label or socket.gethostname(),
             threads or default_threads(),
             None if work_memory == "auto" else _size(work_memory, "--work-memory", 1 << 20),
+            is_paired=bool(pair),
         )
         endpoints = Endpoints(
             split_address(listen, "--listen"),
@@ -149,7 +164,22 @@ def serve(
             insecure,
         )
         rules.check_exposure(endpoints.listen[0])
-        uvloop.run(Server(settings, endpoints, rules, device, kernels.value).run())
+        pairing = None
+        if pair and peer and arbiter:
+            check_name(pair, "--pair")
+            if durability == Durability.SNAPSHOT:
+                raise InvalidInput("a standby follows the log, so --durability cannot be snapshot")
+            if rules.read_token and not rules.token:
+                raise InvalidInput("the servers of a pair need the read-write token too")
+            names = ("", "--arbiter-password-file")
+            password = tokens.read_token(None, arbiter_password_file, names)
+            etcd = (arbiter_ca, arbiter_cert, arbiter_key, arbiter_user, password)
+            tls = (tls_ca or tls_client_ca, tls_cert, tls_key, tls_server_name)
+            other = PeerSettings(peer, None if rules.ticket else rules.token, *tls)
+            pairing = PairSettings(pair, other, ArbiterSettings(arbiter, *etcd))
+        elif pair or peer or arbiter:
+            raise InvalidInput("a pair needs all of --pair, --peer and --arbiter")
+        uvloop.run(Server(settings, endpoints, rules, device, kernels.value, pairing).run())
     except Error as error:
         log.error("%s", error)
         raise typer.Exit(1) from None

@@ -62,3 +62,14 @@ def load_kernels(device: str, kernels: str, threads: int = 1) -> Kernels:
     from rowbank_kernels.triton import TritonKernels
 
     return TritonKernels(device)
+
+
+def arithmetic_of(device: str, work_bytes: int | None) -> str:
+    """What the last bits of an update depend on, besides the release and the kernels."""
+    if device == "cpu":
+        from llvmlite.binding import get_host_cpu_name
+
+        return f"the processor {get_host_cpu_name()}"
+    import torch
+
+    return f"the GPU {torch.cuda.get_device_name(device)} with --work-memory {work_bytes or 'auto'}"

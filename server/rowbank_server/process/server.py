@@ -6,6 +6,7 @@ import gc
 import logging
 import os
 import signal
+import sys
 import time
 from concurrent.futures import TimeoutError as WorkerTimeout
 from dataclasses import dataclass
@@ -20,16 +21,18 @@ from rowbank_proto.errors import Error, InvalidInput, StorageError
 from rowbank_proto.network import GRPC_OPTIONS, SERVICE
 from rowbank_proto.sizes import format_size
 from rowbank_proto.v1 import shard_pb2 as pb
+from rowbank_proto.v1.pair_pb2 import PairStatus
 
+from ..pair.member import Member, PairSettings
 from ..recovery.directory import DataDirectory
 from ..rpc.access import Access
-from ..rpc.grpc_transport import grpc_handler
+from ..rpc.grpc_transport import grpc_handlers
 from ..rpc.metrics import Metrics
 from ..rpc.ports import Address, bind, check_port
 from ..rpc.service import Service
 from ..rpc.stream_transport import Streams
 from ..settings import Settings
-from .devices import choose_device, load_kernels
+from .devices import arithmetic_of, choose_device, load_kernels
 
 if TYPE_CHECKING:
     from ..shard.handlers import Shard
@@ -67,7 +70,13 @@ def _version() -> str:
 
 class Server:
     def __init__(
-        self, settings: Settings, endpoints: Endpoints, access: Access, device: str, kernels: str
+        self,
+        settings: Settings,
+        endpoints: Endpoints,
+        access: Access,
+        device: str,
+        kernels: str,
+        pair: PairSettings | None = None,
     ) -> None:
         self._settings, self._endpoints = settings, endpoints
         self._credentials = access.credentials()
@@ -86,7 +95,19 @@ class Server:
             durability=settings.durability.value,
         )
         self._metrics = Metrics()
-        self._service = Service(info, access, self._metrics, self._directory.progress, self._fail)
+        self._service = Service(info, access, self._metrics, self._directory.progress, self.fail)
+        self.locked, self._member = self._service.locked, None
+        if pair:
+            traits = PairStatus(pair=pair.name, ticket=access.ticket)
+            traits.release = f"rowbank {info.version} with {self._kernels} kernels"
+            traits.arithmetic = arithmetic_of(self._device, settings.work_bytes)
+            self._member = self._service.member = Member(pair, self._directory, self, traits)
+            self._metrics.pair = pair.name, self._member.figures
+        elif self._directory.pair_file.exists():
+            raise InvalidInput(
+                f"{settings.data_dir} belongs to a pair, and may be out of date. Start it with"
+                f" --pair or, if it was the last primary, remove {self._directory.pair_file}"
+            )
         self._stop = asyncio.Event()
         self._failure: str | None = None
 
@@ -106,25 +127,35 @@ class Server:
         host = self._endpoints.listen[0]
         log.info("listening on %s:%d, and opening %s", host, port, self._settings.data_dir)
         try:
-            shard = service.shard = await service.run(self._open)
-            self._directory.progress.total = 0
-            gc.freeze()  # Or every full collection would go through all of Numba's objects.
-            await self._report(checks, _Health.SERVING)
-            log.info("serving on %s:%d", host, port)
-            if parent is not None:
-                with contextlib.suppress(OSError):
-                    os.write(parent, b"%d\n" % port)
-            await self._keep_up(shard)
+            if self._member:
+                self._member.start()
+            else:
+                await service.run(self._open)
+            await self._keep_up(checks, port)
+            if self._member and not self._failure:
+                await asyncio.to_thread(self._member.leave)
         finally:
             await checks.enter_graceful_shutdown()
             for server in servers:
                 await server.stop(_GRACE_SECONDS)
             await asyncio.to_thread(service.commits.let_pass)
-            service.shard = None
+            shard, service.shard = service.shard, None
         if self._failure:
             raise StorageError(self._failure)
-        await service.run(shard.close)
+        if shard:
+            await service.run(shard.close)
         log.info("stopped")
+
+    def open(self) -> "Shard":
+        return self.locked(self._open)
+
+    def start_over(self) -> None:
+        """Run the same command anew, which is the one sure way to free a shard's memory."""
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+    def fail(self, message: str) -> None:
+        self._failure = self._failure or message
+        self._loop.call_soon_threadsafe(self._stop.set)
 
     @staticmethod
     async def _report(checks: health.aio.HealthServicer, status: int) -> None:
@@ -138,7 +169,7 @@ class Server:
         names = [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, servers[0])
         port = bind(servers[0], endpoints.listen, self._credentials)
-        servers[0].add_generic_rpc_handlers([grpc_handler(self._service, port)])
+        servers[0].add_generic_rpc_handlers(grpc_handlers(self._service, port))
         if endpoints.health:
             servers.append(grpc.aio.server(options=_HEALTH_OPTIONS))
             log.info("health on %s:%d", endpoints.health[0], bind(servers[1], endpoints.health))
@@ -179,14 +210,27 @@ class Server:
             self._device,
             settings.durability.value,
         )
+        self._directory.progress.total, self._service.info.identity = 0, self._directory.identity
+        gc.freeze()  # Or every full collection would go through all of Numba's objects.
+        self._service.shard = shard
         return shard
 
-    async def _keep_up(self, shard: "Shard") -> None:
-        """Run the shard's periodic upkeep until the server is told to stop."""
+    async def _keep_up(self, checks: health.aio.HealthServicer, port: int) -> None:
+        """Report its health, and run the shard's periodic upkeep, until it is told to stop."""
+        was_ready, parent = False, self._endpoints.parent_fd
         while not self._stop.is_set():
+            if was_ready != (was_ready := not self._member or self._member.is_ready):
+                await self._report(checks, _Health.SERVING if was_ready else _Health.NOT_SERVING)
+                if was_ready:
+                    log.info("serving on %s:%d", self._endpoints.listen[0], port)
+                if was_ready and parent is not None:
+                    with contextlib.suppress(OSError):
+                        os.write(parent, b"%d\n" % port)
+                    parent = None
             started, more = time.monotonic(), False
             with contextlib.suppress(Error):  # A failure that must stop the shard has set `_stop`.
-                more = await self._service.run(shard.do_periodic)
+                shard = self._service.shard
+                more = bool(shard and await self._service.run(shard.do_periodic))
             # Background work takes at most half of the worker's time.
             rest = min(time.monotonic() - started, _UPKEEP_SECONDS) if more else _UPKEEP_SECONDS
             with contextlib.suppress(asyncio.TimeoutError):
@@ -206,7 +250,3 @@ class Server:
     def _orphaned(self, parent: int) -> None:
         asyncio.get_running_loop().remove_reader(parent)
         self._stop.set()
-
-    def _fail(self, message: str) -> None:
-        self._failure = message
-        self._loop.call_soon_threadsafe(self._stop.set)

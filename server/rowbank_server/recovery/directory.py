@@ -12,6 +12,7 @@ from rowbank_proto.errors import StorageError
 from rowbank_proto.sizes import format_size
 
 from ..tiers.file_chores import sync
+from .power import UnflushedMark
 from .progress import Progress
 from .records import damaged
 from .reserved_space import ReservedSpace
@@ -21,7 +22,7 @@ LOG_SUFFIX = ".log"
 _RESERVED_BYTES = 128 << 20
 _SHORT_BYTES = 4 << 30  # A disk with less free could soon be filled by someone else.
 _FOLDERS = ("log", "points", "live")
-_OURS = {*_FOLDERS, "LOCK", "shard.json", "UNFLUSHED", "ballast", "lost+found"}
+_OURS = {*_FOLDERS, "LOCK", "shard.json", "pair.json", "UNFLUSHED", "ballast", "lost+found"}
 _PRIVATE = 0o700
 
 
@@ -37,6 +38,8 @@ class DataDirectory:
     def __init__(self, path: Path) -> None:
         self.path, self._format = path, FORMAT
         self.log, self.points, self.live = (path / name for name in _FOLDERS)
+        self.pair_file = path / "pair.json"
+        self.kept: int | None = None  # A standby needs the points and log files from this one on.
         try:
             path.mkdir(_PRIVATE, parents=True, exist_ok=True)
             self._lock = os.open(path / "LOCK", os.O_CREAT | os.O_RDWR, 0o600)
@@ -59,6 +62,21 @@ class DataDirectory:
 
     def log_file(self, number: int) -> Path:
         return self.log / f"{number:010}{LOG_SUFFIX}"
+
+    def forgettable(self, number: int) -> int:
+        """The points and log files before this may go, once that point is the latest."""
+        return number if (kept := self.kept) is None else min(number, kept)
+
+    def empty(self, identity: str, point: int) -> None:
+        """Drop everything, to become a copy of that shard from that point on."""
+        for folder in (self.log, self.points, self.live):
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(_PRIVATE)
+        UnflushedMark(self.path).clear()
+        self.log_file(point).touch()
+        sync(self.log)
+        self._describe(identity)
+        self.identity, self._format = identity, FORMAT
 
     def upgrade(self) -> None:
         """Raise the format's version. Call it once the directory is read, before any change."""

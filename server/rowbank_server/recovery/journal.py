@@ -1,5 +1,6 @@
 """Making changes durable, and making them again after a restart."""
 
+import collections
 import contextlib
 import functools
 import logging
@@ -8,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rowbank_proto.errors import Busy, StorageError
+from rowbank_proto.errors import Busy, NotPrimary, StorageError
 from rowbank_proto.framing import unframe
 from rowbank_proto.sizes import format_size
 from rowbank_proto.v1 import shard_pb2 as pb
@@ -26,7 +27,7 @@ from .drafts import PointDraft
 from .log import Log
 from .points import LatestPoint
 from .power import UnflushedMark
-from .records import Kind, damaged
+from .records import FileRecord, Kind, damaged, records_in
 from .upgrades import upgraded
 
 log = logging.getLogger(__name__)
@@ -56,6 +57,7 @@ class Journal:
     def __init__(
         self, directory: DataDirectory, settings: Settings, point: LatestPoint, state: ShardState
     ) -> None:
+        """A server of a pair goes on replaying, from `receive`, until it is told to `lead`."""
         self.directory, self._settings = directory, settings
         self.points = 0  # Taken since the start.
         self.pause = 0.0  # The longest that the last one held up the shard, in seconds.
@@ -68,6 +70,8 @@ class Journal:
         self._draft: PointDraft | None = None
         self._shrinking = False  # The draft is meant to give that space back.
         self._published = True
+        self._received: collections.deque[FileRecord] = collections.deque()  # Only logged so far.
+        self._lost = ""  # Why the shard may have rolled back, until that has been recorded.
         self.state = state
         self.log = Log(directory, point.number)
         self._mark = UnflushedMark(directory.path)
@@ -85,69 +89,103 @@ class Journal:
         point.restore(state)
         self._layers = point.layers
         first, started = state.sequence, time.monotonic()
-        for path, (kind, sequence, data, end) in self.log.replay(first):
+        self.log.starts[point.number] = state.history.boot, first
+        for path, record in self.log.replay(first):
+            kind, sequence, _, end = record
             lost = lost or kind == Kind.UNLOGGED
             if lost:
                 continue
             if sequence != state.sequence + (kind != Kind.BOOT):
                 raise damaged(path, f"changes are missing before byte {end}")
-            if kind == Kind.BOOT:
-                state.history.start(int.from_bytes(data, "little"), sequence)
-                continue
-            if kind not in _CHANGES:
+            if kind != Kind.BOOT and kind not in _CHANGES:
                 raise damaged(path, f"the record before byte {end} is of the unknown kind {kind}")
-            (message, prepare), data = _CHANGES[kind], upgraded(state.catalog, kind, data)
-            with self.timing():
-                self._apply(prepare(state, unframe(message, data)[0], data), data)
-            self.settle()
-            faults.reach("replay")
-        state.replaying = False
+            self._replay(record)
         if state.sequence > first:
             count, seconds = state.sequence - first, time.monotonic() - started
             log.info("replayed %d changes in %.1f s, after point %d", count, seconds, point.number)
         points.forget_before(self.directory, point.number)
         self.log.forget_before(point.number)
         self.log.flush()  # What was replayed may have been only in the page cache.
-        self._begin(lost)
-
-    def _begin(self, lost: bool) -> None:
-        """Record this start, and any rollback before it, so that no later crash hides either."""
-        state = self.state
         self.directory.upgrade()
-        state.history.start(secrets.randbits(63), state.sequence)
         if lost:
-            log.warning("the shard crashed with --durability snapshot, and has rolled back")
-        elif lost := self._mark.is_from_another_boot():
-            log.warning(
+            self._lost = "the shard crashed with --durability snapshot, and has rolled back"
+        elif self._mark.is_from_another_boot():
+            self._lost = (
                 "the shard did not stop cleanly under --durability log, and its machine has"
                 " restarted or changed since, so it may have rolled back"
             )
-        if lost:
+        if not self._settings.is_paired:
+            self.lead()
+        elif not self._lost:
+            self._set_mark()
+
+    def _replay(self, record: FileRecord) -> None:
+        state, (kind, sequence, data, _) = self.state, record
+        if kind == Kind.BOOT:
+            return state.history.start(int.from_bytes(data, "little"), sequence)
+        (message, prepare), data = _CHANGES[kind], upgraded(state.catalog, kind, data)
+        with self.timing():
+            self._apply(prepare(state, unframe(message, data)[0], data), data)
+        self._settle_last()
+        faults.reach("replay")
+
+    def lead(self) -> None:
+        """Record this start, and any rollback before it, so that no later crash hides either."""
+        self.settle()
+        state, self.state.replaying = self.state, False
+        state.history.start(secrets.randbits(63), state.sequence)
+        if self._lost:
+            log.warning("%s", self._lost)
             for local in state.catalog:
                 local.rolled_back = True
-            self.take_point(wait=True)
+            self.log.starts.clear()  # The log does not have this change, so none may follow it.
         else:
             boot = state.history.boot.to_bytes(8, "little")
             self.log.append(Kind.BOOT, state.sequence, boot, durable=True)
+        if self._lost or (self._settings.is_paired and not self.log.starts):
+            self.take_point(wait=True)
+        self._lost = ""
+        self._set_mark()
+
+    def _set_mark(self) -> None:
         if self._settings.durability == Durability.LOG:
             self._mark.set()
         else:
             self._mark.clear()
 
+    def receive(self, batch: bytes, start: pb.Position | None) -> pb.Position:
+        """Log a primary's records from that position on, and return the one after them.
+
+        `settle` applies them.
+        """
+        self.settle()
+        position = self.state.position()
+        if not self.state.replaying or (start is not None and start != position):
+            raise Busy("this server has led since it asked for those records")
+        for record in records_in(batch):
+            kind, sequence, data, _ = record
+            is_known = kind == Kind.BOOT or kind in _CHANGES
+            if not is_known or sequence != position.sequence + (kind != Kind.BOOT):
+                raise StorageError(f"the primary's record {sequence} cannot come next")
+            if kind in (Kind.STAGE, Kind.WRITE):
+                self._check_room(len(data))
+            self.log.append(Kind(kind), sequence, data, self._is_durable(kind))
+            self._received.append(record)
+            position.sequence = sequence
+            position.boot = int.from_bytes(data, "little") if kind == Kind.BOOT else position.boot
+        return position
+
     def commit(self, kind: Kind, request: Any, data: bytes) -> None:
         """Check a request, log it, and make its change. `settle` completes that."""
         self.settle()
+        if self.state.replaying:
+            raise NotPrimary("this server is not the primary")
         with self.timing():
             change = _CHANGES[kind][1](self.state, request, data)
         if change is None:
             return
         if kind in (Kind.STAGE, Kind.WRITE):
-            self.directory.check_space(len(data))
-            if failure := self.state.store.cold.failure:
-                raise StorageError(
-                    f"the update was refused, because {failure}. Free some space; if that is not"
-                    " enough, restart the shard, which loses nothing that is in its log"
-                )
+            self._check_room(len(data))
         elif kind in (Kind.CLAIM, Kind.MOVE) or (kind == Kind.ALTER and request.drop):
             self.directory.make_room()
         faults.reach("before-log")
@@ -169,6 +207,12 @@ class Journal:
 
     def settle(self) -> None:
         """Do what the last call left until after its reply. Call this before reading any state."""
+        self._settle_last()
+        while self._received:
+            with faults.indivisible():
+                self._replay(self._received.popleft())
+
+    def _settle_last(self) -> None:
         state = self.state
         if state.unapplied:
             with faults.indivisible(), self.timing():
@@ -184,13 +228,24 @@ class Journal:
         yield
         self._seconds += time.monotonic() - started
 
+    def _check_room(self, size: int) -> None:
+        self.directory.check_space(size)
+        if failure := self.state.store.cold.failure:
+            raise StorageError(
+                f"the update was refused, because {failure}. Free some space; if that is not"
+                " enough, restart the shard, which loses nothing that is in its log"
+            )
+
+    def _is_durable(self, kind: int) -> bool:
+        # A table whose creation was lost could not be marked as rolled back, and the next job
+        # would create it again without a word.
+        always = kind in (Kind.ALTER, Kind.MOVE, Kind.BOOT)
+        return always or self._settings.durability == Durability.FSYNC
+
     def _record(self, kind: Kind, data: bytes) -> None:
-        durability, sequence = self._settings.durability, self.state.sequence + 1
-        if durability != Durability.SNAPSHOT:
-            # A table whose creation was lost could not be marked as rolled back, and the next job
-            # would create it again without a word.
-            durable = durability == Durability.FSYNC or kind in (Kind.ALTER, Kind.MOVE)
-            self.log.append(kind, sequence, data, durable)
+        sequence = self.state.sequence + 1
+        if self._settings.durability != Durability.SNAPSHOT:
+            self.log.append(kind, sequence, data, self._is_durable(kind))
         elif not self._unlogged:
             self.log.append(Kind.UNLOGGED, sequence, b"", durable=True)
             self._unlogged = True
@@ -234,7 +289,7 @@ class Journal:
             self._shrinking = shrink
             # Under `snapshot` the log file is tiny, and must be on the disk before the next.
             durable = self._settings.durability != Durability.LOG
-            self.log.start_file(durable)
+            self.log.start_file(durable, (self.state.history.boot, self.state.sequence))
             size, number = self._bytes, self.log.number
             self._bytes, self._seconds, self._unlogged = 0, 0.0, False
             draft.start(number, functools.partial(self._follow_point, number, size))
@@ -273,6 +328,7 @@ class Journal:
         return any(not (self.directory.live / file.name).exists() for file in files)
 
     def has_changes(self) -> bool:
+        self.settle()
         self._finish_point()
         return self._bytes > 0 or self.must_shrink or not self._published
 
@@ -280,7 +336,8 @@ class Journal:
         self._finish_point()
         with contextlib.suppress(OSError):  # If the mark stays, a loss is only suspected.
             self.log.flush()
-            self._mark.clear()
+            if not self._lost:
+                self._mark.clear()
         self._release()
 
     def _release(self) -> None:

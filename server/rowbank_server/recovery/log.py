@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rowbank_proto.errors import StorageError
@@ -19,8 +19,12 @@ log = logging.getLogger(__name__)
 class Log:
     def __init__(self, directory: DataDirectory, first: int) -> None:
         """Begin at log file `first`. Call `replay` to its end before anything else."""
-        self._folder, self._path = directory.log, directory.log_file
-        self._progress = directory.progress
+        self._folder, self.path = directory.log, directory.log_file
+        self._progress, self._forgettable = directory.progress, directory.forgettable
+        # For those who read it meanwhile: the position at the start of each file that they may,
+        self.starts: dict[int, tuple[int, int]] = {}
+        self.end = (first, 0)  # the last file's number and size,
+        self.on_append: Callable[[], None] = lambda: None  # and when that has grown.
         self._first = self.number = first
         self._fd = -1
         self._size = 0
@@ -32,7 +36,7 @@ class Log:
         files = self._files()
         self.number = max([self._first, *files])
         for number in range(self._first, self.number + 1):
-            path, self._size = self._path(number), 0
+            path, self._size = self.path(number), 0
             if number not in files:
                 later = min((n for n in files if n > number), default=None)
                 other = f", or else recovery point {later} is" if later else ""
@@ -40,6 +44,7 @@ class Log:
             records = read_records(path, sequence if number == self.number else None)
             for record in read_ahead(self._progress.count(records)):
                 if record.kind == Kind.END and record.sequence >= sequence:
+                    self.starts.clear()  # Only a replay knows to stop here.
                     break
                 self._size, sequence = record.end, record.sequence
                 yield path, record
@@ -49,6 +54,7 @@ class Log:
                 "dropped a torn record or unused space: %d bytes from the end of %s", torn, path
             )
         self._cut()
+        self.end = self.number, self._size
 
     def append(self, kind: Kind, sequence: int, data: bytes, durable: bool) -> None:
         """Add a record. After StorageError it is not in the log; after `Broken` it may be."""
@@ -61,7 +67,7 @@ class Log:
             # left there, the next start would replay it and build on it.
             with contextlib.suppress(OSError):
                 self._cut()
-            raise Broken(f"{self._path(self.number)} cannot be written: {error!r}") from error
+            raise Broken(f"{self.path(self.number)} cannot be written: {error!r}") from error
 
     def _append(self, kind: Kind, sequence: int, data: bytes, durable: bool) -> None:
         try:
@@ -69,7 +75,7 @@ class Log:
         except OSError as error:
             self._cut()
             raise StorageError(
-                f"{self._path(self.number)} cannot be written ({error.strerror});"
+                f"{self.path(self.number)} cannot be written ({error.strerror});"
                 " if the disk is full, free some space"
             ) from None
         if durable:
@@ -78,20 +84,22 @@ class Log:
                 sync(self._folder)
                 self._is_named = True
         self._size += size
+        self.end = self.number, self._size
+        self.on_append()
         self._behind.follow(self._fd, self._size)
 
-    def start_file(self, durable: bool) -> None:
+    def start_file(self, durable: bool, position: tuple[int, int]) -> None:
         """After any failure but `Broken`, the log goes on in the log file that it was in."""
         if durable:
             os.fdatasync(self._fd)
-        path = self._path(self.number + 1)
+        path = self.path(self.number + 1)
         try:
             fd = self._open(self.number + 1, durable)
         except BaseException:
             self._remove_unused(path)
             raise
         old, self._fd, self.number, self._size = self._fd, fd, self.number + 1, 0
-        self._is_named = durable
+        self._is_named, self.starts[self.number], self.end = durable, position, (self.number, 0)
         self._behind = WriteBehind(is_cached=False)
         with contextlib.suppress(OSError):
             os.close(old)
@@ -108,7 +116,8 @@ class Log:
     def forget_before(self, number: int) -> None:
         """Remove the log files before `number`. This may be called from another thread."""
         for old, path in self._files().items():
-            if old < number:
+            if old < self._forgettable(number):
+                self.starts.pop(old, None)
                 path.unlink(missing_ok=True)
 
     def flush(self) -> None:
@@ -140,7 +149,7 @@ class Log:
         return numbered(self._folder, LOG_SUFFIX)
 
     def _open(self, number: int, durable: bool) -> int:
-        fd = os.open(self._path(number), os.O_CREAT | os.O_WRONLY, 0o600)
+        fd = os.open(self.path(number), os.O_CREAT | os.O_WRONLY, 0o600)
         try:
             if durable:  # Otherwise no call waits for this, which is slow on a busy disk.
                 sync(self._folder)

@@ -81,6 +81,24 @@ def _parse(header: bytes) -> tuple[Any, ...] | None:
     return None
 
 
+def header_at(path: Path, fd: int, offset: int) -> tuple[int, int, int]:
+    """The kind, sequence number and length of a record that is known to be there."""
+    if not (fields := _parse(os.pread(fd, _HEADER, offset))):
+        raise damaged(path, f"the record at byte {offset} fails its checksum")
+    return fields[:3]
+
+
+def records_in(batch: bytes) -> Iterator[FileRecord]:
+    """Whole records that came from another server's log."""
+    at = 0
+    while at < len(batch):
+        kind, sequence, length, digest = _parse(batch[at : at + _HEADER]) or (0, 0, 0, None)
+        data, at = batch[at + _HEADER : at + _HEADER + length], at + _HEADER + length
+        if xxhash.xxh3_64_intdigest(data) != digest:
+            raise StorageError("a record from the primary's log fails its checksum")
+        yield FileRecord(kind, sequence, data, at)
+
+
 def read_records(path: Path, open_since: int | None = None) -> Iterator[FileRecord]:
     """Yield a file's records. For the last log file, `open_since` is its first sequence number.
 

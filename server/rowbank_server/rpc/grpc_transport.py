@@ -2,19 +2,28 @@
 
 import asyncio
 import functools
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
 
 from rowbank_proto import errors
-from rowbank_proto.calls import CALLS
-from rowbank_proto.network import SERVICE, TICKET_KEY
+from rowbank_proto.calls import CALLS, PAIR_CALLS
+from rowbank_proto.network import PAIR_SERVICE, SERVICE, TICKET_KEY
 
 from .service import Service
 
 
-def grpc_handler(service: Service, port: int) -> grpc.GenericRpcHandler:
-    access = service.access
+def grpc_handlers(service: Service, port: int) -> list[grpc.GenericRpcHandler]:
+    access, feeding = service.access, ThreadPoolExecutor(4, "feed")
+
+    async def serve_peer(method: str, data: bytes, authorization: str | None) -> bytes:
+        assert service.member
+        if not access.may_write(authorization):
+            raise errors.AccessDenied("the token is read-only, and a pair needs the other")
+        if method == "Status":  # Answered here, so that nothing that is slow looks dead.
+            return service.member.answer(method, data)
+        return await asyncio.wrap_future(feeding.submit(service.member.answer, method, data))
 
     async def authorization(context: Any) -> str | None:
         metadata = dict(context.invocation_metadata() or ())
@@ -26,7 +35,8 @@ def grpc_handler(service: Service, port: int) -> grpc.GenericRpcHandler:
 
     async def carry(method: str, data: bytes, context: Any) -> bytes:
         try:
-            return await service.serve(method, data, await authorization(context))
+            serve = serve_peer if method in PAIR_CALLS else service.serve
+            return await serve(method, data, await authorization(context))
         except errors.Error as error:
             context.set_code(grpc.StatusCode[error.status])
             context.set_details(str(error)[:2000])
@@ -40,5 +50,10 @@ def grpc_handler(service: Service, port: int) -> grpc.GenericRpcHandler:
         return b""
 
     wrap: Any = grpc.unary_unary_rpc_method_handler
-    methods = {name: wrap(functools.partial(carry, name)) for name in CALLS}
-    return grpc.method_handlers_generic_handler(SERVICE, methods)
+    services = {SERVICE: CALLS, PAIR_SERVICE: PAIR_CALLS if service.member else ()}
+    return [
+        grpc.method_handlers_generic_handler(
+            name, {call: wrap(functools.partial(carry, call)) for call in calls}
+        )
+        for name, calls in services.items()
+    ]

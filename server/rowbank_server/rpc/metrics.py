@@ -39,6 +39,14 @@ _PLAIN: dict[str, tuple[_Family, str]] = {
     "recovery_points": (CounterMetricFamily, "Recovery points taken"),
     "recovery_point_pause_seconds": (GaugeMetricFamily, "The longest slice of the last one"),
 }
+_PAIR = {
+    "pair_primary": "1 if this server is its pair's primary",
+    "pair_in_sync": "1 while the pair has a standby that is in sync",
+    "pair_peer_up": "1 if the other server answers",
+    "pair_lag_changes": "The changes that a standby which is not in sync has yet to apply",
+    "pair_arbiter_up": "1 if etcd answers, and has the pair's record",
+    "pair_generation": "Rises with every change of the pair's roles",
+}
 
 
 def _anonymous_bytes() -> int | None:
@@ -57,6 +65,7 @@ class Metrics(Collector):
         self._registry = registry = CollectorRegistry()
         registry.register(self)  # First, so that a scrape counts every call before it reads.
         self._read_stats: Callable[[], pb.ShardStats | None] = lambda: None
+        self.pair: tuple[str, Callable[[], dict[str, float]]] = ("", dict)  # Its name and figures.
         self._uncounted: deque[tuple[str, str, str, float, int, int]] = deque()
         self._counting = threading.Lock()
         text, labels = "Message bytes", ["direction"]
@@ -111,6 +120,10 @@ class Metrics(Collector):
         if (size := _anonymous_bytes()) is not None:
             text = "Host memory in use, without mapped files"
             yield GaugeMetricFamily("rowbank_anonymous_memory_bytes", text, size)
+        for name, value in self.pair[1]().items():
+            gauge = GaugeMetricFamily(f"rowbank_{name}", _PAIR[name], labels=["pair"])
+            gauge.add_metric([self.pair[0]], value)
+            yield gauge
         stats = self._read_stats()
         yield GaugeMetricFamily("rowbank_serving", "0 while recovering", int(stats is not None))
         if stats is None:

@@ -28,6 +28,7 @@ from .metrics import Metrics
 from .worker import Worker
 
 if TYPE_CHECKING:
+    from ..pair.member import Member
     from ..shard.handlers import Shard
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ class Service:
     ) -> None:
         """`fail` stops the server with a message, from any thread."""
         self.shard: Shard | None = None  # It is None until recovery is over.
+        self.member: Member | None = None  # If the server is one of a pair.
         self._worker = Worker(self.tidy)
         self.info, self._recovery = info, recovery
         self.broken = False
@@ -62,13 +64,13 @@ class Service:
     async def run(self, work: Callable[..., Any], *args: Any) -> Any:
         """Run a function on the worker thread, and return its result."""
         self._loop = asyncio.get_running_loop()
-        return await self._worker.submit(functools.partial(self._guard, work, *args))
+        return await self._worker.submit(functools.partial(self.locked, work, *args))
 
     def tidy(self) -> None:
         """Do the upkeep that cannot wait. Call this once a reply is on its way."""
         self._metrics.count_calls()
         try:
-            self._guard(lambda: self._open_shard().do_urgent())
+            self.locked(lambda: self._open_shard().do_urgent())
         except errors.Error:
             return  # The shard is starting or stopping.
         except Exception:
@@ -79,7 +81,8 @@ class Service:
             raise self._recovery.refusal()
         return shard
 
-    def _guard(self, work: Callable[..., Any], *args: Any) -> Any:
+    def locked(self, work: Callable[..., Any], *args: Any) -> Any:
+        """Run a function on this thread, under the shard's lock."""
         with self._working:
             return self._judge(self._watch_device, work, *args)
 
@@ -162,11 +165,13 @@ class Service:
             reply = self._take_turn(method, request, payload, data, allocate)
             while isinstance(reply, Unfinished):
                 self._judge(reply.outside)
-                reply = self._guard(self._resume, reply)
+                reply = self.locked(self._resume, reply)
         finally:
             self._called(len(data))
         if method == "Lookup":
             return reply
+        if self.member and (confirmation := self.member.confirmation()):
+            confirmation.result()
         return self._meet_ranks(method, request, reply).SerializeToString()
 
     def _count(
@@ -191,7 +196,8 @@ class Service:
 
     def _meet_ranks(self, method: str, request: Any, reply: Any) -> Any:
         """Wake other ranks, or wait for them, from a thread other than the event loop's."""
-        assert self._loop
+        if not self._loop:
+            raise errors.Busy("the shard is starting")
         try:
             if _is_progress(method, reply) and request.header.namespace in self._progress:
                 self._loop.call_soon_threadsafe(self._wake, request.header.namespace)
@@ -207,6 +213,8 @@ class Service:
         may_write = self.access.may_write(authorization)
         if method in WRITES and not may_write:
             raise errors.AccessDenied("the token is read-only, and this call writes")
+        if self.member:
+            self.member.check()
         return may_write
 
     async def _answer(self, method: str, data: bytes, may_write: bool) -> Any:
@@ -216,11 +224,20 @@ class Service:
             return pb.Done()
         if method == "Hello":
             return self._hello(request, may_write)
+        if method == "Switch":
+            if not self.member:
+                raise errors.InvalidInput("this shard is not a pair, so it has no standby")
+            if request.copy == self.member.copy:
+                await asyncio.to_thread(self.member.hand_over, True)
+                self.member.check()  # This sends the caller on, to wait for the new primary.
+            return pb.Done()
         if method == "Renew":  # Answered here, so that a busy worker does not end the snapshot.
             check_name(request.name, "snapshot name")
             self._open_shard().readers.renew(request.name)
             return pb.Done()
         reply = await self._call(method, request, payload, data)
+        if method == "Stats" and self.member:
+            reply.values.update(self.member.figures())
         if _is_progress(method, reply):
             self._wake(request.header.namespace)
         question = _question(method, request, reply)
@@ -235,6 +252,8 @@ class Service:
         whereabouts = self._open_shard().whereabouts(request.namespace)
         info = pb.ShardInfo(read_only=not may_write, whereabouts=whereabouts)
         info.MergeFrom(self.info)
+        if self.member:
+            info.pair, info.copy = self.member.name, self.member.copy
         return info
 
     async def _call(self, method: str, request: Any, payload: memoryview, data: bytes) -> Any:
@@ -250,6 +269,9 @@ class Service:
                     reply = await self.run(self._resume, reply)
             finally:
                 self._called(len(data))
+        # Any other reply may tell of a change, or give a position, that must outlive this server.
+        if method != "Lookup" and self.member and (confirmation := self.member.confirmation()):
+            await asyncio.wrap_future(confirmation)
         return reply
 
     def _resume(self, call: Unfinished) -> Any:
@@ -258,7 +280,7 @@ class Service:
     def _take_turn(self, method: str, *call: Any) -> Any:
         if method != "Finish":
             self.commits.let_pass()
-        return self._guard(self._handle, method, *call)
+        return self.locked(self._handle, method, *call)
 
     def _handle(self, *call: Any) -> Any:
         return self._open_shard().handle(*call)  # It may have closed while the call waited.

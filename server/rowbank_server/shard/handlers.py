@@ -6,7 +6,7 @@ from types import GeneratorType
 from typing import Any, ClassVar
 
 from rowbank_kernels.interface import Kernels
-from rowbank_proto.errors import Busy, DataLost, PositionLost
+from rowbank_proto.errors import Busy, DataLost, NotPrimary, PositionLost
 from rowbank_proto.framing import Allocate, Frame, unpack
 from rowbank_proto.specs import check_name, check_protocol, check_table
 from rowbank_proto.v1 import shard_pb2 as pb
@@ -42,18 +42,33 @@ class Shard:
         self._directory = directory
         point = LatestPoint(directory)  # This puts the cold rows where the state opens them.
         self._state = ShardState.empty(directory.identity, kernels, settings, directory.live)
-        self._journal = Journal(directory, settings, point, self._state)
+        self.journal = Journal(directory, settings, point, self._state)
         self.readers = Readers(self._state)
-        self.upkeep, self._gate = Upkeep(self._journal), Gate(self._journal)
+        self.upkeep, self._gate = Upkeep(self.journal), Gate(self.journal)
         self._small = SmallLookups(self._state)
-        self._late_commits = {  # By namespace: until when other connections wait for one.
+        self._late_commits: dict[str, float] = {}  # By namespace: until when others wait for one.
+        self.kernels, self.device = kernels, self._state.store.device
+        self._prepare()
+
+    def lead(self) -> None:
+        """Make a server of a pair its primary."""
+        self.journal.lead()
+        self._gate = Gate(self.journal)
+        self._prepare()
+
+    def stop_leading(self) -> None:
+        self._state.replaying = True
+        self.readers.close()
+        self.readers = Readers(self._state)
+
+    def _prepare(self) -> None:
+        self._late_commits = {
             namespace: time.monotonic() + _LATE_COMMIT_SECONDS
             for namespace, writers in self._state.writers.items()
             if writers.has_ready_step()
         }
-        self.kernels, self.device = kernels, self._state.store.device
         for local in self._state.catalog:
-            self.device.prepare(local.table, directory.identity)
+            self.device.prepare(local.table, self._directory.identity)
 
     def handle(
         self,
@@ -64,8 +79,9 @@ class Shard:
         allocate: Allocate | None = None,
     ) -> Any:
         """`allocate` gives the memory for a lookup's reply. If it is `Unfinished`, `resume` it."""
+        self._check_leading()
         self._check_header(request.header)
-        self._journal.settle()
+        self.journal.settle()
         gated = method not in _UNGATED and (method != "Stats" or len(request.sweep) > 0)
         if gated:
             self._gate.check(request.header)
@@ -84,12 +100,13 @@ class Shard:
         return self._state.moves.whereabouts(namespace)
 
     def resume(self, call: Unfinished) -> Any:
-        self._journal.settle()
+        self._check_leading()
+        self.journal.settle()
         return take_slice(call.slices)
 
     def stats(self) -> pb.ShardStats:
-        self._journal.settle()
-        return collect_stats(self._journal, {})
+        self.journal.settle()
+        return collect_stats(self.journal, {})
 
     def do_urgent(self) -> None:
         """Do the work that follows every call, once its reply is on its way."""
@@ -106,10 +123,10 @@ class Shard:
         self.readers.close()
         try:
             self.upkeep.close()
-            if self._journal.has_changes():
-                self._journal.take_point(wait=True)
+            if self.journal.has_changes():
+                self.journal.take_point(wait=True)
         finally:
-            self._journal.close()
+            self.journal.close()
 
     def _gated(self, slices: Slices[Any], header: pb.Header) -> Slices[Any]:
         """The tables may move between two slices of a call."""
@@ -117,6 +134,10 @@ class Shard:
             yield result.outside
             self._gate.check(header)
         return result
+
+    def _check_leading(self) -> None:
+        if self._state.replaying:
+            raise NotPrimary("this server is not the primary")
 
     def _check_header(self, header: pb.Header) -> None:
         check_protocol(header.protocol)
@@ -157,7 +178,7 @@ class Shard:
         self._gate.check_change(kind, request.header)
         if self.readers.holder(request.header.namespace):
             raise Busy("a reader is taking a snapshot")
-        self._journal.commit(kind, request, data)
+        self.journal.commit(kind, request, data)
         return pb.Done(position=self._state.position())
 
     def _sessions(self, namespace: str) -> pb.Sessions:
@@ -185,7 +206,7 @@ class Shard:
             numbers = catalog.first_slice(catalog.require(namespace, generation))
             counted[generation] = yield from self.upkeep.sweeper.count(numbers)
             catalog.require(namespace, generation)
-        return collect_stats(self._journal, counted)
+        return collect_stats(self.journal, counted)
 
     def _lookup(
         self, request: pb.LookupRequest, payload: memoryview, allocate: Allocate | None
@@ -256,7 +277,7 @@ class Shard:
     def _move(self, request: pb.MoveRequest, _: memoryview, data: bytes) -> pb.MoveReply:
         return self._gate.move(request, data)
 
-    # The service itself answers Hello, Heartbeat and Renew.
+    # The service itself answers Hello, Heartbeat, Renew and Switch.
     _HANDLERS: ClassVar[dict[str, Any]] = {
         "List": _list,
         "Stats": _stats,

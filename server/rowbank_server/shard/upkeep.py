@@ -64,7 +64,8 @@ class Upkeep:
         self._state.store.cold.rocks.read_ahead.follow_compactions()
         self._journal.directory.watch_space()
         self._reclaimer.work()
-        self._drop_abandoned_steps()
+        if not self._state.replaying:
+            self._drop_abandoned_steps()
 
     def _drop_abandoned_steps(self) -> None:
         before = time.monotonic() - _ABANDONED_SECONDS

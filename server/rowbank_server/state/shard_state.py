@@ -39,8 +39,8 @@ class ShardState:
     writers: dict[str, Writers] = field(default_factory=dict)
     sequence: int = 0  # Of the latest change, or of the one being made.
     history: History = field(default_factory=History)
-    # Set while replaying. The log holds only requests that were accepted, perhaps under other
-    # limits, so none of them is checked again.
+    # Set while replaying, as a standby always is. The log holds only requests that were accepted,
+    # perhaps under other limits, so none of them is checked again.
     replaying: bool = False
     freed: Counter[int] = field(default_factory=Counter)  # Bytes to reclaim, by cell handle.
     # A commit is answered once it is in the log. This applies it, before anything else is done.

@@ -1,0 +1,1 @@
+"""A shard as a primary and a standby, of which etcd says which is which."""
