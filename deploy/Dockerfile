@@ -14,7 +14,7 @@ COPY requirements/ requirements/
 RUN python3 -m venv /opt/rowbank \
     && /opt/rowbank/bin/pip install ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch
 COPY . .
-RUN /opt/rowbank/bin/pip install .
+RUN /opt/rowbank/bin/pip install ".[standby]"
 
 FROM ${BASE_IMAGE}
 # Triton builds its kernel launchers with the C compiler when a shard runs.

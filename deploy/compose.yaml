@@ -103,6 +103,7 @@ services:
     ports: ["127.0.0.1:9090:9090"]
     volumes:
       - ./monitoring/prometheus.yaml:/etc/prometheus/prometheus.yml:ro
+      - ./monitoring/alerts.yaml:/etc/prometheus/alerts.yaml:ro
       - prometheus:/prometheus
     restart: unless-stopped
 

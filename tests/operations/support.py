@@ -82,9 +82,11 @@ class Scrape:
         return sum(sample.value for sample in found)
 
 
-def dashboard_targets():
+def dashboard_targets(with_pairs=False):
+    """By default, less those that name a metric which only the servers of a pair export."""
     panels = json.loads(DASHBOARD.read_text())["panels"]
-    return [target for panel in panels for target in panel["targets"]]
+    targets = [target for panel in panels for target in panel["targets"]]
+    return [target for target in targets if with_pairs or "rowbank_pair_" not in target["expr"]]
 
 
 def train(cluster, name="items", rows=100, steps=1):

@@ -3,7 +3,6 @@
 The project has a name of its own, so no volume of yours is touched, but it needs the same ports.
 """
 
-import os
 import re
 import subprocess
 import sys
@@ -16,8 +15,8 @@ import torch
 import yaml
 
 import rowbank as rb
-from tests.operations.deploy_files import COMPOSE, PROMETHEUS, compose
-from tests.operations.support import ROOT, clean_environment, eventually, run, train
+from tests.operations.deploy_files import COMPOSE, PROMETHEUS, build_image, compose
+from tests.operations.support import clean_environment, eventually, run, train
 
 pytestmark = [pytest.mark.containers, pytest.mark.timeout(3600)]
 PROJECT = f"rowbank-test-{uuid.uuid4().hex[:8]}"
@@ -56,11 +55,7 @@ def image():
     """Built once, and tagged as Compose would tag each service's."""
     services = compose("--profile=*")["services"]
     tags = [f"{PROJECT}-{name}" for name, service in services.items() if "build" in service]
-    settings = [name for name in services["shard-0"]["build"]["args"] if os.environ.get(name)]
-    options = [f"--tag={tag}" for tag in tags] + [f"--build-arg={name}" for name in settings]
-    subprocess.run(
-        ["docker", "build", "--file=deploy/Dockerfile", *options, "."], cwd=ROOT, check=True
-    )
+    build_image(tags)
     try:
         yield
     finally:

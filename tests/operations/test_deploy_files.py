@@ -1,13 +1,21 @@
 """The files under deploy/, checked by the programs that read them. Run by `make test-deploy`."""
 
 import json
+import re
 import shutil
 
 import pytest
 import yaml
 
 from rowbank_proto.network import SERVICE
-from tests.operations.deploy_files import compose, final_stage, image_environment, stateful_set
+from tests.operations.deploy_files import (
+    ALERTS,
+    COMPOSE,
+    PAIRS_COMPOSE,
+    compose,
+    final_stage,
+    image_environment,
+)
 from tests.operations.support import DASHBOARD, ROOT, run
 
 pytestmark = pytest.mark.deploy
@@ -87,28 +95,54 @@ def test_grafana_is_given_the_dashboard_and_prometheus():
     assert home == f"{dashboards}/{DASHBOARD.name}"
 
 
-@pytest.mark.parametrize("version", ["1.27", "1.34"])
-def test_the_kubernetes_manifests_are_valid(version):
-    files = sorted((ROOT / "deploy/kubernetes").glob("*.yaml"))
-    done = run("kubernetes-validate", "--strict", "-k", version, *files)
-    assert (done.stdout + done.stderr).count("passed for resource") == len(files) == 2
+def test_the_pairs_know_each_other_and_only_they_reach_etcd():
+    project = compose("--profile=*", command=PAIRS_COMPOSE)
+    services, lone = project["services"], compose()["services"]["shard-0"]
+    servers = {name: service for name, service in services.items() if "build" in service}
+    assert sorted(servers) == ["one-a", "one-b", "two-a", "two-b"]
+    for name, service in servers.items():
+        own, (volume,) = service["environment"], service["volumes"]
+        peer = servers[own["ROWBANK_PEER"].removesuffix(":7400")]["environment"]
+        assert peer is not own and peer["ROWBANK_PEER"] == f"{name}:7400"
+        assert peer["ROWBANK_PAIR"] == own["ROWBANK_PAIR"] == name[:3]
+        assert (volume["source"], volume["target"]) == (name, final_stage()["VOLUME"])
+        streams = service["ports"][1]
+        assert streams["published"] == str(streams["target"]) == own["ROWBANK_STREAM_PORT"]
+        for key in lone.keys() - {"environment", "networks", "ports", "volumes"}:
+            assert service[key] == lone[key]
 
-
-def test_the_kubernetes_service_is_headless_and_selects_the_shards():
-    service = yaml.safe_load((ROOT / "deploy/kubernetes/service.yaml").read_text())
-    spec = stateful_set()["spec"]
-    ports = {
-        p["name"]: p["containerPort"] for p in spec["template"]["spec"]["containers"][0]["ports"]
+    (network,) = services["etcd"]["networks"]
+    assert "ports" not in services["etcd"] and project["networks"][network]["internal"]
+    assert {name for name in services if network in services[name]["networks"]} == {
+        "etcd",
+        *servers,
     }
+    ports = [port for service in services.values() for port in service.get("ports", [])]
+    assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
 
-    assert (service["spec"]["clusterIP"], service["metadata"]["name"]) == (
-        "None",
-        spec["serviceName"],
-    )
-    assert service["spec"]["selector"] == spec["template"]["metadata"]["labels"]
-    # A headless service cannot map one port to another.
-    assert all(port["port"] == ports[port["targetPort"]] for port in service["spec"]["ports"])
-    assert image_environment()["ROWBANK_LISTEN"].endswith(f":{ports['grpc']}")
+
+@pytest.mark.parametrize("command", [COMPOSE, PAIRS_COMPOSE], ids=["lone", "pairs"])
+def test_prometheus_is_given_every_server_and_the_alerts(command):
+    services = compose("--profile=monitoring", command=command)["services"]
+    mounts = {v["target"]: ROOT / v["source"] for v in services["prometheus"]["volumes"]}
+    config = mounts["/etc/prometheus/prometheus.yml"]
+    settings = yaml.safe_load(config.read_text())
+    (rules,), (job,) = settings["rule_files"], settings["scrape_configs"]
+
+    assert mounts[f"/etc/prometheus/{rules}"] == ALERTS
+    servers = [f"{name}:9400" for name in sorted(services) if "build" in services[name]]
+    assert job["static_configs"] == [{"targets": servers}]
+    assert "1 rule files found" in run("promtool", "check", "config", config).stdout
+
+
+def test_each_alert_fires_when_it_should_and_not_before():
+    cases = ROOT / "tests/operations/alert_cases.yaml"
+    (group,) = yaml.safe_load(ALERTS.read_text())["groups"]
+    checked = run("promtool", "check", "rules", ALERTS).stdout
+    assert f"SUCCESS: {len(group['rules'])} rules found" in checked
+    assert "SUCCESS" in run("promtool", "test", "rules", cases).stdout
+    fired = set(re.findall(r'ALERTS{alertname="(\w+)"', cases.read_text()))
+    assert fired == {rule["alert"] for rule in group["rules"]}
 
 
 def test_grpcurl_needs_no_proto_files(servers):

@@ -1,16 +1,16 @@
-# Gives each shard a stable name: rowbank-0.rowbank:7400, rowbank-1.rowbank:7400 and so on.
+# Gives each server a stable name.
 apiVersion: v1
 kind: Service
 metadata:
-  name: rowbank
+  name: {{ .Release.Name }}
   labels:
-    app.kubernetes.io/name: rowbank
+    {{- include "rowbank.labels" . | nindent 4 }}
 spec:
   clusterIP: None
-  # A recovering shard keeps its name, so that trainers reach it as soon as it serves.
+  # Trainers reach a shard as soon as it serves, and a pair's servers must talk before they are ready.
   publishNotReadyAddresses: true
   selector:
-    app.kubernetes.io/name: rowbank
+    {{- include "rowbank.labels" . | nindent 4 }}
   ports:
     - {name: grpc, port: 7400, targetPort: grpc}
     - {name: streams, port: 7500, targetPort: streams}
