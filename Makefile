@@ -97,6 +97,8 @@ chaos: $(VENV)/installed
 	set -e; for transport in $(TRANSPORTS); do \
 		ROWBANK_TRANSPORT=$$transport $(PYTEST) -m long -s tests/recovery/test_chaos.py; done
 	$(PYTEST) -m long -s tests/moving
+	deploy/install-tools.sh .tools
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(PYTEST) -m long -s tests/pairs
 
 soak: $(VENV)/installed
 	set -e; for transport in $(TRANSPORTS); do \
@@ -106,7 +108,8 @@ fuzz: $(VENV)/installed
 	$(PYTEST) -m long tests/security/test_fuzz.py
 
 bench: $(VENV)/installed
-	$(BIN)/python -m benchmarks $(ARGS)
+	deploy/install-tools.sh .tools
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/python -m benchmarks $(ARGS)
 
 bench-gpu: $(VENV)/installed
 	$(BIN)/python -m benchmarks.gpu $(ARGS)

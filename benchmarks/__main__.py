@@ -13,6 +13,7 @@ from benchmarks import (
     moving,
     prefetching,
     serving,
+    standby,
     steps,
     stubbed_gpu,
     tiers,
@@ -51,6 +52,8 @@ PARTS = {
         durability.checkpoints,
         durability.resume,
         importing.imports,
+        standby.standby_steps,
+        standby.failover,
     )
 }
 

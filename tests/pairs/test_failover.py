@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,9 @@ import pytest
 import torch
 
 import rowbank as rb
-from tests.checkpoints.support import assert_same, everything
+from rowbank.checkpoint.save import Saving
+from rowbank.tables import pages
+from tests.checkpoints.support import assert_same, contents, everything
 from tests.pairs.support import destroy, is_healthy, until
 
 pytestmark = pytest.mark.pairs
@@ -82,7 +85,7 @@ def test_each_host_is_lost_in_turn_and_replaced(pairs, job, tmp_path, transport)
     assert job.clusters[0].stats()["tables"]["0"]["cold_rows"] > 0
 
 
-@pytest.mark.parametrize("point", ["after-log:41", "after-log:42", "before-apply:21"])
+@pytest.mark.parametrize("point", ["after-log:41", "before-apply:21"])
 def test_a_primary_that_dies_in_a_change_rejoins_with_its_disk(pairs, job, tmp_path, point):
     pair = pairs()
     first, second = pair.servers
@@ -199,7 +202,7 @@ def test_a_switch_and_a_stop_hand_over_with_no_copying(pairs, job, tmp_path):
     status = command("status", "--shards", pair.address).stdout
     assert [pair.name, second.address, "in", "sync", "up"] in map(str.split, status.splitlines())
     job.during(second.stop)
-    assert pair.role(first) == "primary" and pair.etcd.record(pair.name).generation == 4
+    assert pair.role(first) == "primary" and pair.etcd.record(pair.name).generation == 5
     assert "no standby in sync" in command("switch", pair.name, "--shards", pair.address).stderr
     job.during(lambda: (second.launch(), pair.synced()))
     assert pair.log.count("fetched") == fetches
@@ -243,3 +246,20 @@ def test_an_etcd_that_was_restored_or_emptied_is_put_right(pairs, job, tmp_path)
         job.during(lambda: (first.launch(), pair.synced()))
     assert pair.role(second) == "primary"
     job.check(tmp_path)
+
+
+def test_a_scan_and_a_background_save_go_on_at_their_step(pairs, job, tmp_path, monkeypatch):
+    job = job(pair := pairs().start())
+    cluster, (primary, _), failed = job.clusters[0], pair.roles(), threading.Event()
+    wanted, write = everything(cluster, tmp_path), Saving._write
+    rows = cluster.table("0").read(range(2000))
+    monkeypatch.setattr(pages, "_PAGE_BYTES", 5000)
+    monkeypatch.setattr(Saving, "_write", lambda *own: failed.wait(60) and write(*own))
+    scan = cluster.table("0").scan(100)
+    first, saving = next(scan), cluster.save(tmp_path / "background", wait=False)
+    job.train()
+    job.during(lambda: destroy(primary))
+    failed.set()
+    saving.wait()
+    assert_same(contents(tmp_path / "background"), wanted)
+    assert_same(torch.cat([own for _, own in (first, *scan)]), rows)

@@ -51,6 +51,7 @@ class Member:
         self._feed: Feed | None = None  # While it leads.
         self._reading: Reading | None = None  # The latest, while etcd has a record to go by.
         self._inherited: int | None = None  # The generation that it found as it started.
+        self._is_leaving = False
         self._joining = 0  # The sequence number that a standby needs, before it can be named.
         self._read_at, self._trouble = -_READ_SECONDS, "it has yet to read its record in etcd"
 
@@ -75,7 +76,8 @@ class Member:
         status.has_data, status.is_doubtful = replica.has_data, replica.is_doubtful
         status.is_open, status.sequence = bool(shard), shard.journal.state.sequence if shard else 0
         status.silent_seconds = self._watch.silence
-        status.failure = "" if status.leads else self._follower.failure
+        if not status.leads:
+            status.failure = "it is stopping" if self._is_leaving else self._follower.failure
         return status
 
     def figures(self) -> dict[str, float]:
@@ -126,20 +128,21 @@ class Member:
             self._news.set()
         return self.status().SerializeToString()
 
-    def hand_over(self, stays: bool) -> None:
-        """Make the standby the primary. If this server `stays`, it is then the standby."""
+    def hand_over(self) -> None:
+        """Exchange roles with the standby."""
         with self._acting:
             feed, shard = self._leading(), self._follower.shard
             try:
                 self._adopt(self._arbiter.read())
                 standby = self._replica.state.record.standby
-                if not (shard and self._reading and rules.is_fit(self._watch.last, standby)):
+                peer = None if self._watch.trouble else self._watch.last
+                if not (shard and self._reading and rules.is_fit(peer, standby)):
                     raise InvalidInput(f"pair {self.name!r} has no standby in sync to switch to")
                 self._host.locked(shard.stop_leading)
                 try:
                     if wait(filter(None, [feed.confirmation()]), _HANDOVER_SECONDS).not_done:
                         raise Busy("the standby is too slow")
-                    self._swap((standby, self.copy * stays))
+                    self._swap((standby, self.copy))
                 finally:
                     self._step_down()
                     self._adopt(self._reading)  # If nothing changed, it leads again.
@@ -147,17 +150,20 @@ class Member:
                 raise Error(f"pair {self.name!r} could not switch: {error}") from None
 
     def leave(self) -> None:
-        """Give up its role before it stops, so that the other server need not wait to notice."""
+        """Hand over before it stops, and have the other server drop it without a pause.
+
+        It never takes itself out of the record, since the other may have been lost just now.
+        """
         try:
             if self._feed and self._replica.state.record.standby:
-                self.hand_over(stays=False)
-            with self._acting:
-                record, self._follower.is_stopped = self._replica.state.record, True
-                if record.standby == self.copy and self._leader():
-                    self._swap((record.primary, ""))
+                self.hand_over()
         except Error as error:
-            log.warning("it stops without giving up its role: %s", error)
-        self._follower.is_stopped = True
+            log.warning("it stops without handing over: %s", error)
+        self._is_leaving, deadline = True, time.monotonic() + _HANDOVER_SECONDS
+        while self._replica.state.record.standby == self.copy and time.monotonic() < deadline:
+            time.sleep(0.01)
+        with self._acting:
+            self._follower.is_stopped = True
 
     def _leading(self) -> Feed:
         if not (feed := self._feed):

@@ -40,6 +40,7 @@ _CHANGES: dict[int, tuple[Any, Callable[[ShardState, Any, bytes], Change]]] = {
     Kind.FINISH: (pb.FinishRequest, prepare_finish),
     Kind.MOVE: (pb.MoveRequest, prepare_move),
     Kind.SAVED: (pb.SavedRequest, prepare_saved),
+    Kind.READER: (pb.SnapshotRequest, lambda state, request, _: lambda: state.on_reader(request)),
 }
 # Without a --log-size, a point is also due once the changes since the last would take this long
 # to replay. A large shard gets longer, or it would spend its time on points.
@@ -122,6 +123,7 @@ class Journal:
     def _replay(self, record: FileRecord) -> None:
         state, (kind, sequence, data, _) = self.state, record
         if kind == Kind.BOOT:
+            state.on_reader(None)
             return state.history.start(int.from_bytes(data, "little"), sequence)
         (message, prepare), data = _CHANGES[kind], upgraded(state.catalog, kind, data)
         with self.timing():

@@ -29,6 +29,7 @@ class Kind(enum.IntEnum):
     UNLOGGED = 7  # Changes followed that only a later recovery point holds.
     MOVE = 8
     SAVED = 9
+    READER = 10  # Of a pair: a snapshot to open or, with no tables, to release.
     # In points.
     FILES = 15
     STATE = 16

@@ -228,7 +228,7 @@ class Service:
             if not self.member:
                 raise errors.InvalidInput("this shard is not a pair, so it has no standby")
             if request.copy == self.member.copy:
-                await asyncio.to_thread(self.member.hand_over, True)
+                await asyncio.to_thread(self.member.hand_over)
                 self.member.check()  # This sends the caller on, to wait for the new primary.
             return pb.Done()
         if method == "Renew":  # Answered here, so that a busy worker does not end the snapshot.

@@ -1,12 +1,13 @@
 """One shard's answers to every call. The service lets in one at a time, so nothing here locks."""
 
+import contextlib
 import functools
 import time
 from types import GeneratorType
 from typing import Any, ClassVar
 
 from rowbank_kernels.interface import Kernels
-from rowbank_proto.errors import Busy, DataLost, NotPrimary, PositionLost
+from rowbank_proto.errors import Busy, DataLost, Error, NotPrimary, PositionLost, StorageError
 from rowbank_proto.framing import Allocate, Frame, unpack
 from rowbank_proto.specs import check_name, check_protocol, check_table
 from rowbank_proto.v1 import shard_pb2 as pb
@@ -43,7 +44,10 @@ class Shard:
         point = LatestPoint(directory)  # This puts the cold rows where the state opens them.
         self._state = ShardState.empty(directory.identity, kernels, settings, directory.live)
         self.journal = Journal(directory, settings, point, self._state)
-        self.readers = Readers(self._state)
+        self.readers = Readers(
+            self._state, self._announce if settings.is_paired else lambda _: None
+        )
+        self._state.on_reader = self._hold_as_primary_does
         self.upkeep, self._gate = Upkeep(self.journal), Gate(self.journal)
         self._small = SmallLookups(self._state)
         self._late_commits: dict[str, float] = {}  # By namespace: until when others wait for one.
@@ -59,7 +63,23 @@ class Shard:
     def stop_leading(self) -> None:
         self._state.replaying = True
         self.readers.close()
-        self.readers = Readers(self._state)
+
+    def _announce(self, request: pb.SnapshotRequest) -> None:
+        with contextlib.suppress(NotPrimary, StorageError):
+            self.journal.commit(Kind.READER, request, request.SerializeToString())
+
+    def _hold_as_primary_does(self, request: pb.SnapshotRequest | None) -> None:
+        """A standby keeps the same snapshots, so that their readers go on after a failover."""
+        if request is None:
+            self.readers.close()
+        elif self._state.replaying:
+            namespace, is_whole = request.header.namespace, False
+            with contextlib.suppress(Error):
+                self.readers.hold(namespace, request.name)
+                # It may have purged the marks of deletions that the primary still has.
+                is_whole = bool(request.tables) and not self._snapshot(request).incomplete
+            if not is_whole:
+                self.readers.release(namespace, request.name)
 
     def _prepare(self) -> None:
         self._late_commits = {

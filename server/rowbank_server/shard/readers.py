@@ -1,6 +1,7 @@
 """The snapshots that readers have open, and the holds with which they take them at one step."""
 
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -25,10 +26,12 @@ class _Open(NamedTuple):
 
 
 class Readers:
-    def __init__(self, state: ShardState) -> None:
-        self._state = state
+    def __init__(self, state: ShardState, announce: Callable[[pb.SnapshotRequest], None]) -> None:
+        """`announce` passes a snapshot or its release on to the standby, if there may be one."""
+        self._state, self._announce = state, announce
         self._holds: dict[str, tuple[str, float]] = {}  # By namespace: a name and a deadline.
         self._open: dict[str, _Open] = {}
+        self._announced: set[str] = set()
         self._ticked = time.monotonic()
 
     def holder(self, namespace: str) -> str:
@@ -56,6 +59,9 @@ class Readers:
             raise LimitExceeded(f"a shard serves at most {MAX_SNAPSHOTS} {kind} at once")
         snapshot = ShardSnapshot(self._state, self._starts(request, listing), request.marks)
         self._open[request.name] = _Open(snapshot, namespace, kind, listing)
+        if request.tables and not request.unheld:  # Those are brief, and their readers try again.
+            self._announced.add(request.name)
+            self._announce(request)
         return listing
 
     def find(self, namespace: str, name: str) -> ShardSnapshot:
@@ -74,6 +80,9 @@ class Readers:
             self._holds.pop(namespace, None)
         if taken := self._open.pop(name, None):
             taken.snapshot.close()
+        if name in self._announced:
+            self._announced.remove(name)
+            self._announce(pb.SnapshotRequest(header=pb.Header(namespace=namespace), name=name))
 
     def read_ahead(self) -> None:
         for taken in self._open.values():
@@ -84,13 +93,14 @@ class Readers:
         self._holds = {space: hold for space, hold in self._holds.items() if hold[1] > now}
         tick, self._ticked = min(now - self._ticked, _LONGEST_TICK_SECONDS), now
         for name, taken in list(self._open.items()):
-            taken.snapshot.silence += tick
+            taken.snapshot.silence += tick * (not self._state.replaying)  # Only a primary is told.
             if taken.snapshot.silence > _SILENT_SECONDS:
                 self.release(taken.namespace, name)
 
     def close(self) -> None:
         for taken in self._open.values():
             taken.snapshot.close()
+        self._open, self._holds, self._announced = {}, {}, set()
 
     def _starts(self, request: pb.SnapshotRequest, listing: pb.Listing) -> dict[int, int]:
         """By cell: the sequence number after which changes are wanted, or -1 for all rows.

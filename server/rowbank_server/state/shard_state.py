@@ -45,6 +45,8 @@ class ShardState:
     freed: Counter[int] = field(default_factory=Counter)  # Bytes to reclaim, by cell handle.
     # A commit is answered once it is in the log. This applies it, before anything else is done.
     unapplied: Change = None
+    # Tells a standby of a snapshot that its primary opens or releases. None ends them all.
+    on_reader: Callable[[pb.SnapshotRequest | None], None] = lambda request: None
 
     def __post_init__(self) -> None:
         self.moves = Moves(self.catalog.identity)
