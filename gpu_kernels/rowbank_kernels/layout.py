@@ -5,6 +5,20 @@ and held in float32 buffers whatever the row's type. Each block starts on a mult
 words, so that GPUs can use 16-byte loads, and the padding is zero:
 
     weights (FP32, or two FP16 or BF16 values a word) | FP32 vectors, `dim` each | FP32 scalars
+
+A record has the layout of the rule that its cell had at its last change. Adagrad's `sum` is 0 until
+it is first changed, and until then stands for the optimizer's `initial_accumulator_value`.
+
+To add an optimizer:
+1. Give it the next number in `Optimizer.Rule` of table.proto, and run `make proto`.
+2. Add that number to `Rule`, and the names of its state to `STATE`.
+3. Write its formula in the rules.py of reference/, cpu/ and triton/, and name it there in
+   `FORMULAS` or, on the CPU, in `apply_rule`. The kernel tests then compare the three.
+4. Add a class to the client's tables/update_rules.py, whose `_wire_names` map its arguments onto
+   `HYPER_NAMES`, and export it from `rowbank.optim`. Check any bounds in the server's
+   state/hyper.py. If a torch optimizer should map to it, add a reader to parameters/rules.py, and
+   say in idle/settings.py what becomes of its idle rows.
+5. Add its formula to docs/optimizers.md, and its name to docs/api.md.
 """
 
 from enum import IntEnum

@@ -8,7 +8,11 @@ from .errors import InvalidInput
 WIRE_SEGMENT = np.dtype([("cell", "<i8"), ("ids", "<i8"), ("bags", "<i8")])
 ROWS_FORM = -1  # As a segment's `bags`.
 
-# docs/protocol.md says which rules read each of these.
+# Every step carries these for each cell, and a rule ignores those that it does not read. A shard
+# refuses the step if the table has another `rule`. `moves_idle_rows` is 1 if rows without a
+# gradient take the step too, and `sparse_adam` is 1 for SparseAdam's use of `eps`. `l2` is weight
+# decay that is added to the gradient, and `decay` is decoupled. `initial_sum` is Adagrad's, `alpha`
+# is RMSprop's, `eta` is LARS's, and `beta` and `l1` are FTRL's.
 HYPER_NAMES = (
     *("rule", "moves_idle_rows", "lr", "lr_decay", "eps", "sparse_adam", "initial_sum"),
     *("beta1", "beta2", "momentum", "dampening", "nesterov", "alpha", "eta", "beta"),

@@ -1,4 +1,13 @@
-"""The fast path's messages: one call at a time over a stream socket (docs/protocol.md)."""
+"""The fast path's messages: one call at a time over a stream socket.
+
+1. The client sends a nonce, and the shard its proof under the offer's key. Only then does the
+   client send its authorization, which the shard accepts with an empty reply, or refuses.
+2. A request is a head and the message. A reply is the same, or an error's class and text.
+3. On the Unix socket a head may name a slot of shared memory in place of either message. A slot is
+   a memfd that the client has sealed against shrinking, and sends with the first head that names
+   it. The client never reuses one whose call went unanswered. The shard copies each request out of
+   its slot before checking it, since the client could still change it.
+"""
 
 import hmac
 import socket

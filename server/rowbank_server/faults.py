@@ -1,6 +1,9 @@
 """Failures that end the process: a broken change, and crashes scheduled to test recovery.
 
 `ROWBANK_FAULT=after-log:7` kills the process the seventh time that it passes that point.
+
+The points are before-log, after-log, before-reply, before-apply, spill, point, point-unpublished,
+point-published and replay.
 """
 
 import contextlib

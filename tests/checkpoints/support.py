@@ -41,7 +41,7 @@ def manifest(path):
 
 
 def reseal(path, body):
-    """Write an edited manifest with a checksum that fits it, as docs/checkpoints.md defines it."""
+    """Write an edited manifest with a checksum that fits it, as manifest.py defines it."""
     body.pop("checksum", None)
     text = json.dumps(body, sort_keys=True, separators=(",", ":"))
     body["checksum"] = xxhash.xxh3_64_hexdigest(text.encode())

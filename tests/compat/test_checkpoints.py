@@ -13,7 +13,7 @@ from tests.servers import addresses
 
 pytestmark = pytest.mark.compat
 
-UNADMITTED, STORED, DELETED = range(3)  # The flags of docs/checkpoints.md.
+UNADMITTED, STORED, DELETED = range(3)  # The flags of docs/formats.md.
 
 
 def test_the_workload_stores_every_kind_of_row(reference):

@@ -1,6 +1,9 @@
 """Keeping a chain of increments whole: checking a base, and protecting it from later saves.
 
 An increment leaves a *note* among its base's files, which holds the path back to the increment.
+
+If a base is replaced while an increment on it is being written, the save that finishes later is
+refused, unless both finish at the same instant.
 """
 
 import itertools

@@ -1,4 +1,19 @@
-"""`manifest.json`, which says what a checkpoint holds. docs/checkpoints.md gives the format."""
+"""`manifest.json`, which says what a checkpoint holds. It is a format (docs/formats.md).
+
+`Manifest.encode` gives its members, and the dataclasses here give theirs. A `spec` is a TableSpec
+as JSON, a `generation` is in hex, and `optimizer_start` is the table's step less its optimizer's
+count of steps. Rows last changed before `horizon` have expired. A table without `hash_version` has
+the manifest's, and `time` may be absent. `checksum` is the XXH3-64 of all the other members, as
+JSON with sorted keys, no spaces and non-ASCII characters escaped.
+
+A `settings` file has the tensors `step` (I64), `field` (I64) and `value` (F64). An increment's has
+the changes after its base's step, which replace any from their first step on. An export's gives
+only the factors of ids without a row. An export has no `extra`, and one of version 1 may lack
+`positions`, and then has only each table's `spec`, `step`, `hash_version` and `parts`.
+
+Among the data files, `increment-<hash>` is the note of an increment on this checkpoint, and
+`manifest.tmp` marks a save that may still be under way. Loading needs neither.
+"""
 
 import contextlib
 import dataclasses

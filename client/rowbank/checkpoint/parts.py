@@ -1,4 +1,4 @@
-"""Parts: safetensors files of rows. A format (docs/checkpoints.md)."""
+"""Parts: safetensors files of rows. A format (docs/formats.md)."""
 
 import collections
 import math

@@ -1,4 +1,9 @@
-"""Turning output gradients into each shard's Stage messages."""
+"""Turning output gradients into each shard's Stage messages.
+
+The messages are a copy, since the program may change its tensor after backward. They are copied
+once more if several contributions travel together or a GradScaler scales them, which is known only
+at the step.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where this rank's current step stands. docs/architecture.md draws these states."""
+"""Where this rank's current step stands."""
 
 from collections.abc import Callable, Sequence
 from enum import Enum

@@ -1,4 +1,4 @@
-"""Moving tables between shards while they are trained. docs/protocol.md explains the phases."""
+"""Moving tables between shards while they are trained. shard.proto explains the phases."""
 
 import contextlib
 

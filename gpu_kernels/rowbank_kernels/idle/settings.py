@@ -1,6 +1,11 @@
 """The settings that move idle rows, and the form in which their changes are stored.
 
 That form is a format (docs/formats.md). This file loads no compiler, since any trainer needs it.
+
+A history is a list of `SETTING_CHANGE`s in the order of their steps, each of which holds from its
+step on. A row's value is what the optimizer makes of its record with a gradient of zero, in each
+later step that has `moves_idle_rows`. An id without a row starts from its initial value and no
+state.
 """
 
 import math

@@ -2,6 +2,8 @@
 
 Steps that move no idle row are not counted here. Every figure depends on the settings alone, and
 not on when it was worked out, so a shard that has restarted or loaded a checkpoint finds the same.
+
+The figures take 76 to 92 bytes a step, once for all the tables of a parameter group.
 """
 
 from typing import Any, NamedTuple

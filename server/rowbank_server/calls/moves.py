@@ -1,4 +1,4 @@
-"""The phases of a move that are logged (docs/protocol.md)."""
+"""The phases of a move that are logged (see shard.proto)."""
 
 import logging
 

@@ -2,6 +2,10 @@
 
 Its moment is fixed at once. The rows that only memory has are then copied in slices between calls,
 and a thread of its own writes them, adds RocksDB's checkpoint, and publishes the point.
+
+If calls leave it no gaps, it takes a quarter as much time as they do, or just as much if it is
+giving space back. It writes only the rows that changed since the last point, until those layers add
+up to twice what memory holds.
 """
 
 import functools

@@ -1,6 +1,17 @@
 """The requests in a data directory of format 1 or 2, whose headers name no protocol.
 
 They have nine hyper-parameters, some of which mean different things under different rules.
+
+Those formats differ in other ways too. A shard reads them as they are, and changes shard.json
+before it writes anything else.
+- A boot record has no data, and the state has no `boot_ids`. Starts have the ids 1, 2, 3 and so on.
+- There are no histories of settings and no earlier rules, so rows stand as they are.
+- New log files were written over old ones. In the last one, whatever follows an END record is left
+  over, and so is a record whose sequence number is below that of the last change before the file
+  began. The file ends at a left-over or torn record, if no header that counts follows it outside a
+  whole left-over record.
+- Format 1 has no layers and no change lists. Its ROWS records are in `memory`, after the state, and
+  the rows that a table started with have sequence number 0.
 """
 
 from typing import Any

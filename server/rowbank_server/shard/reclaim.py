@@ -1,4 +1,7 @@
-"""Giving back the disk space of dropped, deleted and expired rows."""
+"""Giving back the disk space of dropped, deleted and expired rows.
+
+What sweeps and deletions leave in RocksDB is compacted once that is a quarter of the table.
+"""
 
 import logging
 import threading

@@ -1,6 +1,9 @@
 """Removing expired rows, the marks that deleted ones leave, and strays, whose buckets have moved.
 
 No call can see any of those, so a sweep changes no result, may run at any time, and is not logged.
+
+Each new id pays for some of the sweep of expired rows. Marks are swept once a shard has a quarter
+as many as rows of that table, and at least 16,384.
 """
 
 import time
