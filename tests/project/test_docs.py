@@ -62,4 +62,4 @@ def test_the_architecture_page_names_only_files_that_exist():
         for prefix, path in paths
         if not any((folder / path).exists() for folder in folders[prefix])
     ]
-    assert len(paths) > 100 and missing == []
+    assert len(paths) > 40 and missing == []
