@@ -43,7 +43,9 @@ standbys:
 etcd:
   endpoints: []  # Each is HOST:PORT.
   tlsSecret: ""  # Turns TLS on. It holds ca.crt.
-  clientCertificate: false  # Whether that Secret also holds tls.crt and tls.key, to show to etcd.
+  # Whether that Secret also holds tls.crt and tls.key, to show to etcd. An etcd that has both users
+  # and --client-cert-auth refuses a certificate with a common name.
+  clientCertificate: false
   user: ""
   passwordSecret: ""  # It holds that user's password, under the key `password`.
 
