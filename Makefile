@@ -68,7 +68,11 @@ test-ray: $(VENV)/installed
 test-optimizers: $(VENV)/installed
 	$(PYTEST) -n 2 -m long -rP --show-capture=stdout tests/follow $(ARGS)
 
-test-deploy test-containers test-pairs: test-%: $(VENV)/installed
+test-pairs: $(VENV)/installed
+	deploy/install-tools.sh .tools
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(PYTEST) -n 2 --dist worksteal -m pairs tests/pairs $(ARGS)
+
+test-deploy test-containers: test-%: $(VENV)/installed
 	deploy/install-tools.sh .tools
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(PYTEST) -m $* $(ARGS)
 
