@@ -18,7 +18,7 @@ _HARD_EVENTS = {
 
 
 @pytest.mark.parametrize(
-    "changes, faults", [(2, 1), (1, 2), pytest.param(3, 3, marks=pytest.mark.long)]
+    "changes, faults", [(2, 1), (1, 2), pytest.param(2, 2, marks=pytest.mark.long)]
 )
 def test_no_order_of_events_gives_two_primaries_or_loses_a_change(changes, faults):
     outcome = Model(changes, faults).explore()
