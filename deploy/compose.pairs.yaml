@@ -1,5 +1,5 @@
 # Two CPU shards with a standby each, and the etcd that decides their roles (docs/standby.md).
-#   docker compose -f deploy/compose.pairs.yaml up --detach --wait
+#   ETCD_IMAGE=... docker compose -f deploy/compose.pairs.yaml up --detach --wait
 #   export ROWBANK_SHARDS=127.0.0.1:7430+127.0.0.1:7431,127.0.0.1:7432+127.0.0.1:7433
 name: rowbank-pairs
 
@@ -69,7 +69,7 @@ services:
 
   # It has no password, so it publishes no port, and shares its network with the servers alone.
   etcd:
-    image: ${ETCD_IMAGE:-quay.io/coreos/etcd:v3.6.13}
+    image: ${ETCD_IMAGE:?set it to the image that the release notes of etcd name}
     command:
       - /usr/local/bin/etcd
       - --data-dir=/var/lib/etcd

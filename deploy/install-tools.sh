@@ -44,7 +44,11 @@ done
 if ! command -v promtool >/dev/null; then
     mkdir "$tools/debian"
     cd "$tools/debian"
-    if apt-get download -qq promtool 2>/dev/null || apt-get download -qq prometheus; then
+    # Lists of its own, since a fresh machine may have none, and this must change nothing there.
+    mkdir -p lists/partial
+    apt=(apt-get -qq -o "Dir::State::Lists=$PWD/lists" -o Dir::Cache::pkgcache= -o Dir::Cache::srcpkgcache=)
+    "${apt[@]}" update || true
+    if "${apt[@]}" download promtool 2>/dev/null || "${apt[@]}" download prometheus; then
         dpkg --extract ./*.deb .
         ln -s "$tools/debian/usr/bin/promtool" "$tools/bin/promtool"
     else

@@ -36,7 +36,7 @@ GUARDED_PAIRS = {
 
 def compose(*options, command=COMPOSE, **variables):
     """The project as Compose understands it."""
-    environment = {"PATH": os.environ["PATH"], **variables}
+    environment = {"PATH": os.environ["PATH"], "ETCD_IMAGE": "etcd:3", **variables}
     done = run(*command, *options, "config", "--format=json", env=environment)
     assert not done.stderr
     return json.loads(done.stdout)

@@ -37,7 +37,8 @@ def build_etcd(folder, tag):
 @pytest.fixture
 def docker_compose(tmp_path):
     """Runs Compose on a project that is up, with a token."""
-    variables = {"ETCD_IMAGE": os.environ.get("ETCD_IMAGE", ""), "ROWBANK_TOKEN": "hush"}
+    given = os.environ.get("ETCD_IMAGE")
+    variables = {"ETCD_IMAGE": given or f"{PROJECT}-etcd", "ROWBANK_TOKEN": "hush"}
     services = compose(command=PAIRS_COMPOSE, **variables)["services"]
     tags = [f"{PROJECT}-{name}" for name, service in services.items() if "build" in service]
 
@@ -48,7 +49,7 @@ def docker_compose(tmp_path):
 
     build_image(tags)
     try:
-        if not can_have(services["etcd"]["image"]):
+        if not (given and can_have(given)):
             variables["ETCD_IMAGE"] = f"{PROJECT}-etcd"
             build_etcd(tmp_path, variables["ETCD_IMAGE"])
             tags.append(variables["ETCD_IMAGE"])

@@ -33,7 +33,7 @@ class Loop:
                 self.optimizer.zero_grad()
         return norms
 
-    # These two are the recipe in docs/migrating.md.
+    # These two are the recipe in docs/training.md.
     def save(self, cluster, folder):
         extra = {
             "model": rb.dense_state_dict(self.model),

@@ -24,7 +24,7 @@ class ArbiterSettings:
     password: str | None = field(default=None, repr=False)
 
 
-class Reading(NamedTuple):
+class Revision(NamedTuple):
     record: PairRecord  # Of generation 0, if there is none.
     revision: int
 
@@ -57,10 +57,10 @@ class Arbiter:
             self._clients.append(Etcd3Client(host.strip("[]"), port, protocol, *options))
             self._clients[-1].session.trust_env = False  # Otherwise $http_proxy would capture it.
 
-    def read(self) -> Reading:
+    def read(self) -> Revision:
         return self._reading(self._post("/kv/range", {"key": _encoded(self.key)}))
 
-    def swap(self, old: Reading, record: PairRecord) -> Reading:
+    def swap(self, old: Revision, record: PairRecord) -> Revision:
         """Store the record if etcd still has `old`. Returns what it has afterwards."""
         key = {"key": _encoded(self.key)}
         value = _encoded(json_format.MessageToJson(record, indent=None))
@@ -71,14 +71,14 @@ class Arbiter:
         }
         return self._reading(self._post("/kv/txn", transaction)["responses"][-1]["response_range"])
 
-    def _reading(self, answer: Any) -> Reading:
+    def _reading(self, answer: Any) -> Revision:
         for entry in answer.get("kvs", ()):
             try:
                 record = json_format.Parse(base64.b64decode(entry.get("value", "")), PairRecord())
             except (json_format.ParseError, ValueError):
                 raise Busy(f"etcd's key {self.key} is not the record of a pair") from None
-            return Reading(record, int(entry["mod_revision"]))
-        return Reading(PairRecord(), 0)
+            return Revision(record, int(entry["mod_revision"]))
+        return Revision(PairRecord(), 0)
 
     def _post(self, path: str, body: Any) -> Any:
         from etcd3gw.exceptions import Etcd3Exception

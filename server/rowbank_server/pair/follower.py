@@ -96,6 +96,7 @@ class Follower:
     def _follow(self, shard: "Shard") -> None:
         """Log each batch and say so, and apply it while the next is on its way."""
         journal, copy, data, position = shard.journal, self._replica.state.copy, b"", None
+        has_answer = False
 
         def receive() -> Any:
             if self.is_stopped:
@@ -105,10 +106,11 @@ class Follower:
         try:
             while True:
                 position = self._host.locked(receive)
+                self.failure = "" if has_answer else self.failure  # It has logged a batch.
                 request = FollowRequest(copy=copy, position=position)
                 reply = self._primary.start("Follow", request, _FOLLOW_SECONDS)
                 self._host.locked(lambda: None if self.is_stopped else shard.do_urgent())
-                data, self.failure = reply(), ""
+                data, has_answer = reply(), True
         except PositionLost:
             if self._is_named():  # The failure makes the primary take it out of the record first.
                 raise

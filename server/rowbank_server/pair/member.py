@@ -16,7 +16,7 @@ from rowbank_proto.v1.pair_pb2 import FetchRequest, FollowRequest, PairRecord, P
 
 from ..recovery.directory import DataDirectory
 from . import rules
-from .arbiter import Arbiter, ArbiterSettings, Reading
+from .arbiter import Arbiter, ArbiterSettings, Revision
 from .feed import Feed
 from .follower import Follower, Host
 from .peer import Peer, PeerSettings
@@ -49,7 +49,7 @@ class Member:
         self._news, self._acting = threading.Event(), threading.Lock()
         self._watch = PeerWatch(Peer(settings.peer), self.status, self._news.set)
         self._feed: Feed | None = None  # While it leads.
-        self._reading: Reading | None = None  # The latest, while etcd has a record to go by.
+        self._reading: Revision | None = None  # The latest, while etcd has a record to go by.
         self._inherited: int | None = None  # The generation that it found as it started.
         self._is_leaving = False
         self._joining = 0  # The sequence number that a standby needs, before it can be named.
@@ -266,7 +266,7 @@ class Member:
         record.term = old.term if primary == old.primary else record.generation
         self._adopt(self._arbiter.swap(self._reading, record))
 
-    def _adopt(self, reading: Reading) -> None:
+    def _adopt(self, reading: Revision) -> None:
         """Take the role that the record gives."""
         me, record, shard = self.status(), reading.record, self._follower.shard
         if not record.generation or rules.is_outdated(record, me):
