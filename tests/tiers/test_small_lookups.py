@@ -78,7 +78,7 @@ def test_what_is_unusual_goes_the_general_way(shard, answered):
     assert look_up(shard, rows, [1, 150])[2][:2] == [2, 1]  # One of them is not hot.
     look_up(shard, rows, [1, 2], training=True)
     look_up(shard, rows, [1, 2], wire_type=1)
-    look_up(shard, rows, [1, 2], since=0)
+    look_up(shard, rows, [1, 2], since={})
     look_up(shard, [(3, 513, ROWS_FORM)], [1] * 513)
     look_up(shard, [(2, 512, ROWS_FORM)], [1] * 512)  # Its reply is too large.
     assert answered == [False] * 6

@@ -463,5 +463,8 @@ def test_ddp_passes_over_hidden_marks(process_group, monkeypatch):
         assert len(wrapped._module_parameters) == 2
         return hooks
 
+    # torch's own hook makes a stream, which a CUDA build cannot without a driver.
+    overlap = "torch.distributed.algorithms.ddp_comm_hooks.optimizer_overlap_hooks"
+    monkeypatch.setattr(f"{overlap}._apply_optim_in_backward_hook", lambda **_: None)
     private.hide_marks_from_ddp(Elsewhere)
     assert hooks_for(nn.Parameter) and not hooks_for(Elsewhere)
