@@ -13,6 +13,7 @@ target=$(packages "$scratch/bare/bin/python")
 for package in "$(packages "$python")"/*; do
     case $(basename "$package") in
         *rowbank* | torchrec | torchrec-* | fbgemm* | rocksdict* | grpc*health* | grpc*reflection*) ;;
+        cryptography* | *cffi* | pycparser*) ;;
         *) ln -s "$package" "$target" ;;
     esac
 done
