@@ -10,6 +10,7 @@ import sys
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from rowbank_proto.channels import open_channel
 from rowbank_proto.errors import Error, InvalidInput, ShardUnavailable
 from rowbank_proto.network import split_address
 
@@ -31,7 +32,7 @@ def own_address() -> str:
 def check(address: str) -> None:
     host, port = split_address(address, "the address")
     target = f"{_LOOPBACK.get(host, host)}:{port}"
-    with grpc.insecure_channel(f"dns:///{target}", [("grpc.enable_http_proxy", 0)]) as channel:
+    with open_channel(target, None, None, {}) as channel:
         try:
             stub = health_pb2_grpc.HealthStub(channel)
             reply = stub.Check(health_pb2.HealthCheckRequest(), timeout=_TIMEOUT_SECONDS)

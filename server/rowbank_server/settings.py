@@ -21,4 +21,4 @@ class Settings:
     host: str = ""
     threads: int = 1  # That share the work of one call.
     work_bytes: int | None = None  # Of a GPU, for batches in flight; None chooses it.
-    is_paired: bool = False
+    pair: str = ""  # Its name, if this server is one of a pair.

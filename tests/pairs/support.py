@@ -11,7 +11,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from rowbank_proto.errors import Busy
-from rowbank_server.pair.arbiter import Arbiter, ArbiterSettings
+from rowbank_server.pair.arbiter import Arbiter
 from tests.servers import Server
 
 
@@ -39,16 +39,16 @@ class Etcd:
             *("--listen-peer-urls", peers, "--initial-advertise-peer-urls", peers),
         ]
 
-    def start(self, **settings):
+    def start(self, ca=None):
         with open(self.folder.with_suffix(".log"), "ab") as log:
             self.process = subprocess.Popen(self._command, stdout=log, stderr=log)
-        until(lambda: self.record("any", **settings) is not None)
+        until(lambda: self.record("any", ca) is not None)
         return self
 
-    def record(self, pair, **settings):
+    def record(self, pair, ca=None):
         """None if etcd does not answer."""
         try:
-            return Arbiter(pair, ArbiterSettings(self.url, **settings)).read().record
+            return Arbiter(pair, self.url, (ca, None, None), (None, None)).read().record
         except Busy:
             return None
 

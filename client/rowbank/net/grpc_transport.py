@@ -8,23 +8,21 @@ import grpc
 
 from rowbank_proto import errors
 from rowbank_proto.calls import CALLS
+from rowbank_proto.channels import open_channel
 from rowbank_proto.framing import unframe
-from rowbank_proto.network import GRPC_OPTIONS, SERVICE, TICKET_KEY
+from rowbank_proto.network import SERVICE, TICKET_KEY
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from .tls import TLS, credentials
 from .transport import NoAnswer
 
 _OPTIONS = {
-    **GRPC_OPTIONS,
     # A silent connection is given up after 8.5 s. Shards tolerate a ping every 5 s.
     "grpc.keepalive_time_ms": 5500,
     "grpc.keepalive_timeout_ms": 3000,
     "grpc.http2.ping_timeout_ms": 3000,
     "grpc.min_reconnect_backoff_ms": 5000,  # Despite its name, how long connecting may take.
-    "grpc.enable_http_proxy": 0,  # Otherwise $http_proxy captures even 127.0.0.1.
     "grpc.enable_retries": 0,
-    "grpc.use_local_subchannel_pool": 1,
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 500,
     "grpc.max_metadata_size": 1 << 16,
@@ -37,8 +35,7 @@ _LEAST_CHANNEL_SECONDS = 1.0
 class GrpcTransport:
     def __init__(self, address: str, token: str | None, tls: TLS | None) -> None:
         self._address, self._secret = address, credentials(tls) if tls else None
-        name = {"grpc.ssl_target_name_override": tls.server_name} if tls and tls.server_name else {}
-        self._options = list((_OPTIONS | name).items())
+        self._name = tls.server_name if tls else None
         self._metadata = {"authorization": f"Bearer {token}"} if token else {}
         self._lock, self._closed = threading.Lock(), False
         self._open()
@@ -64,11 +61,8 @@ class GrpcTransport:
         self._channel.close()
 
     def _open(self) -> None:
-        target, self._opened = f"dns:///{self._address}", time.monotonic()
-        if self._secret:
-            self._channel = grpc.secure_channel(target, self._secret, self._options)
-        else:
-            self._channel = grpc.insecure_channel(target, self._options)
+        self._channel = open_channel(self._address, self._secret, self._name, _OPTIONS)
+        self._opened = time.monotonic()
         self._stubs: dict[str, Any] = {
             n: self._channel.unary_unary(f"/{SERVICE}/{n}") for n in CALLS
         }

@@ -60,10 +60,6 @@ class PairStatus(_message.Message):
     ticket: str
     def __init__(self, pair: _Optional[str] = ..., copy: _Optional[str] = ..., record: _Optional[_Union[PairRecord, _Mapping]] = ..., has_data: bool = ..., is_open: bool = ..., is_doubtful: bool = ..., leads: bool = ..., sequence: _Optional[int] = ..., silent_seconds: _Optional[float] = ..., failure: _Optional[str] = ..., release: _Optional[str] = ..., arithmetic: _Optional[str] = ..., ticket: _Optional[str] = ...) -> None: ...
 
-class SeedRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
-
 class SeedListing(_message.Message):
     __slots__ = ("point", "names", "sizes")
     POINT_FIELD_NUMBER: _ClassVar[int]

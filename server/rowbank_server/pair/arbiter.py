@@ -1,7 +1,6 @@
 """A pair's record in etcd, which changes only by compare-and-swap."""
 
 import base64
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,16 +11,8 @@ from rowbank_proto.network import split_address
 from rowbank_proto.v1.pair_pb2 import PairRecord
 
 _TIMEOUT_SECONDS = 2.0
-
-
-@dataclass(frozen=True)
-class ArbiterSettings:
-    url: str
-    ca: Path | None = None  # With it, the connection uses TLS.
-    cert: Path | None = None
-    key: Path | None = None
-    user: str | None = None
-    password: str | None = field(default=None, repr=False)
+Files = tuple[Path | None, Path | None, Path | None]  # An authority, a certificate, and its key.
+Login = tuple[str | None, str | None]  # A user and a password.
 
 
 class Revision(NamedTuple):
@@ -32,29 +23,28 @@ class Revision(NamedTuple):
 class Arbiter:
     """Its calls raise Busy if no host of etcd answers. A swap may then still take effect."""
 
-    def __init__(self, pair: str, settings: ArbiterSettings) -> None:
+    def __init__(self, pair: str, url: str, tls: Files, login: Login) -> None:
         try:
             from etcd3gw.client import Etcd3Client
         except ImportError:
             raise InvalidInput('--arbiter needs etcd3gw; run pip install ".[standby]"') from None
-        scheme, _, hosts = settings.url.partition("://")
+        (scheme, _, hosts), (ca, cert, key) = url.partition("://"), tls
         if scheme != "etcd" or "@" in hosts:
             raise InvalidInput(
                 "--arbiter must be etcd://HOST:PORT[,HOST:PORT]; give TLS and credentials with"
                 " --arbiter-ca, --arbiter-user and the flags beside them"
             )
-        if bool(settings.cert) != bool(settings.key) or (settings.cert and not settings.ca):
+        if bool(cert) != bool(key) or (cert and not ca):
             raise InvalidInput("--arbiter-cert needs --arbiter-key and --arbiter-ca")
-        if bool(settings.user) != bool(settings.password):
+        if any(login) != all(login):
             raise InvalidInput("--arbiter-user and --arbiter-password-file go together")
-        files = [own and str(own) for own in (settings.ca, settings.key, settings.cert)]
+        files = [own and str(own) for own in (ca, key, cert)]
         if missing := [own for own in files if own and not Path(own).is_file()]:
             raise InvalidInput(f"the arbiter's TLS file {missing[0]} is missing")
-        self.key, self._settings, self._clients = f"/rowbank/pairs/{pair}", settings, []
+        self.key, self._login, self._clients = f"/rowbank/pairs/{pair}", login, []
         for host, port in (split_address(own, "--arbiter") for own in hosts.split(",")):
-            protocol = "https" if settings.ca else "http"
-            options: Any = (*files, _TIMEOUT_SECONDS, "/v3/")
-            self._clients.append(Etcd3Client(host.strip("[]"), port, protocol, *options))
+            options: Any = ("https" if ca else "http", *files, _TIMEOUT_SECONDS, "/v3/")
+            self._clients.append(Etcd3Client(host.strip("[]"), port, *options))
             self._clients[-1].session.trust_env = False  # Otherwise $http_proxy would capture it.
 
     def read(self) -> Revision:
@@ -83,12 +73,11 @@ class Arbiter:
     def _post(self, path: str, body: Any) -> Any:
         from etcd3gw.exceptions import Etcd3Exception
 
-        settings = self._settings
+        login = dict(zip(("name", "password"), self._login))
         for _ in self._clients:
             client = self._clients[0]
             try:
-                if settings.user and "Authorization" not in client.session.headers:
-                    login = {"name": settings.user, "password": settings.password}
+                if login["name"] and "Authorization" not in client.session.headers:
                     answer = client.post(client.get_url("/auth/authenticate"), json=login)
                     client.session.headers["Authorization"] = answer["token"]
                 return client.post(client.get_url(path), json=body)

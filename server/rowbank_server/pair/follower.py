@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from rowbank_proto.errors import Busy, Error, PositionLost, SnapshotLost, StorageError
 from rowbank_proto.v1.pair_pb2 import FollowRequest, PairStatus
 
+from ..recovery.directory import DataDirectory
 from .peer import Peer
 from .replica import Replica
 from .rules import is_named
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from ..shard.handlers import Shard
 
 log = logging.getLogger(__name__)
+_warn_once = functools.cache(log.warning)
 
 _REST_SECONDS, _FAILED_SECONDS = 0.02, 2.0
 _FOLLOW_SECONDS = 10.0
@@ -25,6 +27,9 @@ _FOLLOW_SECONDS = 10.0
 class Host(Protocol):
     """The server around a member of a pair. Any thread may call it."""
 
+    directory: DataDirectory
+    traits: PairStatus  # Those fields of its status that never change.
+
     def open(self) -> "Shard": ...
     def locked(self, work: Callable[[], Any]) -> Any: ...
     def fail(self, message: str) -> None: ...
@@ -32,12 +37,11 @@ class Host(Protocol):
 
 
 class Follower:
-    def __init__(self, replica: Replica, primary: Peer, host: Host, traits: PairStatus) -> None:
-        self._replica, self._primary, self._host, self._traits = replica, primary, host, traits
+    def __init__(self, replica: Replica, primary: Peer, host: Host) -> None:
+        self._replica, self._primary, self._host = replica, primary, host
         self.shard: Shard | None = None
         self.failure = ""
         self.is_stopped = False
-        self._has_warned = False
 
     def run(self, leader: Callable[[], PairStatus | None]) -> None:
         """`leader` gives the other server's status, if etcd and it agree that it is the primary."""
@@ -48,10 +52,10 @@ class Follower:
                 self._open()
             if not (peer := leader()) or (self._is_named() and replica.is_doubtful):
                 continue
-            if replica.has_data and replica.identity != peer.record.identity:
+            if replica.has_data and (own := self._host.directory.identity) != peer.record.identity:
                 raise StorageError(
                     f"pair {peer.pair!r} is shard {peer.record.identity}, and this data directory"
-                    f" holds shard {replica.identity}; give this server an empty one"
+                    f" holds shard {own}; give this server an empty one"
                 )
             if self._attempt(functools.partial(self._prepare, peer)):
                 self._attempt(functools.partial(self._follow, self._open()))
@@ -60,7 +64,7 @@ class Follower:
         return is_named(self._replica.state.record, self._replica.state.copy)
 
     def _open(self) -> "Shard":
-        self.shard = self.shard or self._host.open()
+        self.shard = self.shard or self._host.locked(self._host.open)
         self._replica.has_data = True
         return self.shard
 
@@ -78,13 +82,12 @@ class Follower:
 
     def _prepare(self, peer: PairStatus) -> None:
         """See to it that the directory has a copy that may follow this primary."""
-        replica, own = self._replica, self._traits
+        replica, own = self._replica, self._host.traits
         self._primary.ticket = peer.ticket
         if peer.release != own.release:
             raise Error(f"it runs {peer.release}, and this server {own.release}; make them equal")
-        if peer.arithmetic != own.arithmetic and not self._has_warned:
-            self._has_warned = True
-            log.warning(
+        if peer.arithmetic != own.arithmetic:
+            _warn_once(
                 "the primary has %s, and this server %s, so their rows may differ by rounding",
                 *(peer.arithmetic, own.arithmetic),
             )

@@ -7,16 +7,14 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
-from typing import NamedTuple
+from concurrent.futures import wait
 
 from rowbank_proto.errors import Busy, Error, InvalidInput, NotPrimary, StorageError
 from rowbank_proto.framing import unframe
 from rowbank_proto.v1.pair_pb2 import FetchRequest, FollowRequest, PairRecord, PairStatus
 
-from ..recovery.directory import DataDirectory
 from . import rules
-from .arbiter import Arbiter, ArbiterSettings, Revision
+from .arbiter import Arbiter, Revision
 from .feed import Feed
 from .follower import Follower, Host
 from .peer import Peer, PeerSettings
@@ -31,23 +29,13 @@ _HANDOVER_SECONDS = 3.0
 _LEAST_FREE_BYTES = 512 << 20  # Below it, no files are kept for a copy that is not in sync.
 
 
-class PairSettings(NamedTuple):
-    name: str
-    peer: PeerSettings
-    arbiter: ArbiterSettings
-
-
 class Member:
-    def __init__(
-        self, settings: PairSettings, directory: DataDirectory, host: Host, traits: PairStatus
-    ) -> None:
-        """`traits` has those fields of its status that never change."""
-        self.name, self._directory, self._host = settings.name, directory, host
-        self._traits, self._arbiter = traits, Arbiter(settings.name, settings.arbiter)
-        self._replica = Replica(directory)
-        self._follower = Follower(self._replica, Peer(settings.peer), host, traits)
+    def __init__(self, peer: PeerSettings, arbiter: Arbiter, host: Host) -> None:
+        self.name, self._directory, self._host = host.traits.pair, host.directory, host
+        self._arbiter, self._replica = arbiter, Replica(host.directory)
+        self._follower = Follower(self._replica, Peer(peer), host)
         self._news, self._acting = threading.Event(), threading.Lock()
-        self._watch = PeerWatch(Peer(settings.peer), self.status, self._news.set)
+        self._watch = PeerWatch(Peer(peer), self.status, self._news.set)
         self._feed: Feed | None = None  # While it leads.
         self._reading: Revision | None = None  # The latest, while etcd has a record to go by.
         self._inherited: int | None = None  # The generation that it found as it started.
@@ -72,7 +60,7 @@ class Member:
     def status(self) -> PairStatus:
         replica, shard = self._replica, self._follower.shard
         status = PairStatus(copy=self.copy, record=replica.state.record, leads=bool(self._feed))
-        status.MergeFrom(self._traits)
+        status.MergeFrom(self._host.traits)
         status.has_data, status.is_doubtful = replica.has_data, replica.is_doubtful
         status.is_open, status.sequence = bool(shard), shard.journal.state.sequence if shard else 0
         status.silent_seconds = self._watch.silence
@@ -107,18 +95,15 @@ class Member:
         error.progress = recovery.progress * (me.record.primary == me.copy)
         raise error
 
-    def confirmation(self) -> "Future[None] | None":
-        return self._leading().confirmation()
-
     def answer(self, method: str, data: bytes) -> bytes:
         """A call from the other server. All but Status may block."""
         try:
             if method == "Seed":
-                return self._leading().seed()
+                return self.leading().seed()
             if method == "Fetch":
-                return self._leading().fetch(unframe(FetchRequest, data)[0])
+                return self.leading().fetch(unframe(FetchRequest, data)[0])
             if method == "Follow":
-                return self._leading().follow(unframe(FollowRequest, data)[0])
+                return self.leading().follow(unframe(FollowRequest, data)[0])
         except OSError as error:
             raise Busy(f"the primary cannot read its files: {error}") from None
         if (peer := unframe(PairStatus, data)[0]).pair != self.name:
@@ -131,7 +116,7 @@ class Member:
     def hand_over(self) -> None:
         """Exchange roles with the standby."""
         with self._acting:
-            feed, shard = self._leading(), self._follower.shard
+            feed, shard = self.leading(), self._follower.shard
             try:
                 self._adopt(self._arbiter.read())
                 standby = self._replica.state.record.standby
@@ -165,7 +150,7 @@ class Member:
         with self._acting:
             self._follower.is_stopped = True
 
-    def _leading(self) -> Feed:
+    def leading(self) -> Feed:
         if not (feed := self._feed):
             raise NotPrimary(f"it is not the primary of pair {self.name!r}")
         return feed
@@ -215,7 +200,7 @@ class Member:
             )
             me, peer = self.status(), None if self._watch.trouble else self._watch.last
             if not reading.record.generation and rules.may_begin(me, peer):
-                first = PairRecord(generation=1, term=1, identity=self._replica.identity)
+                first = PairRecord(generation=1, term=1, identity=self._directory.identity)
                 first.primary = me.copy
                 reading = self._arbiter.swap(reading, first)
             elif rules.is_outdated(reading.record, me) and rules.may_restore(me, peer):

@@ -9,13 +9,10 @@ from typing import Any
 import grpc
 
 from rowbank_proto import errors
-from rowbank_proto.network import GRPC_OPTIONS, PAIR_SERVICE, TICKET_KEY, split_address
+from rowbank_proto.channels import open_channel
+from rowbank_proto.network import PAIR_SERVICE, TICKET_KEY, split_address
 
-_OPTIONS = GRPC_OPTIONS | {
-    "grpc.max_receive_message_length": -1,  # A record is a little larger than its request.
-    "grpc.enable_http_proxy": 0,
-    "grpc.use_local_subchannel_pool": 1,
-}
+_OPTIONS = {"grpc.max_receive_message_length": -1}  # A record is larger than its request.
 _PROBE_SECONDS = 0.5
 
 
@@ -49,10 +46,12 @@ class Peer:
 
     def start(self, method: str, request: Any, timeout: float) -> Callable[[], bytes]:
         """Send a request, and return what waits for its reply."""
-        metadata = [(TICKET_KEY, self.ticket)]
-        if token := self._settings.token:
-            metadata.append(("authorization", f"Bearer {token}"))
-        channel = self._channel = self._channel or self._open()
+        metadata, own = [(TICKET_KEY, self.ticket)], self._settings
+        if own.token:
+            metadata.append(("authorization", f"Bearer {own.token}"))
+        channel = self._channel = self._channel or open_channel(
+            own.address, self._secret, own.server_name, _OPTIONS
+        )
         stub: Any = channel.unary_unary(f"/{PAIR_SERVICE}/{method}")
         call = stub.future(request.SerializeToString(), timeout, metadata)
 
@@ -63,7 +62,7 @@ class Peer:
                 raise errors.by_name(name)(call.details())
             channel.close()  # A new one looks the name up again, and does not back off.
             self._channel = None
-            raise errors.Busy(f"at {self._settings.address} does not answer: {call.details()}")
+            raise errors.Busy(f"at {own.address} does not answer: {call.details()}")
 
         return result
 
@@ -75,11 +74,3 @@ class Peer:
         except (OSError, UnicodeError) as error:
             return isinstance(error, ConnectionRefusedError)
         return False
-
-    def _open(self) -> grpc.Channel:
-        target, options = f"dns:///{self._settings.address}", list(_OPTIONS.items())
-        if not self._secret:
-            return grpc.insecure_channel(target, options)
-        if name := self._settings.server_name:
-            options.append(("grpc.ssl_target_name_override", name))  # type: ignore[arg-type]
-        return grpc.secure_channel(target, self._secret, options)

@@ -10,12 +10,13 @@ from google.protobuf import json_format
 
 from rowbank_proto.errors import SnapshotLost, StorageError
 from rowbank_proto.sizes import format_size
-from rowbank_proto.v1.pair_pb2 import FetchRequest, PairState, SeedListing, SeedRequest
+from rowbank_proto.v1.pair_pb2 import FetchRequest, PairState, SeedListing
+from rowbank_proto.v1.shard_pb2 import Done
 
 from ..recovery.directory import DataDirectory
 from ..recovery.power import UnflushedMark
 from ..recovery.records import damaged
-from ..tiers.file_chores import sync
+from ..tiers.file_chores import replace_file
 from .peer import Peer
 
 log = logging.getLogger(__name__)
@@ -37,18 +38,11 @@ class Replica:
         files = (*directory.points.glob("*/memory"), *directory.log.glob("*"))
         self.has_data = not self.state.needs_seed and any(own.stat().st_size for own in files)
 
-    @property
-    def identity(self) -> str:
-        return self._directory.identity
-
     def store(self, **changes: Any) -> None:
         with self._lock:
             path, fields = self._directory.pair_file, self.state.ListFields()
             state = PairState(**{field.name: value for field, value in fields} | changes)
-            (draft := path.with_suffix(".tmp")).write_text(json_format.MessageToJson(state) + "\n")
-            sync(draft)
-            draft.replace(path)
-            sync(path.parent)
+            replace_file(path, (json_format.MessageToJson(state) + "\n").encode())
             self.state = state
 
     def abandon(self) -> None:
@@ -60,7 +54,7 @@ class Replica:
         from ..recovery import points  # Loads the kernels.
 
         directory, started = self._directory, time.monotonic()
-        listing = SeedListing.FromString(primary.call("Seed", SeedRequest(), _FETCH_SECONDS))
+        listing = SeedListing.FromString(primary.call("Seed", Done(), _FETCH_SECONDS))
         self.abandon()
         directory.empty(identity, listing.point)
         directory.check_space(sum(listing.sizes))

@@ -130,8 +130,7 @@ def serve(
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     import uvloop
 
-    from ..pair.arbiter import ArbiterSettings
-    from ..pair.member import PairSettings
+    from ..pair.arbiter import Arbiter
     from ..pair.peer import PeerSettings
     from ..rpc.access import Access
     from .server import Endpoints, Server
@@ -146,7 +145,7 @@ def serve(
             host_label or socket.gethostname(),
             threads or default_threads(),
             None if work_memory == "auto" else _size(work_memory, "--work-memory", 1 << 20),
-            is_paired=bool(pair),
+            pair or "",
         )
         endpoints = Endpoints(
             split_address(listen, "--listen"),
@@ -173,10 +172,10 @@ def serve(
                 raise InvalidInput("the servers of a pair need the read-write token too")
             names = ("", "--arbiter-password-file")
             password = tokens.read_token(None, arbiter_password_file, names)
-            etcd = (arbiter_ca, arbiter_cert, arbiter_key, arbiter_user, password)
+            etcd = (arbiter_ca, arbiter_cert, arbiter_key), (arbiter_user, password)
             tls = (tls_ca or tls_client_ca, tls_cert, tls_key, tls_server_name)
             other = PeerSettings(peer, None if rules.ticket else rules.token, *tls)
-            pairing = PairSettings(pair, other, ArbiterSettings(arbiter, *etcd))
+            pairing = other, Arbiter(pair, arbiter, *etcd)
         elif pair or peer or arbiter:
             raise InvalidInput("a pair needs all of --pair, --peer and --arbiter")
         uvloop.run(Server(settings, endpoints, rules, device, kernels.value, pairing).run())

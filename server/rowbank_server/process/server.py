@@ -23,7 +23,9 @@ from rowbank_proto.sizes import format_size
 from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1.pair_pb2 import PairStatus
 
-from ..pair.member import Member, PairSettings
+from ..pair.arbiter import Arbiter
+from ..pair.member import Member
+from ..pair.peer import PeerSettings
 from ..recovery.directory import DataDirectory
 from ..rpc.access import Access
 from ..rpc.grpc_transport import grpc_handlers
@@ -76,18 +78,18 @@ class Server:
         access: Access,
         device: str,
         kernels: str,
-        pair: PairSettings | None = None,
+        pair: tuple[PeerSettings, Arbiter] | None = None,
     ) -> None:
         self._settings, self._endpoints = settings, endpoints
         self._credentials = access.credentials()
         for address in filter(None, (endpoints.listen, endpoints.metrics, endpoints.health)):
             check_port(*address)
-        self._directory = DataDirectory(settings.data_dir)
+        self.directory = DataDirectory(settings.data_dir)
         self._device, self._kernels = choose_device(device, kernels)
         info = pb.ShardInfo(
             ticket=access.ticket,
             version=_version(),
-            identity=self._directory.identity,
+            identity=self.directory.identity,
             host=settings.host,
             device=self._device,
             hot_bytes=settings.hot_bytes,
@@ -95,18 +97,18 @@ class Server:
             durability=settings.durability.value,
         )
         self._metrics = Metrics()
-        self._service = Service(info, access, self._metrics, self._directory.progress, self.fail)
+        self._service = Service(info, access, self._metrics, self.directory.progress, self.fail)
         self.locked, self._member = self._service.locked, None
         if pair:
-            traits = PairStatus(pair=pair.name, ticket=access.ticket)
+            self.traits = traits = PairStatus(pair=settings.pair, ticket=access.ticket)
             traits.release = f"rowbank {info.version} with {self._kernels} kernels"
             traits.arithmetic = arithmetic_of(self._device, settings.work_bytes)
-            self._member = self._service.member = Member(pair, self._directory, self, traits)
-            self._metrics.pair = pair.name, self._member.figures
-        elif self._directory.pair_file.exists():
+            self._member = self._service.member = Member(*pair, self)
+            self._metrics.pair = settings.pair, self._member.figures
+        elif self.directory.pair_file.exists():
             raise InvalidInput(
                 f"{settings.data_dir} belongs to a pair, and may be out of date. Start it with"
-                f" --pair or, if it was the last primary, remove {self._directory.pair_file}"
+                f" --pair or, if it was the last primary, remove {self.directory.pair_file}"
             )
         self._stop = asyncio.Event()
         self._failure: str | None = None
@@ -130,7 +132,7 @@ class Server:
             if self._member:
                 self._member.start()
             else:
-                await service.run(self._open)
+                await service.run(self.open)
             await self._keep_up(checks, port)
             if self._member and not self._failure:
                 await asyncio.to_thread(self._member.leave)
@@ -145,9 +147,6 @@ class Server:
         if shard:
             await service.run(shard.close)
         log.info("stopped")
-
-    def open(self) -> "Shard":
-        return self.locked(self._open)
 
     def start_over(self) -> None:
         """Run the same command anew, which is the one sure way to free a shard's memory."""
@@ -184,14 +183,14 @@ class Server:
             log.info("streams on %s:%d", endpoints.listen[0], offer.port)
         return servers, port
 
-    def _open(self) -> "Shard":
+    def open(self) -> "Shard":
         started, settings = time.monotonic(), self._settings
         # Importing compiles the kernels, which the first start on a machine waits for.
         from ..shard.handlers import Shard
 
         try:
             kernels = load_kernels(self._device, self._kernels, settings.threads)
-            shard = Shard(self._directory, settings, kernels)
+            shard = Shard(self.directory, settings, kernels)
         except MemoryError:
             work = " and --work-memory" * bool(settings.work_bytes)
             raise InvalidInput(
@@ -202,7 +201,7 @@ class Server:
             raise StorageError(f"cannot recover from {settings.data_dir}: {error}") from None
         log.info(
             "shard %s opened %s in %.1f s: %s kernels, %s hot on %s, durability %s",
-            self._directory.identity,
+            self.directory.identity,
             settings.data_dir,
             time.monotonic() - started,
             self._kernels,
@@ -210,7 +209,7 @@ class Server:
             self._device,
             settings.durability.value,
         )
-        self._directory.progress.total, self._service.info.identity = 0, self._directory.identity
+        self.directory.progress.total, self._service.info.identity = 0, self.directory.identity
         gc.freeze()  # Or every full collection would go through all of Numba's objects.
         self._service.shard = shard
         return shard

@@ -11,7 +11,7 @@ from pathlib import Path
 from rowbank_proto.errors import StorageError
 from rowbank_proto.sizes import format_size
 
-from ..tiers.file_chores import sync
+from ..tiers.file_chores import replace_file, sync
 from .power import UnflushedMark
 from .progress import Progress
 from .records import damaged
@@ -83,7 +83,6 @@ class DataDirectory:
         if self._format < FORMAT:
             shutil.rmtree(self.points / "spare", ignore_errors=True)  # An old log file.
             self._describe(self.identity)
-            sync(self.path)
             self._format = FORMAT
 
     def _make_private(self) -> None:
@@ -95,10 +94,8 @@ class DataDirectory:
                 self.path.chmod(_PRIVATE)
 
     def _describe(self, identity: str) -> None:
-        draft = self.path / "shard.tmp"
-        draft.write_text(json.dumps({"format": FORMAT, "identity": identity}) + "\n")
-        sync(draft)
-        draft.rename(self.path / "shard.json")
+        description = json.dumps({"format": FORMAT, "identity": identity}) + "\n"
+        replace_file(self.path / "shard.json", description.encode())
 
     def _identify(self) -> str:
         file = self.path / "shard.json"

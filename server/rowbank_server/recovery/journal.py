@@ -115,7 +115,7 @@ class Journal:
                 "the shard did not stop cleanly under --durability log, and its machine has"
                 " restarted or changed since, so it may have rolled back"
             )
-        if not self._settings.is_paired:
+        if not self._settings.pair:
             self.lead()
         elif not self._lost:
             self._set_mark()
@@ -144,7 +144,7 @@ class Journal:
         else:
             boot = state.history.boot.to_bytes(8, "little")
             self.log.append(Kind.BOOT, state.sequence, boot, durable=True)
-        if self._lost or (self._settings.is_paired and not self.log.starts):
+        if self._lost or (self._settings.pair and not self.log.starts):
             self.take_point(wait=True)
         self._lost = ""
         self._set_mark()
@@ -177,11 +177,14 @@ class Journal:
             position.boot = int.from_bytes(data, "little") if kind == Kind.BOOT else position.boot
         return position
 
+    def check_leading(self) -> None:
+        if self.state.replaying:
+            raise NotPrimary("this server is not the primary")
+
     def commit(self, kind: Kind, request: Any, data: bytes) -> None:
         """Check a request, log it, and make its change. `settle` completes that."""
         self.settle()
-        if self.state.replaying:
-            raise NotPrimary("this server is not the primary")
+        self.check_leading()
         with self.timing():
             change = _CHANGES[kind][1](self.state, request, data)
         if change is None:

@@ -3,7 +3,7 @@
 import uuid
 from pathlib import Path
 
-from ..tiers.file_chores import sync
+from ..tiers.file_chores import replace_file, sync
 
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
@@ -32,11 +32,7 @@ class UnflushedMark:
             return False
 
     def set(self) -> None:
-        draft = self._path.with_suffix(".tmp")
-        draft.write_bytes(_boot_id())
-        sync(draft)
-        draft.replace(self._path)
-        sync(self._path.parent)
+        replace_file(self._path, _boot_id())
 
     def clear(self) -> None:
         """Remove the mark. Call this once the whole log is on the disk."""

@@ -170,7 +170,7 @@ class Service:
             self._called(len(data))
         if method == "Lookup":
             return reply
-        if self.member and (confirmation := self.member.confirmation()):
+        if self.member and (confirmation := self.member.leading().confirmation()):
             confirmation.result()
         return self._meet_ranks(method, request, reply).SerializeToString()
 
@@ -270,8 +270,8 @@ class Service:
             finally:
                 self._called(len(data))
         # Any other reply may tell of a change, or give a position, that must outlive this server.
-        if method != "Lookup" and self.member and (confirmation := self.member.confirmation()):
-            await asyncio.wrap_future(confirmation)
+        if method != "Lookup" and self.member and (held := self.member.leading().confirmation()):
+            await asyncio.wrap_future(held)
         return reply
 
     def _resume(self, call: Unfinished) -> Any:

@@ -44,9 +44,7 @@ class Shard:
         point = LatestPoint(directory)  # This puts the cold rows where the state opens them.
         self._state = ShardState.empty(directory.identity, kernels, settings, directory.live)
         self.journal = Journal(directory, settings, point, self._state)
-        self.readers = Readers(
-            self._state, self._announce if settings.is_paired else lambda _: None
-        )
+        self.readers = Readers(self._state, self._announce if settings.pair else lambda _: None)
         self._state.on_reader = self._hold_as_primary_does
         self.upkeep, self._gate = Upkeep(self.journal), Gate(self.journal)
         self._small = SmallLookups(self._state)
@@ -99,7 +97,7 @@ class Shard:
         allocate: Allocate | None = None,
     ) -> Any:
         """`allocate` gives the memory for a lookup's reply. If it is `Unfinished`, `resume` it."""
-        self._check_leading()
+        self.journal.check_leading()
         self._check_header(request.header)
         self.journal.settle()
         gated = method not in _UNGATED and (method != "Stats" or len(request.sweep) > 0)
@@ -120,7 +118,7 @@ class Shard:
         return self._state.moves.whereabouts(namespace)
 
     def resume(self, call: Unfinished) -> Any:
-        self._check_leading()
+        self.journal.check_leading()
         self.journal.settle()
         return take_slice(call.slices)
 
@@ -154,10 +152,6 @@ class Shard:
             yield result.outside
             self._gate.check(header)
         return result
-
-    def _check_leading(self) -> None:
-        if self._state.replaying:
-            raise NotPrimary("this server is not the primary")
 
     def _check_header(self, header: pb.Header) -> None:
         check_protocol(header.protocol)

@@ -29,6 +29,14 @@ def sync(path: Path) -> None:
         os.close(fd)
 
 
+def replace_file(path: Path, content: bytes) -> None:
+    """After a crash, the file has either its old content or this."""
+    (draft := path.with_suffix(".tmp")).write_bytes(content)
+    sync(draft)
+    draft.replace(path)
+    sync(path.parent)
+
+
 def uncache(fd: int, size: int = 0) -> None:
     """Free those pages of a file that are on the disk, or only those of its first bytes."""
     with contextlib.suppress(AttributeError, OSError):
