@@ -9,7 +9,7 @@ class _Connection:
     """Copies bytes both ways. It closes its sockets once both directions have ended."""
 
     def __init__(self, near, far):
-        self.silent, self.open = False, True
+        self.silent, self.open, self.carried = False, True, 0
         self._sockets, self._lock = (near, far), threading.Lock()
         for end in self._sockets:
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -36,6 +36,7 @@ class _Connection:
             while data := source.recv(1 << 16):
                 if not self.silent:
                     target.sendall(data)
+                    self.carried += len(data)
         if not self.silent:  # A silent connection does not even pass on that it has ended.
             self.cut()
 
@@ -50,6 +51,11 @@ class Proxy:
         self._connections, self._lock = [], threading.Lock()
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
         self._acceptor.start()
+
+    @property
+    def carried(self):
+        """The bytes that have gone through the connections that are open now."""
+        return sum(connection.carried for connection in self._open())
 
     def cut(self):
         """Close the connections that are open now, and return how many there were."""

@@ -48,7 +48,7 @@ class RawStream:
         return errors.by_name(name)(text)
 
     def send(self, method, data):
-        call = streams.STEP_CALLS.index(method)
+        call = streams.STREAM_CALLS.index(method)
         if self.socket.family != socket.AF_UNIX or not data:
             send(self.socket, REQUEST.pack(call, INLINE, INLINE, 0, len(data)), data)
         else:

@@ -10,6 +10,7 @@
 """
 
 import hmac
+import os
 import socket
 import struct
 import sys
@@ -18,7 +19,8 @@ from collections.abc import Sequence
 from . import errors
 from .framing import Frame, blank_bytes
 
-STEP_CALLS = ("Lookup", "Stage", "Finish")  # A request names one by its place here.
+STEP_CALLS = ("Lookup", "Stage", "Finish")
+STREAM_CALLS = (*STEP_CALLS, "Follow")  # A request names one by its place here.
 SLOTS = 128  # The shared buffers that one connection may have.
 INLINE = 255  # In place of a slot: the bytes follow on the socket.
 _SMALL_BYTES = 1 << 16  # These usually arrive whole.
@@ -39,6 +41,24 @@ HAS_SHARED_MEMORY = sys.platform == "linux"
 def proof(key: bytes, nonce: bytes) -> bytes:
     """Shows that a stream leads to the very process that gave out this key over gRPC."""
     return hmac.digest(key, nonce, "sha256")
+
+
+def greet(stream: socket.socket, key: bytes, token: str | None) -> None:
+    """The token is sent only after the other end has proved to be the shard."""
+    send(stream, nonce := os.urandom(NONCE_BYTES))
+    if not hmac.compare_digest(receive(stream, PROOF_BYTES), proof(key, nonce)):
+        raise ConnectionError("another process answers there")
+    authorization = f"Bearer {token}".encode() if token else b""
+    send(stream, LENGTH.pack(len(authorization)), authorization)
+    receive_reply(stream)
+
+
+def receive_reply(stream: socket.socket) -> bytes:
+    """One that is not in shared memory. Raises the shard's error."""
+    refused, _, size = REPLY.unpack(receive(stream, REPLY.size))
+    if refused:
+        raise decode_error(receive(stream, size))
+    return receive(stream, size)
 
 
 def encode_error(error: Exception) -> bytes:

@@ -11,8 +11,10 @@ import rowbank as rb
 from rowbank_proto.calls import PAIR_CALLS
 from rowbank_proto.network import PAIR_SERVICE
 from tests.pairs.support import Etcd, destroy, free_port, until
+from tests.proxy import Proxy
 from tests.security.certificates import Authority
 from tests.servers import Server
+from tests.streams import RawStream
 
 
 @pytest.mark.pairs
@@ -73,6 +75,35 @@ def test_a_pair_fails_over_under_tokens_tls_and_etcds_users(tmp_path, pairs, con
         until(lambda: "the peer refuses this server: the token is wrong" in primary.log)
     finally:
         etcd.kill()
+
+
+@pytest.mark.pairs
+@pytest.mark.parametrize("stream_port", ["0", "off"])
+def test_the_log_takes_the_stream_port_if_there_is_one(pairs, connect, stream_port):
+    pair = pairs(stream_port=stream_port, hot_memory="64MiB", token="writes", read_token="reads")
+    proxies = [Proxy(server) for server in pair.servers]  # Only the servers' gRPC goes by these.
+    for server, proxy in zip(pair.servers, proxies[::-1]):
+        server.flags["peer"] = proxy.address
+    try:
+        primary, _ = pair.start().roles()
+        cluster, rows = connect(pair.address, token="writes"), torch.randn(80_000, 64)
+        rb.Embedding(cluster, "t", 64)
+        cluster.table("t").write(range(len(rows)), rows)
+        by_grpc = sum(proxy.carried for proxy in proxies)
+        assert by_grpc > rows.nbytes if stream_port == "off" else by_grpc < rows.nbytes / 10
+        if stream_port != "off":
+            with RawStream(cluster._connection.links[0].info, "tcp", b"Bearer reads") as stream:
+                assert isinstance(stream.send("Follow", b""), rb.AccessDenied)
+        destroy(primary)
+        assert torch.equal(cluster.table("t").read(range(len(rows))), rows)
+    finally:
+        for proxy in proxies:
+            proxy.close()
+
+
+def test_a_lone_shard_gives_nobody_its_log(cluster):
+    with RawStream(cluster._connection.links[0].info, "tcp") as stream:
+        assert isinstance(stream.send("Follow", b""), rb.AccessDenied)
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,10 @@
 import contextlib
 import logging
 import threading
+from typing import Any
 
 from rowbank_proto.errors import Error, NotPrimary
 from rowbank_proto.framing import Frame
-from rowbank_proto.v1 import shard_pb2 as pb
 
 from .options import Options
 from .stream_transport import Attempt
@@ -27,19 +27,8 @@ class PairTransports:
         self._current, self._other = map(self._open, address.split("+"))
         self._looking, self._closed = threading.Lock(), False
 
-    @property
-    def name(self) -> str:
-        return self._current.name
-
-    @property
-    def address(self) -> str:
-        return self._current.address
-
-    def negotiate(self, info: pb.ShardInfo) -> None:
-        self._current.negotiate(info)
-
-    def allocate(self, size: int) -> memoryview | None:
-        return self._current.allocate(size)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._current, name)
 
     def begin(self, method: str, request: Frame, timeout: float, reply_size: int) -> Attempt | None:
         if attempt := self._current.begin(method, request, timeout, reply_size):
@@ -80,9 +69,6 @@ class PairTransports:
         finally:
             self._looking.release()
         return None
-
-    def doubt(self) -> None:
-        self._current.doubt()
 
     def close(self) -> None:
         self._closed = True

@@ -1,7 +1,6 @@
 """The fast path to one shard: stream sockets, which shared memory may spare the bulk."""
 
 import contextlib
-import hmac
 import os
 import socket
 import struct
@@ -72,8 +71,7 @@ class StreamTransport:
 
         `probe` raises NoAnswer, within the time it is given, if that run of the shard is gone.
         """
-        self.name, self._offer, self.probe = name, offer, probe
-        self._authorization = f"Bearer {token}".encode() if token else b""
+        self.name, self._offer, self._token, self.probe = name, offer, token, probe
         self._pool = BufferPool() if name == "shm" else None
         self._all: weakref.WeakSet[_ShardSocket] = weakref.WeakSet()
         self._idle: list[_ShardSocket] = []
@@ -144,7 +142,6 @@ class StreamTransport:
         return [(entry[0], entry[4]) for entry in found]
 
     def _connect(self, timeout: float) -> _ShardSocket:
-        """The token is sent only after the other end has proved to be the shard."""
         try:
             stream = _ShardSocket(self._family)
         except OSError as error:
@@ -160,14 +157,7 @@ class StreamTransport:
                 peer = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
                 if struct.unpack("3I", peer)[1] not in (self._offer.user, os.geteuid()):
                     raise NoAnswer("another user holds it")
-            send(stream, nonce := os.urandom(streams.NONCE_BYTES))
-            wanted = streams.proof(self._offer.key, nonce)
-            if not hmac.compare_digest(receive(stream, streams.PROOF_BYTES), wanted):
-                raise NoAnswer("another process answers there")
-            send(stream, streams.LENGTH.pack(len(self._authorization)), self._authorization)
-            refused, _, size = REPLY.unpack(receive(stream, REPLY.size))
-            if refused:
-                raise streams.decode_error(receive(stream, size))
+            streams.greet(stream, self._offer.key, self._token)
         return stream
 
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from rowbank_proto.v1 import shard_pb2 as rowbank__proto_dot_v1_dot_shard__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1browbank_proto/v1/pair.proto\x12\nrowbank.v1\x1a\x1crowbank_proto/v1/shard.proto\"b\n\nPairRecord\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\x10\n\x08identity\x18\x02 \x01(\t\x12\x0f\n\x07primary\x18\x03 \x01(\t\x12\x0f\n\x07standby\x18\x04 \x01(\t\x12\x0c\n\x04term\x18\x05 \x01(\x04\"U\n\tPairState\x12\x0c\n\x04\x63opy\x18\x01 \x01(\t\x12&\n\x06record\x18\x02 \x01(\x0b\x32\x16.rowbank.v1.PairRecord\x12\x12\n\nneeds_seed\x18\x03 \x01(\x08\"\x87\x02\n\nPairStatus\x12\x0c\n\x04pair\x18\x01 \x01(\t\x12\x0c\n\x04\x63opy\x18\x02 \x01(\t\x12&\n\x06record\x18\x03 \x01(\x0b\x32\x16.rowbank.v1.PairRecord\x12\x10\n\x08has_data\x18\x04 \x01(\x08\x12\x0f\n\x07is_open\x18\x05 \x01(\x08\x12\x13\n\x0bis_doubtful\x18\x06 \x01(\x08\x12\r\n\x05leads\x18\x07 \x01(\x08\x12\x10\n\x08sequence\x18\x08 \x01(\x04\x12\x16\n\x0esilent_seconds\x18\t \x01(\x01\x12\x0f\n\x07\x66\x61ilure\x18\n \x01(\t\x12\x0f\n\x07release\x18\x0b \x01(\t\x12\x12\n\narithmetic\x18\x0c \x01(\t\x12\x0e\n\x06ticket\x18\r \x01(\t\":\n\x0bSeedListing\x12\r\n\x05point\x18\x01 \x01(\x04\x12\r\n\x05names\x18\x02 \x03(\t\x12\r\n\x05sizes\x18\x03 \x03(\x04\";\n\x0c\x46\x65tchRequest\x12\r\n\x05point\x18\x01 \x01(\x04\x12\x0c\n\x04\x66ile\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\x04\"E\n\rFollowRequest\x12\x0c\n\x04\x63opy\x18\x01 \x01(\t\x12&\n\x08position\x18\x02 \x01(\x0b\x32\x14.rowbank.v1.Position2\xdf\x01\n\x04Pair\x12\x38\n\x06Status\x12\x16.rowbank.v1.PairStatus\x1a\x16.rowbank.v1.PairStatus\x12\x31\n\x04Seed\x12\x10.rowbank.v1.Done\x1a\x17.rowbank.v1.SeedListing\x12\x33\n\x05\x46\x65tch\x12\x18.rowbank.v1.FetchRequest\x1a\x10.rowbank.v1.Done\x12\x35\n\x06\x46ollow\x12\x19.rowbank.v1.FollowRequest\x1a\x10.rowbank.v1.Doneb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1browbank_proto/v1/pair.proto\x12\nrowbank.v1\x1a\x1crowbank_proto/v1/shard.proto\"b\n\nPairRecord\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\x10\n\x08identity\x18\x02 \x01(\t\x12\x0f\n\x07primary\x18\x03 \x01(\t\x12\x0f\n\x07standby\x18\x04 \x01(\t\x12\x0c\n\x04term\x18\x05 \x01(\x04\"U\n\tPairState\x12\x0c\n\x04\x63opy\x18\x01 \x01(\t\x12&\n\x06record\x18\x02 \x01(\x0b\x32\x16.rowbank.v1.PairRecord\x12\x12\n\nneeds_seed\x18\x03 \x01(\x08\"\xb1\x02\n\nPairStatus\x12\x0c\n\x04pair\x18\x01 \x01(\t\x12\x0c\n\x04\x63opy\x18\x02 \x01(\t\x12&\n\x06record\x18\x03 \x01(\x0b\x32\x16.rowbank.v1.PairRecord\x12\x10\n\x08has_data\x18\x04 \x01(\x08\x12\x0f\n\x07is_open\x18\x05 \x01(\x08\x12\x13\n\x0bis_doubtful\x18\x06 \x01(\x08\x12\r\n\x05leads\x18\x07 \x01(\x08\x12\x10\n\x08sequence\x18\x08 \x01(\x04\x12\x16\n\x0esilent_seconds\x18\t \x01(\x01\x12\x0f\n\x07\x66\x61ilure\x18\n \x01(\t\x12\x0f\n\x07release\x18\x0b \x01(\t\x12\x12\n\narithmetic\x18\x0c \x01(\t\x12\x0e\n\x06ticket\x18\r \x01(\t\x12(\n\x07streams\x18\x0e \x01(\x0b\x32\x17.rowbank.v1.StreamOffer\":\n\x0bSeedListing\x12\r\n\x05point\x18\x01 \x01(\x04\x12\r\n\x05names\x18\x02 \x03(\t\x12\r\n\x05sizes\x18\x03 \x03(\x04\";\n\x0c\x46\x65tchRequest\x12\r\n\x05point\x18\x01 \x01(\x04\x12\x0c\n\x04\x66ile\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\x04\"E\n\rFollowRequest\x12\x0c\n\x04\x63opy\x18\x01 \x01(\t\x12&\n\x08position\x18\x02 \x01(\x0b\x32\x14.rowbank.v1.Positionb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,13 +37,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PAIRSTATE']._serialized_start=173
   _globals['_PAIRSTATE']._serialized_end=258
   _globals['_PAIRSTATUS']._serialized_start=261
-  _globals['_PAIRSTATUS']._serialized_end=524
-  _globals['_SEEDLISTING']._serialized_start=526
-  _globals['_SEEDLISTING']._serialized_end=584
-  _globals['_FETCHREQUEST']._serialized_start=586
-  _globals['_FETCHREQUEST']._serialized_end=645
-  _globals['_FOLLOWREQUEST']._serialized_start=647
-  _globals['_FOLLOWREQUEST']._serialized_end=716
-  _globals['_PAIR']._serialized_start=719
-  _globals['_PAIR']._serialized_end=942
+  _globals['_PAIRSTATUS']._serialized_end=566
+  _globals['_SEEDLISTING']._serialized_start=568
+  _globals['_SEEDLISTING']._serialized_end=626
+  _globals['_FETCHREQUEST']._serialized_start=628
+  _globals['_FETCHREQUEST']._serialized_end=687
+  _globals['_FOLLOWREQUEST']._serialized_start=689
+  _globals['_FOLLOWREQUEST']._serialized_end=758
 # @@protoc_insertion_point(module_scope)

@@ -31,7 +31,7 @@ class PairState(_message.Message):
     def __init__(self, copy: _Optional[str] = ..., record: _Optional[_Union[PairRecord, _Mapping]] = ..., needs_seed: bool = ...) -> None: ...
 
 class PairStatus(_message.Message):
-    __slots__ = ("pair", "copy", "record", "has_data", "is_open", "is_doubtful", "leads", "sequence", "silent_seconds", "failure", "release", "arithmetic", "ticket")
+    __slots__ = ("pair", "copy", "record", "has_data", "is_open", "is_doubtful", "leads", "sequence", "silent_seconds", "failure", "release", "arithmetic", "ticket", "streams")
     PAIR_FIELD_NUMBER: _ClassVar[int]
     COPY_FIELD_NUMBER: _ClassVar[int]
     RECORD_FIELD_NUMBER: _ClassVar[int]
@@ -45,6 +45,7 @@ class PairStatus(_message.Message):
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     ARITHMETIC_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
     pair: str
     copy: str
     record: PairRecord
@@ -58,7 +59,8 @@ class PairStatus(_message.Message):
     release: str
     arithmetic: str
     ticket: str
-    def __init__(self, pair: _Optional[str] = ..., copy: _Optional[str] = ..., record: _Optional[_Union[PairRecord, _Mapping]] = ..., has_data: bool = ..., is_open: bool = ..., is_doubtful: bool = ..., leads: bool = ..., sequence: _Optional[int] = ..., silent_seconds: _Optional[float] = ..., failure: _Optional[str] = ..., release: _Optional[str] = ..., arithmetic: _Optional[str] = ..., ticket: _Optional[str] = ...) -> None: ...
+    streams: _shard_pb2.StreamOffer
+    def __init__(self, pair: _Optional[str] = ..., copy: _Optional[str] = ..., record: _Optional[_Union[PairRecord, _Mapping]] = ..., has_data: bool = ..., is_open: bool = ..., is_doubtful: bool = ..., leads: bool = ..., sequence: _Optional[int] = ..., silent_seconds: _Optional[float] = ..., failure: _Optional[str] = ..., release: _Optional[str] = ..., arithmetic: _Optional[str] = ..., ticket: _Optional[str] = ..., streams: _Optional[_Union[_shard_pb2.StreamOffer, _Mapping]] = ...) -> None: ...
 
 class SeedListing(_message.Message):
     __slots__ = ("point", "names", "sizes")

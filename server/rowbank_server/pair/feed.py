@@ -1,23 +1,24 @@
 """A primary's side of the link: it gives out its point and its log, and holds replies back."""
 
 import math
-import threading
 import time
 from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rowbank_proto.errors import Busy, NotPrimary, SnapshotLost
+from rowbank_proto.framing import unframe
 from rowbank_proto.v1.pair_pb2 import FetchRequest, FollowRequest, SeedListing
 
 from ..recovery.directory import numbered
-from ..recovery.tail import Place, find, records_after
+from ..recovery.tail import Place, batch_end, find
 
 if TYPE_CHECKING:
     from ..recovery.journal import Journal
 
 _PIECE_BYTES = 16 << 20
 _POLL_SECONDS = 0.5  # A call waits this long for new records.
+Span = tuple[Path, int, int]  # A file, an offset, and a size.
 
 
 class Feed:
@@ -25,7 +26,7 @@ class Feed:
 
     def __init__(self, journal: "Journal", required: str) -> None:
         self._journal, self._directory, self._log = journal, journal.directory, journal.log
-        self._changed = threading.Condition()
+        self._changed = self._log.grown  # It guards all that follows, too.
         self.required = required  # The copy that must have logged a change before it is answered.
         self.follower = ""  # The copy that last asked for records,
         self.logged = -1  # the sequence number that it has, once it has this start's first record,
@@ -34,7 +35,6 @@ class Feed:
         self._waiting: list[tuple[int, float, Future[None]]] = []
         self._point: tuple[int, list[Path]] = (0, [])
         self._is_closed = False
-        self._log.on_append = self._wake
 
     @property
     def waited(self) -> float:
@@ -60,7 +60,7 @@ class Feed:
 
     def forget_follower(self) -> None:
         """Stop keeping files for it."""
-        self._directory.kept, self.is_near = None, False
+        self._directory.kept, self.is_near = math.inf, False
 
     def close(self) -> None:
         with self._changed:
@@ -80,17 +80,15 @@ class Feed:
         sizes = (file.stat().st_size for file in files)
         return SeedListing(point=number, names=names, sizes=sizes).SerializeToString()
 
-    def fetch(self, request: FetchRequest) -> bytes:
-        number, files = self._point
+    def fetch(self, data: bytes) -> Span:
+        request, (number, files) = unframe(FetchRequest, data)[0], self._point
         if request.point != number or request.file >= len(files) or request.offset >= 2**62:
             raise SnapshotLost("the primary no longer has that recovery point")
-        with open(files[request.file], "rb", 0) as file:
-            file.seek(request.offset)
-            return file.read(_PIECE_BYTES)
+        return files[request.file], request.offset, _PIECE_BYTES
 
-    def follow(self, request: FollowRequest) -> bytes:
+    def follow(self, data: bytes) -> Span:
         """Raises PositionLost unless the log leads on from the caller's position."""
-        position = request.position
+        position = (request := unframe(FollowRequest, data)[0]).position
         place = self._place = find(self._log, position.boot, position.sequence, self._place)
         with self._changed:
             if self._is_closed:
@@ -100,8 +98,9 @@ class Feed:
             self._directory.kept = place.number
             self._answer()
             self._changed.wait_for(lambda: self._log.end > place[:2], _POLL_SECONDS)
-        data, self.is_near = records_after(self._log, place, _PIECE_BYTES)
-        return data
+        end, last = self._log.end, batch_end(self._log, place, _PIECE_BYTES)
+        self.is_near = last[:2] >= end
+        return self._log.path(place.number), place.offset, last.offset - place.offset
 
     def _has(self, sequence: int) -> bool:
         return not self.required or (self.follower == self.required and self.logged >= sequence)
@@ -111,7 +110,3 @@ class Feed:
             if self._has(sequence):
                 future.set_result(None)
         self._waiting = [own for own in self._waiting if not own[2].done()]
-
-    def _wake(self) -> None:
-        with self._changed:
-            self._changed.notify_all()

@@ -2,6 +2,8 @@
 
 import functools
 import logging
+import os
+import sys
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
@@ -10,7 +12,7 @@ from rowbank_proto.errors import Busy, Error, PositionLost, SnapshotLost, Storag
 from rowbank_proto.v1.pair_pb2 import FollowRequest, PairStatus
 
 from ..recovery.directory import DataDirectory
-from .peer import Peer
+from .peer import FOLLOW_SECONDS, Peer
 from .replica import Replica
 from .rules import is_named
 
@@ -21,7 +23,6 @@ log = logging.getLogger(__name__)
 _warn_once = functools.cache(log.warning)
 
 _REST_SECONDS, _FAILED_SECONDS = 0.02, 2.0
-_FOLLOW_SECONDS = 10.0
 
 
 class Host(Protocol):
@@ -33,7 +34,6 @@ class Host(Protocol):
     def open(self) -> "Shard": ...
     def locked(self, work: Callable[[], Any]) -> Any: ...
     def fail(self, message: str) -> None: ...
-    def start_over(self) -> None: ...
 
 
 class Follower:
@@ -83,14 +83,12 @@ class Follower:
     def _prepare(self, peer: PairStatus) -> None:
         """See to it that the directory has a copy that may follow this primary."""
         replica, own = self._replica, self._host.traits
-        self._primary.ticket = peer.ticket
+        self._primary.meet(peer)
         if peer.release != own.release:
             raise Error(f"it runs {peer.release}, and this server {own.release}; make them equal")
         if peer.arithmetic != own.arithmetic:
-            _warn_once(
-                "the primary has %s, and this server %s, so their rows may differ by rounding",
-                *(peer.arithmetic, own.arithmetic),
-            )
+            text = "the primary has %s, and this server %s, so their rows may differ by rounding"
+            _warn_once(text, peer.arithmetic, own.arithmetic)
         if not self._is_named() and (replica.is_doubtful or not replica.has_data):
             if self.shard:
                 self._start_over()
@@ -99,7 +97,6 @@ class Follower:
     def _follow(self, shard: "Shard") -> None:
         """Log each batch and say so, and apply it while the next is on its way."""
         journal, copy, data, position = shard.journal, self._replica.state.copy, b"", None
-        has_answer = False
 
         def receive() -> Any:
             if self.is_stopped:
@@ -108,18 +105,19 @@ class Follower:
 
         try:
             while True:
-                position = self._host.locked(receive)
-                self.failure = "" if has_answer else self.failure  # It has logged a batch.
+                is_first, position = position is None, self._host.locked(receive)
+                self.failure = self.failure if is_first else ""  # It has logged a batch.
                 request = FollowRequest(copy=copy, position=position)
-                reply = self._primary.start("Follow", request, _FOLLOW_SECONDS)
+                reply = self._primary.start("Follow", request, FOLLOW_SECONDS)
                 self._host.locked(lambda: None if self.is_stopped else shard.do_urgent())
-                data, has_answer = reply(), True
+                data = reply()
         except PositionLost:
             if self._is_named():  # The failure makes the primary take it out of the record first.
                 raise
             self._start_over()
 
     def _start_over(self) -> None:
+        """Run the same command anew, which is the one sure way to free a shard's memory."""
         log.warning("this copy cannot carry on from where it is, so it fetches the primary's")
         self._replica.abandon()
-        self._host.start_over()
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])

@@ -3,21 +3,24 @@
 It has three threads: this file's deals with etcd, one watches the other server, and one follows it.
 """
 
+import copy
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import wait
+from typing import Any
 
 from rowbank_proto.errors import Busy, Error, InvalidInput, NotPrimary, StorageError
 from rowbank_proto.framing import unframe
-from rowbank_proto.v1.pair_pb2 import FetchRequest, FollowRequest, PairRecord, PairStatus
+from rowbank_proto.v1.pair_pb2 import PairRecord, PairStatus
 
 from . import rules
 from .arbiter import Arbiter, Revision
 from .feed import Feed
 from .follower import Follower, Host
-from .peer import Peer, PeerSettings
+from .peer import Peer
 from .replica import Replica
 from .watch import LEASE_SECONDS, TAKEOVER_SECONDS, PeerWatch
 
@@ -30,12 +33,12 @@ _LEAST_FREE_BYTES = 512 << 20  # Below it, no files are kept for a copy that is 
 
 
 class Member:
-    def __init__(self, peer: PeerSettings, arbiter: Arbiter, host: Host) -> None:
+    def __init__(self, peer: Peer, arbiter: Arbiter, host: Host) -> None:
         self.name, self._directory, self._host = host.traits.pair, host.directory, host
         self._arbiter, self._replica = arbiter, Replica(host.directory)
-        self._follower = Follower(self._replica, Peer(peer), host)
+        self._follower = Follower(self._replica, peer, host)
         self._news, self._acting = threading.Event(), threading.Lock()
-        self._watch = PeerWatch(Peer(peer), self.status, self._news.set)
+        self._watch = PeerWatch(copy.copy(peer), self.status, self._news.set)
         self._feed: Feed | None = None  # While it leads.
         self._reading: Revision | None = None  # The latest, while etcd has a record to go by.
         self._inherited: int | None = None  # The generation that it found as it started.
@@ -95,15 +98,16 @@ class Member:
         error.progress = recovery.progress * (me.record.primary == me.copy)
         raise error
 
-    def answer(self, method: str, data: bytes) -> bytes:
-        """A call from the other server. All but Status may block."""
+    def answer(self, method: str, data: bytes, carry: Any = os.pread) -> bytes:
+        """A call from the other server. All but Status may block. `carry` gets part of a file."""
         try:
             if method == "Seed":
                 return self.leading().seed()
-            if method == "Fetch":
-                return self.leading().fetch(unframe(FetchRequest, data)[0])
-            if method == "Follow":
-                return self.leading().follow(unframe(FollowRequest, data)[0])
+            if method != "Status":
+                find = self.leading().fetch if method == "Fetch" else self.leading().follow
+                path, offset, size = find(data)
+                with open(path, "rb", 0) as file:
+                    return carry(file.fileno(), size, offset)
         except OSError as error:
             raise Busy(f"the primary cannot read its files: {error}") from None
         if (peer := unframe(PairStatus, data)[0]).pair != self.name:
@@ -195,9 +199,8 @@ class Member:
     def _review(self) -> None:
         if time.monotonic() > self._read_at + _READ_SECONDS or not self._reading:
             self._read_at, reading = time.monotonic(), self._arbiter.read()
-            self._inherited = (
-                reading.record.generation if self._inherited is None else self._inherited
-            )
+            if self._inherited is None:
+                self._inherited = reading.record.generation
             me, peer = self.status(), None if self._watch.trouble else self._watch.last
             if not reading.record.generation and rules.may_begin(me, peer):
                 first = PairRecord(generation=1, term=1, identity=self._directory.identity)
@@ -269,7 +272,9 @@ class Member:
             self._step_down()
         if record != me.record:
             self._replica.store(record=record)
-            log.info("pair %r, generation %d: %s", self.name, record.generation, _role(record, me))
+            leader = f"primary, with {'a' if record.standby else 'no'} standby"
+            role = {record.primary: leader, record.standby: "standby"}.get(me.copy, "out of sync")
+            log.info("pair %r, generation %d: it is now %s", self.name, record.generation, role)
             self._watch.poke.set()
             if feed := self._feed:
                 feed.is_near = False
@@ -286,9 +291,3 @@ class Member:
         if feed and (shard := self._follower.shard):
             feed.close()
             self._host.locked(shard.stop_leading)
-
-
-def _role(record: PairRecord, me: PairStatus) -> str:
-    if record.primary == me.copy:
-        return f"this server is the primary, with {'a' if record.standby else 'no'} standby"
-    return f"this server is {'the standby' if record.standby == me.copy else 'out of sync'}"

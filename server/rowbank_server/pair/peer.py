@@ -1,57 +1,61 @@
 """Calls to the other server of the pair, with the token and TLS that clients use."""
 
+import contextlib
+import functools
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import grpc
 
-from rowbank_proto import errors
+from rowbank_proto import errors, streams
 from rowbank_proto.channels import open_channel
 from rowbank_proto.network import PAIR_SERVICE, TICKET_KEY, split_address
+from rowbank_proto.v1.pair_pb2 import PairStatus
+
+from .arbiter import Files
 
 _OPTIONS = {"grpc.max_receive_message_length": -1}  # A record is larger than its request.
-_PROBE_SECONDS = 0.5
-
-
-@dataclass(frozen=True)
-class PeerSettings:
-    address: str
-    token: str | None = field(default=None, repr=False)
-    ca: Path | None = None  # It signed the other's certificate. By default, a public authority did.
-    cert: Path | None = None  # This server's own.
-    key: Path | None = None
-    server_name: str | None = None
+_PROBE_SECONDS, FOLLOW_SECONDS = 0.5, 10
 
 
 class Peer:
-    """A channel for one thread. A call raises the other's error, or Busy if it has no answer."""
+    """A link for one thread. A call raises the other's error, or Busy if it has no answer."""
 
-    def __init__(self, settings: PeerSettings) -> None:
-        self._settings, self._place = settings, split_address(settings.address, "--peer")
+    def __init__(self, address: str, token: str | None, tls: Files, name: str | None) -> None:
+        self._address, self._token, self._name = address, token, name
+        (self._host, self._port), (ca, cert, key) = split_address(address, "--peer"), tls
         self._channel: grpc.Channel | None = None
-        self._secret, self.ticket = None, ""
-        if settings.cert:
-            try:
-                files = (settings.ca, settings.key, settings.cert)
-                texts = [file.read_bytes() if file else None for file in files]
-                self._secret = grpc.ssl_channel_credentials(*texts)
-            except OSError as error:
-                raise errors.InvalidInput(f"cannot read a TLS file: {error}") from None
+        self._stream: socket.socket | None = None
+        try:
+            texts = [file.read_bytes() if cert and file else None for file in (ca, key, cert)]
+        except OSError as error:
+            raise errors.InvalidInput(f"cannot read a TLS file: {error}") from None
+        self._secret, self.ticket = cert and grpc.ssl_channel_credentials(*texts), ""
+
+    def meet(self, peer: PairStatus) -> None:
+        """From now on, Follow takes its stream port if that is in reach, which spares copies."""
+        self.ticket, self._stream = peer.ticket, None
+        with contextlib.suppress(OSError, UnicodeError):  # No port is offered as port 0.
+            streams.tune(stream := self._connect(peer.streams.port), FOLLOW_SECONDS)
+            streams.greet(stream, peer.streams.key, self.ticket or self._token)
+            stream.settimeout(FOLLOW_SECONDS)
+            self._stream = stream
 
     def call(self, method: str, request: Any, timeout: float) -> bytes:
         return self.start(method, request, timeout)()
 
     def start(self, method: str, request: Any, timeout: float) -> Callable[[], bytes]:
         """Send a request, and return what waits for its reply."""
-        metadata, own = [(TICKET_KEY, self.ticket)], self._settings
-        if own.token:
-            metadata.append(("authorization", f"Bearer {own.token}"))
-        channel = self._channel = self._channel or open_channel(
-            own.address, self._secret, own.server_name, _OPTIONS
-        )
+        if method == "Follow" and self._stream:
+            number, data = streams.STREAM_CALLS.index(method), request.SerializeToString()
+            head = streams.REQUEST.pack(number, streams.INLINE, streams.INLINE, 0, len(data))
+            self._on_stream(streams.send, head, data)
+            return functools.partial(self._on_stream, streams.receive_reply)
+        metadata = [(TICKET_KEY, self.ticket)]
+        metadata += [("authorization", f"Bearer {self._token}")] * bool(self._token)
+        channel = self._channel or open_channel(self._address, self._secret, self._name, _OPTIONS)
+        self._channel = channel
         stub: Any = channel.unary_unary(f"/{PAIR_SERVICE}/{method}")
         call = stub.future(request.SerializeToString(), timeout, metadata)
 
@@ -62,15 +66,23 @@ class Peer:
                 raise errors.by_name(name)(call.details())
             channel.close()  # A new one looks the name up again, and does not back off.
             self._channel = None
-            raise errors.Busy(f"at {own.address} does not answer: {call.details()}")
+            raise errors.Busy(f"at {self._address} does not answer: {call.details()}")
 
         return result
 
     def is_refusing(self) -> bool:
         """Whether its host says that nothing listens there, as it does once the server has died."""
-        host, port = self._place
         try:
-            socket.create_connection((host.strip("[]"), port), _PROBE_SECONDS).close()
+            self._connect(self._port).close()
         except (OSError, UnicodeError) as error:
             return isinstance(error, ConnectionRefusedError)
         return False
+
+    def _connect(self, port: int) -> socket.socket:
+        return socket.create_connection((self._host.strip("[]"), port), _PROBE_SECONDS)
+
+    def _on_stream(self, work: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return work(self._stream, *args)
+        except OSError as error:
+            raise errors.Busy(f"at {self._address} does not answer: {error}") from None

@@ -11,7 +11,6 @@ from google.protobuf import json_format
 from rowbank_proto.errors import SnapshotLost, StorageError
 from rowbank_proto.sizes import format_size
 from rowbank_proto.v1.pair_pb2 import FetchRequest, PairState, SeedListing
-from rowbank_proto.v1.shard_pb2 import Done
 
 from ..recovery.directory import DataDirectory
 from ..recovery.power import UnflushedMark
@@ -54,7 +53,7 @@ class Replica:
         from ..recovery import points  # Loads the kernels.
 
         directory, started = self._directory, time.monotonic()
-        listing = SeedListing.FromString(primary.call("Seed", Done(), _FETCH_SECONDS))
+        listing = SeedListing.FromString(primary.call("Seed", SeedListing(), _FETCH_SECONDS))
         self.abandon()
         directory.empty(identity, listing.point)
         directory.check_space(sum(listing.sizes))

@@ -131,7 +131,7 @@ def serve(
     import uvloop
 
     from ..pair.arbiter import Arbiter
-    from ..pair.peer import PeerSettings
+    from ..pair.peer import Peer
     from ..rpc.access import Access
     from .server import Endpoints, Server
 
@@ -173,8 +173,8 @@ def serve(
             names = ("", "--arbiter-password-file")
             password = tokens.read_token(None, arbiter_password_file, names)
             etcd = (arbiter_ca, arbiter_cert, arbiter_key), (arbiter_user, password)
-            tls = (tls_ca or tls_client_ca, tls_cert, tls_key, tls_server_name)
-            other = PeerSettings(peer, None if rules.ticket else rules.token, *tls)
+            tls = (tls_ca or tls_client_ca, tls_cert, tls_key), tls_server_name
+            other = Peer(peer, None if rules.ticket else rules.token, *tls)
             pairing = other, Arbiter(pair, arbiter, *etcd)
         elif pair or peer or arbiter:
             raise InvalidInput("a pair needs all of --pair, --peer and --arbiter")

@@ -6,7 +6,6 @@ import gc
 import logging
 import os
 import signal
-import sys
 import time
 from concurrent.futures import TimeoutError as WorkerTimeout
 from dataclasses import dataclass
@@ -25,7 +24,7 @@ from rowbank_proto.v1.pair_pb2 import PairStatus
 
 from ..pair.arbiter import Arbiter
 from ..pair.member import Member
-from ..pair.peer import PeerSettings
+from ..pair.peer import Peer
 from ..recovery.directory import DataDirectory
 from ..rpc.access import Access
 from ..rpc.grpc_transport import grpc_handlers
@@ -78,7 +77,7 @@ class Server:
         access: Access,
         device: str,
         kernels: str,
-        pair: tuple[PeerSettings, Arbiter] | None = None,
+        pair: tuple[Peer, Arbiter] | None = None,
     ) -> None:
         self._settings, self._endpoints = settings, endpoints
         self._credentials = access.credentials()
@@ -99,10 +98,10 @@ class Server:
         self._metrics = Metrics()
         self._service = Service(info, access, self._metrics, self.directory.progress, self.fail)
         self.locked, self._member = self._service.locked, None
+        self.traits = PairStatus(pair=settings.pair, ticket=access.ticket)
         if pair:
-            self.traits = traits = PairStatus(pair=settings.pair, ticket=access.ticket)
-            traits.release = f"rowbank {info.version} with {self._kernels} kernels"
-            traits.arithmetic = arithmetic_of(self._device, settings.work_bytes)
+            self.traits.release = f"rowbank {info.version} with {self._kernels} kernels"
+            self.traits.arithmetic = arithmetic_of(self._device, settings.work_bytes)
             self._member = self._service.member = Member(*pair, self)
             self._metrics.pair = settings.pair, self._member.figures
         elif self.directory.pair_file.exists():
@@ -148,10 +147,6 @@ class Server:
             await service.run(shard.close)
         log.info("stopped")
 
-    def start_over(self) -> None:
-        """Run the same command anew, which is the one sure way to free a shard's memory."""
-        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
-
     def fail(self, message: str) -> None:
         self._failure = self._failure or message
         self._loop.call_soon_threadsafe(self._stop.set)
@@ -180,6 +175,7 @@ class Server:
         if endpoints.stream_port is not None and not self._credentials:  # Streams have no TLS.
             offer = Streams(self._service, endpoints.listen[0], endpoints.stream_port).offer
             self._service.info.streams.CopyFrom(offer)
+            self.traits.streams.CopyFrom(offer)
             log.info("streams on %s:%d", endpoints.listen[0], offer.port)
         return servers, port
 

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import json
+import math
 import os
 import shutil
 import uuid
@@ -39,7 +40,7 @@ class DataDirectory:
         self.path, self._format = path, FORMAT
         self.log, self.points, self.live = (path / name for name in _FOLDERS)
         self.pair_file = path / "pair.json"
-        self.kept: int | None = None  # A standby needs the points and log files from this one on.
+        self.kept = math.inf  # A standby needs the points and log files from this one on.
         try:
             path.mkdir(_PRIVATE, parents=True, exist_ok=True)
             self._lock = os.open(path / "LOCK", os.O_CREAT | os.O_RDWR, 0o600)
@@ -62,10 +63,6 @@ class DataDirectory:
 
     def log_file(self, number: int) -> Path:
         return self.log / f"{number:010}{LOG_SUFFIX}"
-
-    def forgettable(self, number: int) -> int:
-        """The points and log files before this may go, once that point is the latest."""
-        return number if (kept := self.kept) is None else min(number, kept)
 
     def empty(self, identity: str, point: int) -> None:
         """Drop everything, to become a copy of that shard from that point on."""

@@ -3,7 +3,8 @@
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 from rowbank_proto.errors import StorageError
@@ -20,11 +21,11 @@ class Log:
     def __init__(self, directory: DataDirectory, first: int) -> None:
         """Begin at log file `first`. Call `replay` to its end before anything else."""
         self._folder, self.path = directory.log, directory.log_file
-        self._progress, self._forgettable = directory.progress, directory.forgettable
+        self._progress, self._directory = directory.progress, directory
         # For those who read it meanwhile: the position at the start of each file that they may,
         self.starts: dict[int, tuple[int, int]] = {}
         self.end = (first, 0)  # the last file's number and size,
-        self.on_append: Callable[[], None] = lambda: None  # and when that has grown.
+        self.grown = threading.Condition()  # and word that it has grown.
         self._first = self.number = first
         self._fd = -1
         self._size = 0
@@ -85,7 +86,8 @@ class Log:
                 self._is_named = True
         self._size += size
         self.end = self.number, self._size
-        self.on_append()
+        with self.grown:
+            self.grown.notify_all()
         self._behind.follow(self._fd, self._size)
 
     def start_file(self, durable: bool, position: tuple[int, int]) -> None:
@@ -116,7 +118,7 @@ class Log:
     def forget_before(self, number: int) -> None:
         """Remove the log files before `number`. This may be called from another thread."""
         for old, path in self._files().items():
-            if old < self._forgettable(number):
+            if old < min(number, self._directory.kept):
                 self.starts.pop(old, None)
                 path.unlink(missing_ok=True)
 

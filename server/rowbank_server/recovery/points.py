@@ -71,7 +71,7 @@ def discard_draft(directory: DataDirectory) -> None:
 
 def forget_before(directory: DataDirectory, number: int) -> None:
     for old, path in numbered(directory.points).items():
-        if old < directory.forgettable(number):
+        if old < min(number, directory.kept):
             shutil.rmtree(path)
 
 

@@ -36,15 +36,14 @@ def find(log: Log, boot: int, sequence: int, near: Place | None) -> Place:
     raise PositionLost("the primary's log does not lead on from this copy")
 
 
-def records_after(log: Log, place: Place, enough: int) -> tuple[bytes, bool]:
-    """Whole records from one file, and whether they are all that the log has."""
-    end, last = log.end, place
+def batch_end(log: Log, place: Place, enough: int) -> Place:
+    """Where the next records end, within that file."""
+    last = place
     for after in _walk(log, place):
         if after.number > place.number or last.offset - place.offset >= enough:
             break
         last = after
-    with open(log.path(place.number), "rb", 0) as file:
-        return os.pread(file.fileno(), last.offset - place.offset, place.offset), last[:2] >= end
+    return last
 
 
 def _walk(log: Log, place: Place) -> Iterator[Place]:

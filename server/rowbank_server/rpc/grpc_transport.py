@@ -18,12 +18,11 @@ def grpc_handlers(service: Service, port: int) -> list[grpc.GenericRpcHandler]:
     access, feeding = service.access, ThreadPoolExecutor(4, "feed")
 
     async def serve_peer(method: str, data: bytes, authorization: str | None) -> bytes:
-        assert service.member
-        if not access.may_write(authorization):
-            raise errors.AccessDenied("the token is read-only, and a pair needs the other")
         if method == "Status":  # Answered here, so that nothing that is slow looks dead.
-            return service.member.answer(method, data)
-        return await asyncio.wrap_future(feeding.submit(service.member.answer, method, data))
+            return service.for_peer(method, data, authorization)
+        return await asyncio.wrap_future(
+            feeding.submit(service.for_peer, method, data, authorization)
+        )
 
     async def authorization(context: Any) -> str | None:
         metadata = dict(context.invocation_metadata() or ())

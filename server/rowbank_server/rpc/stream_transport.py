@@ -21,7 +21,7 @@ import weakref
 from rowbank_proto import errors, memfd, streams
 from rowbank_proto.framing import Frame
 from rowbank_proto.limits import MAX_FRAME_BYTES, MAX_STREAMS
-from rowbank_proto.streams import INLINE, REPLY, REQUEST, STEP_CALLS, receive, receive_into, send
+from rowbank_proto.streams import INLINE, REPLY, REQUEST, STREAM_CALLS, receive, receive_into, send
 from rowbank_proto.v1 import shard_pb2 as pb
 
 from .ports import as_grpc_listens, resolve
@@ -114,6 +114,9 @@ class _Caller:
 
     def serve_one(self) -> None:
         method, data, slot = self._read()
+        if method == "Follow":  # An error ends the connection.
+            self._service.for_peer(method, bytes(data), self._authorization, self._send_file)
+            return
         room, lent, commits = self._buffers.get(slot, memoryview(b"")), [], self._service.commits
 
         def allocate(size: int) -> memoryview | None:
@@ -142,6 +145,11 @@ class _Caller:
             os.sched_yield()  # A trainer on this core may have more to send before the update.
         self._service.tidy()
 
+    def _send_file(self, fd: int, size: int, offset: int) -> None:
+        send(self._stream, REPLY.pack(False, INLINE, size))
+        if size:  # Zero would mean all of the file.
+            self._stream.sendfile(os.fdopen(fd, "rb", 0, closefd=False), offset, size)
+
     def _read(self) -> tuple[str, Frame, int]:
         head, files, flags = self._await_head()
         try:
@@ -159,13 +167,15 @@ class _Caller:
                 os.close(file)
         if size > MAX_FRAME_BYTES:
             raise errors.LimitExceeded(f"a message of {size} bytes is larger than max allowed")
-        if call >= len(STEP_CALLS) or (slot != INLINE and size > len(self._buffers.get(slot, b""))):
+        if call >= len(STREAM_CALLS) or (
+            slot != INLINE and size > len(self._buffers.get(slot, b""))
+        ):
             raise errors.InvalidInput("the stream names a call or a buffer that does not exist")
         if slot == INLINE:
-            into = self._service.pinned(size) if STEP_CALLS[call] == "Stage" else None
+            into = self._service.pinned(size) if STREAM_CALLS[call] == "Stage" else None
             data = receive_into(self._stream, into) if into else receive(self._stream, size)
-            return STEP_CALLS[call], data, reply_slot
-        return STEP_CALLS[call], self._buffers.get(slot, b"")[:size], reply_slot
+            return STREAM_CALLS[call], data, reply_slot
+        return STREAM_CALLS[call], self._buffers.get(slot, b"")[:size], reply_slot
 
     def _await_head(self) -> tuple[bytes, list[int], int]:
         """The first bytes of the next request, the files that came with them, and the flags."""
