@@ -1,9 +1,9 @@
 """Calls to the other server of the pair, with the token and TLS that clients use."""
 
 import contextlib
-import functools
 import socket
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
@@ -17,13 +17,14 @@ from .arbiter import Files
 
 _OPTIONS = {"grpc.max_receive_message_length": -1}  # A record is larger than its request.
 _PROBE_SECONDS, FOLLOW_SECONDS = 0.5, 10
+_receiver = ThreadPoolExecutor(2, "log")  # A batch arrives while the last one is applied.
 
 
 class Peer:
     """A link for one thread. A call raises the other's error, or Busy if it has no answer."""
 
     def __init__(self, address: str, token: str | None, tls: Files, name: str | None) -> None:
-        self._address, self._token, self._name = address, token, name
+        self._address, self._token, self.ticket = address, token, ""
         (self._host, self._port), (ca, cert, key) = split_address(address, "--peer"), tls
         self._channel: grpc.Channel | None = None
         self._stream: socket.socket | None = None
@@ -31,7 +32,7 @@ class Peer:
             texts = [file.read_bytes() if cert and file else None for file in (ca, key, cert)]
         except OSError as error:
             raise errors.InvalidInput(f"cannot read a TLS file: {error}") from None
-        self._secret, self.ticket = cert and grpc.ssl_channel_credentials(*texts), ""
+        self._tls = cert and grpc.ssl_channel_credentials(*texts), name
 
     def meet(self, peer: PairStatus) -> None:
         """From now on, Follow takes its stream port if that is in reach, which spares copies."""
@@ -50,12 +51,11 @@ class Peer:
         if method == "Follow" and self._stream:
             number, data = streams.STREAM_CALLS.index(method), request.SerializeToString()
             head = streams.REQUEST.pack(number, streams.INLINE, streams.INLINE, 0, len(data))
-            self._on_stream(streams.send, head, data)
-            return functools.partial(self._on_stream, streams.receive_reply)
+            self._on_stream(streams.send, self._stream, head, data)
+            return _receiver.submit(self._on_stream, streams.receive_reply, self._stream).result
         metadata = [(TICKET_KEY, self.ticket)]
         metadata += [("authorization", f"Bearer {self._token}")] * bool(self._token)
-        channel = self._channel or open_channel(self._address, self._secret, self._name, _OPTIONS)
-        self._channel = channel
+        channel = self._channel = self._channel or open_channel(self._address, *self._tls, _OPTIONS)
         stub: Any = channel.unary_unary(f"/{PAIR_SERVICE}/{method}")
         call = stub.future(request.SerializeToString(), timeout, metadata)
 
@@ -83,6 +83,6 @@ class Peer:
 
     def _on_stream(self, work: Callable[..., Any], *args: Any) -> Any:
         try:
-            return work(self._stream, *args)
+            return work(*args)
         except OSError as error:
             raise errors.Busy(f"at {self._address} does not answer: {error}") from None
