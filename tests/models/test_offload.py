@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import rowbank as rb
-from rowbank.offloading import initial
+from rowbank.interchange import creating, sources
 from tests.models.plain import close, rows_of
 
 SGD = rb.optim.SGD(0.1)
@@ -110,14 +110,14 @@ def test_bad_calls_of_an_embedding_bag(arguments, message, cluster):
 
 
 def test_weights_travel_in_chunks(cluster, monkeypatch):
-    sizes, write = [], initial.write_rows
-    monkeypatch.setattr(initial, "_CHUNK_BYTES", 4000)
-    monkeypatch.setattr(initial, "write_rows", lambda *a: (sizes.append(len(a[2].ids)), write(*a)))
+    sizes, write = [], creating.write_rows
+    monkeypatch.setattr(sources, "_BLOCK_BYTES", 4000)
+    monkeypatch.setattr(creating, "write_rows", lambda *a: (sizes.append(len(a[2].ids)), write(*a)))
     local = nn.Embedding(250, 4)
     rb.offload(
         copy.deepcopy(local), cluster, overrides={"*": {"sharding": rb.sharding.ColumnWise()}}
     )
-    assert sizes == [100, 100, 50]
+    assert sorted(sizes) == [50, 100, 100]
     assert torch.equal(rows_of(cluster, "embedding", 250), local.weight)
 
 

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.testing import assert_close
 
 import rowbank as rb
-from rowbank.interchange import dcp_writing, torchrec_tables
+from rowbank.interchange import dcp_writing, sources, torchrec_tables
 from rowbank.torchrec import load_checkpoint, save_checkpoint
 from tests.models.test_programs import TORCHRUN, run
 from tests.public import torchrec_large_job
@@ -40,7 +40,7 @@ def saved(cramped, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     """Blocks of a few rows, which end inside chunks and reach across them."""
-    monkeypatch.setattr(torchrec_tables, "_BLOCK_BYTES", 800)
+    monkeypatch.setattr(sources, "_BLOCK_BYTES", 800)
     monkeypatch.setattr(torchrec_tables, "_SLOTS_AT_ONCE", 12)
     monkeypatch.setattr(torchrec_tables, "_MAP_ROWS", 7)
     monkeypatch.setattr(dcp_writing, "_FILE_BYTES", 10_000)

@@ -9,9 +9,9 @@ from rowbank_proto.v1 import shard_pb2 as pb
 from rowbank_proto.v1.table_pb2 import Table
 
 from ..tables.catalog import Catalog
-from ..tables.increments import Increments, NoSnapshot
+from ..tables.increments import Increments
 from ..tables.rows import column_slices
-from ..tables.snapshot import Snapshot
+from ..tables.snapshot import NoSnapshot, Snapshot
 from ..tables.survey import Found
 from .manifest import Layers
 

@@ -20,9 +20,10 @@ from ..tables.bound import BoundTable
 from ..tables.catalog import Catalog, in_place_of, random_generation, same_rows, shape_of
 from ..tables.config import optimizer_spec
 from ..tables.idle_rows import history_of, write_history
-from ..tables.increments import Increments, repeat
+from ..tables.increments import Increments
 from ..tables.pages import Span
 from ..tables.planner import plan
+from ..tables.snapshot import repeat
 from ..tables.survey import Survey
 from ..tables.update_rules import BY_RULE, SGD
 from ..utils.checks import one_of, row_type_of

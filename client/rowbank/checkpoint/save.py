@@ -18,11 +18,11 @@ from rowbank_proto.v1 import table_pb2
 from ..net.workers import Task
 from ..tables.catalog import Catalog
 from ..tables.idle_rows import Changes
-from ..tables.increments import Increments, NoSnapshot, repeat
+from ..tables.increments import Increments
 from ..tables.pages import SnapshotReader, Span
 from ..tables.rollbacks import check_replacing, descends_from
 from ..tables.rows import RowBlock, column_slices
-from ..tables.snapshot import Snapshot
+from ..tables.snapshot import NoSnapshot, Snapshot, repeat
 from ..tables.starts import note_saved
 from ..tables.survey import Found
 from ..utils.checks import one_of

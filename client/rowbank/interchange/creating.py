@@ -35,12 +35,13 @@ def write_blocks(
     record: table_pb2.Table,
     blocks: Iterable[RowBlock],
     rows: int | None = None,
+    action: str = "importing",
 ) -> int:
     """Write blocks while the next are read, and count their rows. `rows` is the total, if known."""
     running: collections.deque[Task[None]] = collections.deque()
     workers, written = Workers("rowbank-import", _BLOCKS_AT_ONCE), 0
     try:
-        with progress("importing", rows) as advance:
+        with progress(action, rows, rows != 0) as advance:
             for block in blocks:
                 if len(running) == _BLOCKS_AT_ONCE:
                     running[0].result()

@@ -22,10 +22,10 @@ from ..checkpoint.manifest import Folder
 from ..checkpoint.remote import Url
 from ..checkpoint.save import check_worth_saving
 from ..tables.catalog import Catalog
-from ..tables.increments import Increments, repeat
+from ..tables.increments import Increments
 from ..tables.quantising import PACKINGS
 from ..tables.rows import RowBlock, converted
-from ..tables.snapshot import Snapshot
+from ..tables.snapshot import Snapshot, repeat
 from ..utils.checks import ROW_TYPES, TYPE_NAMES, names_in, type_name
 from ..utils.progress import progress
 from .columns import BF16_MARK

@@ -15,10 +15,10 @@ from ..parameters.table import RemoteTable
 from ..tables.rows import Columns, RowBlock, reslice
 from ..tables.update_rules import BY_RULE
 from .dcp_reading import read_pieces, read_value
+from .sources import block_rows
 from .torchrec_keys import SavedKeys
 from .torchrec_model import TableRule, fused_names, state_names
 
-_BLOCK_BYTES = 8 << 20
 _SLOTS_AT_ONCE = 16 << 20  # Of an id map, which is read once for each such run of slots.
 _MAP_ROWS = 1 << 20
 _NO_ID = np.iinfo(np.int64).max  # In a free slot, and in the one that unknown ids share.
@@ -100,7 +100,7 @@ class TorchRecTable:
 
     def blocks(self, slices: list[Columns]) -> Iterator[RowBlock]:
         """Its rows for a table with these column slices."""
-        step = max(_BLOCK_BYTES // (4 * self.table.dim * (1 + len(self._state)) + 24), 1)
+        step = block_rows(self.table.dim * (1 + len(self._state)))
         rows = range(0, self.rows, step)
         states = {name: self._state_pieces(name, rows, slices) for name in self._state}
         for ids, weights in zip(self._ids(rows), self._pieces(self._weight, rows)):

@@ -11,16 +11,15 @@ from torch import nn
 from rowbank_proto.v1 import table_pb2
 
 from ..init import Initialiser, Normal
+from ..interchange.creating import write_blocks
+from ..interchange.sources import block_rows
 from ..net.connection import Connection
 from ..parameters.fills import distribution_of
-from ..tables.rows import RowBlock, check_finite, read_rows, write_rows
+from ..tables.rows import RowBlock, check_finite, read_rows
 from ..tables.survey import Found
 from ..utils.checks import ROW_TYPES
-from ..utils.progress import progress
 from ..utils.torch_private import version_of
 from .finding import Use, base_of
-
-_CHUNK_BYTES = 32 << 20
 
 Blocks = Callable[[], Iterator[RowBlock]]
 
@@ -65,7 +64,7 @@ def first_rows(weight: torch.Tensor, given: Blocks | None) -> FirstRows:
     """The `given` rows, or else the values that the weight has now."""
     if given:
         return FirstRows(len(weight), len(weight), given)
-    values, step = weight.detach(), _CHUNK_BYTES // (4 * weight.shape[1] + 24)
+    values, step = weight.detach(), block_rows(weight.shape[1])
     stored = 0 if weight.is_meta else len(weight)
 
     def blocks() -> Iterator[RowBlock]:
@@ -82,11 +81,12 @@ def _typed(start: FirstRows, record: table_pb2.Table) -> Iterator[RowBlock]:
 
 
 def upload(connection: Connection, start: FirstRows, record: table_pb2.Table) -> None:
-    with progress(f"filling {record.spec.name}", start.stored, start.stored > 0) as advance:
+    def checked() -> Iterator[RowBlock]:
         for block in _typed(start, record):
             check_finite(record.spec.name, block.ids, block.weights)
-            write_rows(connection, record, block)
-            advance(len(block.ids))
+            yield block
+
+    write_blocks(connection, record, checked(), start.stored, f"filling {record.spec.name}")
 
 
 def is_as_given(

@@ -14,16 +14,12 @@ from rowbank_proto.v1.table_pb2 import Table
 from .catalog import Catalog
 from .pages import TornRow
 from .rows import column_slices
-from .snapshot import ATTEMPTS, Since, Snapshot
+from .snapshot import NoSnapshot, Since, Snapshot
 
 log = logging.getLogger("rowbank")
 
 T = TypeVar("T")
 _PAUSE_SECONDS = 0.05
-
-
-class NoSnapshot(SnapshotLost):
-    """None could be taken, in all of the connection's timeout."""
 
 
 class Increments:
@@ -73,17 +69,6 @@ class Increments:
         if spoiled := sorted(set(names).intersection(snapshot.incremental)):
             self.whole |= {snapshot.tables[name].table.generation for name in spoiled}
             raise SnapshotLost(f"table {spoiled[0]!r} must be copied whole, since {cause}")
-
-
-def repeat(attempt: Callable[[], T], may_repeat: Callable[[], bool] = lambda: True) -> T:
-    """For a copy that starts from nothing each time: it gets a few snapshots."""
-    for _ in range(ATTEMPTS - 1):
-        try:
-            return attempt()
-        except SnapshotLost as error:
-            if isinstance(error, NoSnapshot) or not may_repeat():
-                raise
-    return attempt()
 
 
 def persist(

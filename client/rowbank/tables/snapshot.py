@@ -24,7 +24,7 @@ from .survey import Survey
 
 T = TypeVar("T")
 
-ATTEMPTS = 5  # To read a snapshot. Each but the last may meet a shard's restart, or a move.
+_ATTEMPTS = 5  # To read a snapshot. Each but the last may meet a shard's restart, or a move.
 _PATIENCE_SECONDS = 1.0  # For a half-committed step, before its trainer is taken for dead.
 _RENEW_SECONDS = 2.0
 
@@ -34,6 +34,10 @@ Since = Callable[[table_pb2.Table, str], pb.Position | None]
 
 # For a shard that had none of a table's rows at the time: all that it has now is new.
 BEFORE_ARRIVAL = pb.Position(boot=1)
+
+
+class NoSnapshot(SnapshotLost):
+    """None could be taken, in all of the connection's timeout."""
 
 
 class Snapshot(SnapshotReader):
@@ -164,6 +168,21 @@ class Snapshot(SnapshotReader):
             self.close()
 
 
+def repeat(
+    attempt: Callable[[], T],
+    may_repeat: Callable[[], bool] = lambda: True,
+    causes: tuple[type[Exception], ...] = (SnapshotLost,),
+) -> T:
+    """For a reading that starts from nothing each time: it gets a few snapshots."""
+    for _ in range(_ATTEMPTS - 1):
+        try:
+            return attempt()
+        except causes as error:
+            if isinstance(error, NoSnapshot) or not may_repeat():
+                raise
+    return attempt()
+
+
 def read_at_one_step(
     catalog: Catalog, tables: Sequence[BoundTable], read: Callable[[Snapshot], T], lenient: bool
 ) -> T:
@@ -176,10 +195,7 @@ def read_at_one_step(
                 table.check()
             return read(snapshot)
 
-    for _ in range(ATTEMPTS - 1):
-        with contextlib.suppress(SnapshotLost, Moved):
-            return attempt()
-    return attempt()
+    return repeat(attempt, causes=(SnapshotLost, Moved))
 
 
 def _stop(pulses: list[Heartbeat]) -> None:
