@@ -39,16 +39,16 @@ class Etcd:
             *("--listen-peer-urls", peers, "--initial-advertise-peer-urls", peers),
         ]
 
-    def start(self, ca=None):
+    def start(self, **tls):
         with open(self.folder.with_suffix(".log"), "ab") as log:
             self.process = subprocess.Popen(self._command, stdout=log, stderr=log)
-        until(lambda: self.record("any", ca) is not None)
+        until(lambda: self.record("any", **tls) is not None)
         return self
 
-    def record(self, pair, ca=None):
+    def record(self, pair, ca=None, cert=None, key=None):
         """None if etcd does not answer."""
         try:
-            return Arbiter(pair, self.url, (ca, None, None), (None, None)).read().record
+            return Arbiter(pair, self.url, (ca, cert, key), (None, None)).read().record
         except Busy:
             return None
 
