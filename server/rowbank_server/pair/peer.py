@@ -37,11 +37,12 @@ class Peer:
     def meet(self, peer: PairStatus) -> None:
         """From now on, Follow takes its stream port if that is in reach, which spares copies."""
         self.ticket, self._stream = peer.ticket, None
-        with contextlib.suppress(OSError, UnicodeError):  # No port is offered as port 0.
-            streams.tune(stream := self._connect(peer.streams.port), FOLLOW_SECONDS)
-            streams.greet(stream, peer.streams.key, self.ticket or self._token)
-            stream.settimeout(FOLLOW_SECONDS)
-            self._stream = stream
+        if peer.HasField("streams"):
+            with contextlib.suppress(OSError, UnicodeError):
+                streams.tune(stream := self._connect(peer.streams.port), FOLLOW_SECONDS)
+                streams.greet(stream, peer.streams.key, self.ticket or self._token)
+                stream.settimeout(FOLLOW_SECONDS)
+                self._stream = stream
 
     def call(self, method: str, request: Any, timeout: float) -> bytes:
         return self.start(method, request, timeout)()

@@ -18,11 +18,10 @@ def grpc_handlers(service: Service, port: int) -> list[grpc.GenericRpcHandler]:
     access, feeding = service.access, ThreadPoolExecutor(4, "feed")
 
     async def serve_peer(method: str, data: bytes, authorization: str | None) -> bytes:
+        member = service.member_for_peer(authorization)
         if method == "Status":  # Answered here, so that nothing that is slow looks dead.
-            return service.for_peer(method, data, authorization)
-        return await asyncio.wrap_future(
-            feeding.submit(service.for_peer, method, data, authorization)
-        )
+            return member.answer(method, data)
+        return await asyncio.wrap_future(feeding.submit(member.answer, method, data))
 
     async def authorization(context: Any) -> str | None:
         metadata = dict(context.invocation_metadata() or ())

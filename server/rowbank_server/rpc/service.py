@@ -155,10 +155,10 @@ class Service:
         self._count(transport, method, started, data, reply)
         return reply
 
-    def for_peer(self, method: str, data: bytes, authorization: str | None, *carry: Any) -> bytes:
+    def member_for_peer(self, authorization: str | None) -> "Member":
         if not (self.access.may_write(authorization) and self.member):
             raise errors.AccessDenied("only a pair's servers, with the read-write token, call this")
-        return self.member.answer(method, data, *carry)
+        return self.member
 
     def _answer_here(self, transport: str, method: str, data: Frame, allocate: Allocate) -> Frame:
         self._admit(len(data))

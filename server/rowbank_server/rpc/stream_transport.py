@@ -115,7 +115,8 @@ class _Caller:
     def serve_one(self) -> None:
         method, data, slot = self._read()
         if method == "Follow":  # An error ends the connection.
-            self._service.for_peer(method, bytes(data), self._authorization, self._send_file)
+            member = self._service.member_for_peer(self._authorization)
+            member.answer(method, bytes(data), self._send_file)
             return
         room, lent, commits = self._buffers.get(slot, memoryview(b"")), [], self._service.commits
 
@@ -167,15 +168,14 @@ class _Caller:
                 os.close(file)
         if size > MAX_FRAME_BYTES:
             raise errors.LimitExceeded(f"a message of {size} bytes is larger than max allowed")
-        if call >= len(STREAM_CALLS) or (
-            slot != INLINE and size > len(self._buffers.get(slot, b""))
-        ):
+        buffer = self._buffers.get(slot, b"")
+        if call >= len(STREAM_CALLS) or (slot != INLINE and size > len(buffer)):
             raise errors.InvalidInput("the stream names a call or a buffer that does not exist")
         if slot == INLINE:
             into = self._service.pinned(size) if STREAM_CALLS[call] == "Stage" else None
             data = receive_into(self._stream, into) if into else receive(self._stream, size)
             return STREAM_CALLS[call], data, reply_slot
-        return STREAM_CALLS[call], self._buffers.get(slot, b"")[:size], reply_slot
+        return STREAM_CALLS[call], buffer[:size], reply_slot
 
     def _await_head(self) -> tuple[bytes, list[int], int]:
         """The first bytes of the next request, the files that came with them, and the flags."""
